@@ -1,0 +1,158 @@
+"""Folding values over batches."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import torch
+
+from netwrap._nested import concatenate, map_tensors, to_device
+from netwrap._workers import current_workers
+
+
+class Accumulator:
+    """Folds numbers or tensors with a binary operation, and counts their rows.
+
+    Inside a distributed fit, ``compute`` folds the values of all workers, so every worker must
+    call it.
+
+    Parameters
+    ----------
+    op : callable
+        ``op(accumulated, value)`` returns the new accumulated value. The first value starts the
+        fold.
+    device : str or torch.device, optional
+        Where tensors are kept. By default they stay where they are.
+
+    Examples
+    --------
+    >>> import torch
+    >>> largest = Accumulator(torch.maximum)
+    >>> largest.update(torch.tensor(2.0), n_rows=128)
+    >>> largest.update(torch.tensor(5.0), n_rows=22)
+    >>> largest.compute()
+    (tensor(5.), 150)
+    """
+
+    def __init__(
+        self, op: Callable[[Any, Any], Any], device: str | torch.device | None = None
+    ) -> None:
+        if not callable(op):
+            raise TypeError(f"op must be a function of two arguments, got {op!r}.")
+        self.op = op
+        self.device = device
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all updates."""
+        self._value: Any = None
+        self._n_rows = 0
+
+    def update(self, value: float | torch.Tensor, n_rows: int | None = None) -> None:
+        """Fold in one value.
+
+        Parameters
+        ----------
+        value : number or torch.Tensor
+            Tensors are detached.
+        n_rows : int, optional
+            The rows that `value` stands for: by default its length, or 1 for a scalar. A value
+            that stands for no rows is left out.
+        """
+        if isinstance(value, torch.Tensor):
+            value = to_device(value.detach(), self.device)
+            if self._value is None:
+                value = value.clone()  # `op` may work in place
+        elif not isinstance(value, Real):
+            raise TypeError(f"An Accumulator takes numbers or tensors, got {type(value).__name__}.")
+        if n_rows is None:
+            n_rows = len(value) if isinstance(value, torch.Tensor) and value.ndim else 1
+        if n_rows < 0:
+            raise ValueError(f"n_rows cannot be negative, got {n_rows}.")
+        if n_rows:
+            self._fold(value, n_rows)
+
+    def compute(self) -> tuple[Any, int]:
+        """Return the accumulated value and the number of rows.
+
+        Returns
+        -------
+        value : number or torch.Tensor
+        n_rows : int
+        """
+        values, counts = self._gather()
+        return functools.reduce(self.op, values), sum(counts)
+
+    def _fold(self, value: Any, n_rows: int) -> None:
+        self._value = value if self._value is None else self.op(self._value, value)
+        self._n_rows += n_rows
+
+    def _gather(self) -> tuple[list[Any], list[int]]:
+        parts = current_workers().gather((self._value, self._n_rows))
+        parts = [part for part in parts if part[0] is not None]
+        if not parts:
+            raise ValueError("The Accumulator is empty: call update before compute.")
+        return [value for value, _ in parts], [count for _, count in parts]
+
+
+class WeightedMean:
+    """The weighted mean of scalar tensors, read from the device only at the end."""
+
+    _FOLD_EVERY = 256
+
+    def __init__(self) -> None:
+        self._sums = Accumulator(operator.add)
+        # Folding many values at once costs far less than two tensor operations a batch.
+        self._values: list[torch.Tensor] = []
+        self._weights: list[Any] = []
+
+    def update(self, value: torch.Tensor, weight: float | torch.Tensor) -> None:
+        """Add a detached scalar."""
+        if len(self._values) == self._FOLD_EVERY:
+            self._flush()
+        self._values.append(value)
+        self._weights.append(weight)
+
+    def compute(self) -> float:
+        """Return the mean; 0 if nothing had any weight, unless a value was not finite."""
+        self._flush()
+        total, weight = self._sums.compute()[0].tolist()
+        return total / weight if weight else total
+
+    def _flush(self) -> None:
+        values = torch.stack(self._values)
+        if any(isinstance(weight, torch.Tensor) for weight in self._weights):
+            weights = torch.stack([torch.as_tensor(w, device=values.device) for w in self._weights])
+        else:
+            weights = torch.tensor(self._weights)
+        # Apple's GPUs have no float64.
+        dtype = torch.float32 if values.is_mps else torch.float64
+        weights = weights.to(values.device, dtype, non_blocking=True)
+        self._sums.update(torch.stack([values.to(dtype) @ weights, weights.sum()]), len(values))
+        self._values, self._weights = [], []
+
+
+class Collector:
+    """Keeps nested batches on the CPU and joins them once, in linear time."""
+
+    def __init__(self) -> None:
+        self._batches = Accumulator(operator.iadd)
+
+    def update(self, data: Any, n_rows: int) -> None:
+        """Keep one batch."""
+        # A copy, as a module may return a view of something large, or reuse its buffer.
+        kept = map_tensors(lambda x: x.detach().to("cpu", copy=True), data)
+        self._batches._fold([(kept, n_rows)], n_rows)
+
+    def batches(self) -> list[tuple[Any, int]]:
+        """Return all workers' batches with their row counts, in the order of the rows."""
+        by_worker, _ = self._batches._gather()
+        in_order = itertools.chain.from_iterable(zip(*by_worker, strict=True))
+        return [(data, n_rows) for data, n_rows in in_order if n_rows]
+
+    def compute(self) -> Any:
+        """Return the batches joined row-wise."""
+        return concatenate([data for data, _ in self.batches()])

@@ -1,0 +1,1 @@
+"""From data as users have it to batches of tensors."""

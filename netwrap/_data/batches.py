@@ -1,0 +1,185 @@
+"""Cutting a source into batches."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from netwrap._data.batch import Batch
+from netwrap._data.inputs import Stream
+from netwrap._data.source import Source
+from netwrap._nested import concatenate, leaves, map_leaves, map_tensors
+from netwrap._workers import ALONE, Workers
+
+# Rows are gathered a block at a time and batches are views of it: indexing once for many
+# batches is what makes a step cheap, and the bound keeps memory flat.
+_BLOCK_SIZE = 2**18
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How training rows are grouped."""
+
+    size: int | None
+    shuffle: bool
+    limit: int | None
+    join_lone_row: bool  # BatchNorm cannot train on one row
+
+    def plan(self, source: Source, rng: np.random.Generator) -> list[np.ndarray]:
+        """List the rows of each batch of one epoch."""
+        rows, options = source.rows(), source.inputs.reader.loader
+        if options.get("batch_sampler") is not None:
+            allowed = set(rows.tolist())
+            drawn = ([r for r in batch if int(r) in allowed] for batch in options["batch_sampler"])
+            return [np.array(batch) for batch in itertools.islice(drawn, self.limit) if batch]
+        if options.get("sampler") is not None:
+            order = np.fromiter(options["sampler"], np.int64)
+            rows = order[np.isin(order, rows)]  # a sampler counts in X, held-out rows included
+        elif self.shuffle:
+            rows = rng.permutation(rows)
+        size = self.size or max(len(rows), 1)
+        plan = cut(rows, size)
+        if plan and len(plan[-1]) < size and options.get("drop_last"):
+            plan.pop()
+        if self.join_lone_row and len(plan) > 1 and len(plan[-1]) == 1 < size:
+            plan[-2:] = [rows[-size - 1 :]]
+        return plan[: self.limit]
+
+    def count(self, source: Source) -> int | None:
+        """Count the batches of an epoch, if that is known."""
+        if not isinstance(source.inputs, Stream):
+            return len(self.plan(source, np.random.default_rng(0)))
+        known = [n for n in (source.inputs.n_batches(self.size), self.limit) if n is not None]
+        return min(known, default=None)
+
+    def epoch(
+        self,
+        source: Source,
+        rng: np.random.Generator,
+        place: Callable[[Batch], Batch],
+        workers: Workers,
+    ) -> Iterator[Batch]:
+        """Yield this worker's share of each training batch."""
+        if not isinstance(source.inputs, Stream):
+            return _load(source, workers.from_main(self.plan(source, rng)), place, workers)
+        batches: Iterator[Batch] = _lazily(source.inputs.batches, self.size)
+        batches = map(source.encode, itertools.islice(batches, self.limit))
+        return _deal(_join_lone_row(batches) if self.join_lone_row else batches, place, workers)
+
+
+def in_order(
+    source: Source, size: int | None, place: Callable[[Batch], Batch], workers: Workers = ALONE
+) -> Iterator[Batch]:
+    """Yield every row once and in order."""
+    if isinstance(source.inputs, Stream):
+        return _deal(map(source.encode, _lazily(source.inputs.in_order, size)), place, workers)
+    rows = source.rows()
+    return _load(source, cut(rows, size or max(len(rows), 1)), place, workers)
+
+
+def cut(rows: np.ndarray, size: int) -> list[np.ndarray]:
+    """Cut `rows` into batches of `size`."""
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def _lazily(start: Callable[[int | None], Iterable[Batch]], size: int | None) -> Iterator[Batch]:
+    yield from start(size)  # only the worker that reads a stream opens it
+
+
+def _share(n_rows: int, workers: Workers) -> tuple[slice, int]:
+    """Return this worker's part of a batch, and how many of those rows count.
+
+    Every worker must take every step, and BatchNorm needs two rows. So all workers run a batch
+    that is too small to share, and it counts on the main one only.
+    """
+    if n_rows < 2 * workers.count:
+        return slice(None), n_rows if workers.rank == 0 else 0
+    start, stop = (n_rows * rank // workers.count for rank in (workers.rank, workers.rank + 1))
+    return slice(start, stop), stop - start
+
+
+def _deal(
+    batches: Iterator[Batch], place: Callable[[Batch], Batch], workers: Workers
+) -> Iterator[Batch]:
+    for batch in workers.share(batches):
+        if workers.count > 1:
+            part, n_rows = _share(batch.n_rows, workers)
+            if not all(_has_rows(leaf, batch.n_rows) for leaf in leaves((batch.X, batch.y))):
+                raise ValueError(
+                    "A stream's batches can be shared among workers only if they hold tensors "
+                    "with rows on the first axis. Pass a Dataset instead."
+                )
+            batch = map_tensors(lambda x, part=part: x[part], batch)  # type: ignore[misc]
+            batch = dataclasses.replace(batch, n_rows=n_rows)
+        yield place(batch)
+
+
+def _has_rows(leaf: Any, n_rows: int) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.shape[:1] == (n_rows,)
+
+
+def _load(
+    source: Source, plan: list[np.ndarray], place: Callable[[Batch], Batch], workers: Workers
+) -> Iterator[Batch]:
+    counts = [len(rows) for rows in plan]
+    if workers.count > 1:
+        shares = [_share(count, workers) for count in counts]
+        plan = [rows[part] for rows, (part, _) in zip(plan, shares, strict=True)]
+        counts = [count for _, count in shares]
+    row_size = source.row_size if len(plan) > 1 else None
+    step = max(1, _BLOCK_SIZE // (row_size * len(plan[0]))) if row_size else 1
+    starts = range(0, len(plan), step)
+    blocks = _fetch(source, (np.concatenate(plan[start : start + step]) for start in starts))
+    for start, block in zip(starts, map(place, blocks), strict=True):
+        sizes = [len(rows) for rows in plan[start : start + step]]
+        parts = (_split(field, sizes) for field in (block.X, block.y, block.weight))
+        yield from map(Batch, *parts, counts[start : start + step])
+
+
+def _fetch(source: Source, blocks: Iterator[np.ndarray]) -> Iterable[Batch]:
+    options = source.inputs.reader.worker_options
+    if not options.get("num_workers"):
+        return map(source.take, blocks)
+    # The loader seeds its workers from torch's generator, which each epoch has seeded.
+    fetcher: Any = _Fetcher(source)
+    return DataLoader(fetcher, batch_size=None, sampler=list(blocks), collate_fn=_keep, **options)
+
+
+class _Fetcher:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    def __getitem__(self, rows: np.ndarray) -> Batch:
+        return self.source.take(rows)
+
+
+def _keep(batch: Any) -> Any:
+    return batch
+
+
+def _split(data: Any, sizes: list[int]) -> Iterable[Any]:
+    if data is None or len(sizes) == 1:
+        return [data] * len(sizes)
+    if isinstance(data, torch.Tensor):
+        return data.split_with_sizes(sizes)
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [map_leaves(lambda x, a=a, b=b: x if x is None else x[a:b], data) for a, b in bounds]
+
+
+def _join_lone_row(batches: Iterator[Batch]) -> Iterator[Batch]:
+    held = next(batches, None)
+    for batch in batches:
+        assert held is not None
+        if batch.n_rows == 1 < held.n_rows:
+            X, y, weight = concatenate([(part.X, part.y, part.weight) for part in (held, batch)])
+            held = Batch(X, y, weight, held.n_rows + 1)
+        else:
+            yield held
+            held = batch
+    if held is not None:
+        yield held

@@ -1,0 +1,267 @@
+"""The three kinds of `X`: arrays, a dataset with rows to index, and a stream."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils import data as torch_data
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+
+from netwrap._data.batch import Batch
+from netwrap._data.columns import as_column, check_finite, is_frame, take
+from netwrap._data.rows import Rows, map_fields, same_count
+from netwrap._nested import leaves, map_leaves
+
+_TARGET_KEYS = ("y", "label", "labels")
+
+
+@dataclass(frozen=True)
+class Reader:
+    """The settings under which a fit reads data; prediction keeps them."""
+
+    dtype: torch.dtype
+    allow_nan: bool = False
+    loader: Mapping[str, Any] = field(default_factory=dict)
+    inputs_are_targets: bool = False  # as for a generative model
+
+    @property
+    def worker_options(self) -> dict[str, Any]:
+        """The `loader__` settings that do not choose, order or collate rows."""
+        own = ("collate_fn", "sampler", "batch_sampler", "drop_last", "generator", "in_order")
+        return {key: value for key, value in self.loader.items() if key not in own}
+
+    def read(self, X: Any) -> "Arrays | Items | Stream":
+        """Wrap `X` without copying it."""
+        if isinstance(X, np.ndarray):
+            return Arrays(X, self)
+        if isinstance(X, Rows):
+            X = X.data
+        if isinstance(X, DataLoader | IterableDataset):
+            return Stream(X, self)
+        if isinstance(X, Dataset):
+            return Items(X, self)
+        if isinstance(X, Iterator):
+            raise TypeError(
+                "X is an iterator, which runs only once. Wrap it in an IterableDataset."
+            )
+        if X is None:
+            raise ValueError("X is None; expected an array, a frame, a dict or a dataset.")
+        return Arrays(X, self)
+
+    def clean(self, data: Any, name: str = "X") -> Any:
+        """Check and cast the floats of a batch that user code has collated."""
+
+        def clean_leaf(leaf: Any) -> Any:
+            if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+                leaf = torch.tensor(leaf)
+            values = leaf.data if isinstance(leaf, PackedSequence) else leaf
+            if not isinstance(values, torch.Tensor) or not values.is_floating_point():
+                return leaf
+            if values.layout == torch.strided:
+                check_finite(values.detach(), name, self.dtype, self.allow_nan)
+            return leaf.to(self.dtype)
+
+        return map_leaves(clean_leaf, data)
+
+    def unpack(self, collated: Any, n_rows: int | None = None) -> Batch:
+        """Split a dataset's batch into inputs, raw targets and weights."""
+        X: Any
+        y = weight = None
+        if isinstance(collated, Mapping):
+            key = next((key for key in _TARGET_KEYS if key in collated), None)
+            X, y = {k: v for k, v in collated.items() if k != key}, collated.get(key)
+        elif isinstance(collated, list | tuple) and not isinstance(collated, PackedSequence):
+            X, y, weight = (*collated, None, None)[:3]
+            if len(collated) > 3 or not (weight is None or _could_be_weights(weight)):
+                raise ValueError(
+                    "A dataset's item must be x, (x, y), (x, y, weight) with a float weight, or a "
+                    f"dict; this one has {len(collated)} entries. Nest several inputs: ((a, b), y)."
+                )
+        else:
+            X = collated
+        X = self.clean(X)
+        return Batch(X, X if self.inputs_are_targets else y, weight, n_rows or _count_rows(X, y))
+
+
+class Arrays:
+    """An array-like, or a dict or tuple of them."""
+
+    def __init__(self, X: Any, reader: Reader) -> None:
+        self.original, self.reader = X, reader
+        self.collate = reader.loader.get("collate_fn")
+        self.frame_columns: list[list[str]] = []
+        self.row_shapes: list[tuple[int, ...]] = []
+        self.on_disk = False
+        self._counts: list[int] = []
+        self.columns = map_fields(self._read_field, X)
+        self.n_rows = same_count(self._counts, "The fields of X")
+        self.is_single = hasattr(self.columns, "shape")
+
+    def _read_field(self, value: Any) -> Any:
+        if value is None:
+            return None
+        column = as_column(value, "X", collated=self.collate is not None)
+        check_finite(column, "X", self.reader.dtype, self.reader.allow_nan)
+        if value is not column and is_frame(value):
+            self.frame_columns.append([name for name in value.columns if isinstance(name, str)])
+        self.on_disk |= isinstance(value, np.memmap)
+        self._counts.append(column.shape[0])
+        self.row_shapes.append(tuple(column.shape[1:]))
+        return column
+
+    def __len__(self) -> int:
+        return self.n_rows
+
+    @property
+    def row_size(self) -> int | None:
+        """The numbers in a row; `None` if batches cannot be cut from a larger block."""
+        return None if self.collate else sum(map(math.prod, self.row_shapes))
+
+    def take(self, rows: np.ndarray) -> Batch:
+        """Copy rows into a batch."""
+        return Batch(self.inputs(rows), None, None, len(rows))
+
+    def inputs(self, rows: np.ndarray | slice) -> Any:
+        """Copy rows into the module's input."""
+        dtype = self.reader.dtype
+
+        def part(column: Any) -> Any:
+            if column is None:
+                return None
+            return column[rows] if column.dtype == object else take(column, rows, dtype)
+
+        X = map_leaves(part, self.columns)
+        if self.collate is None:
+            return X
+        items = [
+            map_leaves(lambda x, row=row: None if x is None else x[row], X)
+            for row in range(len(leaves(X)[0]))
+        ]
+        return self.reader.clean(self.collate(items))
+
+
+class Items:
+    """A dataset with rows to index. Its items and its length are never cached."""
+
+    row_size = None
+
+    def __init__(self, dataset: Any, reader: Reader) -> None:
+        self.original, self.reader = dataset, reader
+
+    def __len__(self) -> int:
+        return len(self.original)
+
+    def take(self, rows: np.ndarray) -> Batch:
+        """Collate rows into a batch, with the dataset's raw targets."""
+        dataset, collate = self.original, self.reader.loader.get("collate_fn")
+        if type(dataset) is TensorDataset and collate is None:
+            return self.reader.unpack(dataset[torch.from_numpy(rows)], len(rows))
+        if getattr(dataset, "__getitems__", None):
+            items = dataset.__getitems__(rows.tolist())
+        else:
+            items = [dataset[row] for row in rows.tolist()]
+        return self.reader.unpack((collate or default_collate)(items), len(rows))
+
+
+class Stream:
+    """An `IterableDataset` of rows, or a `DataLoader` of ready batches."""
+
+    def __init__(self, data: Any, reader: Reader) -> None:
+        self.original, self.reader = data, reader
+        self._started: Iterator[Batch] | None = None
+
+    def n_batches(self, batch_size: int | None) -> int | None:
+        """Count the batches of one pass, if the stream knows its length."""
+        try:
+            return len(self._loader(batch_size))
+        except TypeError:
+            return None
+
+    def batches(self, batch_size: int | None) -> Iterator[Batch]:
+        """Make one training pass."""
+        started, self._started = self._started, None
+        return started or map(self.reader.unpack, self._loader(batch_size))
+
+    def scan(self, batch_size: int | None) -> Iterator[Batch]:
+        """Make a pass beside the training passes."""
+        if not isinstance(self._loader(batch_size).dataset, IterableDataset):
+            return iter(self.in_order(batch_size))
+        return map(self.reader.unpack, self._loader(batch_size))
+
+    def peek(self, batch_size: int | None) -> Batch | None:
+        """Read the first batch, and keep it for the next pass."""
+        batches = self.batches(batch_size)
+        first = next(batches, None)
+        # A loader of a map-style dataset can start again, and may reuse its iterator to do so.
+        if first is not None and isinstance(self._loader(batch_size).dataset, IterableDataset):
+            self._started = itertools.chain([first], batches)
+        return first
+
+    def in_order(self, batch_size: int | None) -> Iterable[Batch]:
+        """Yield every row once and in order, whatever the loader's settings."""
+        loader = self._loader(batch_size)
+        sampler, batched = None, loader.batch_sampler is not None
+        size = (loader.batch_size or batch_size or 128) if batched else None
+        if not isinstance(loader.dataset, IterableDataset):
+            sampler = _rows_of(loader)
+        ordered: Any = DataLoader(
+            loader.dataset,
+            batch_size=size,
+            sampler=sampler,
+            collate_fn=loader.collate_fn,
+            # Workers would interleave, or repeat, the rows of an iterable dataset.
+            num_workers=0 if sampler is None else loader.num_workers,
+            worker_init_fn=loader.worker_init_fn,
+            generator=torch.Generator(),  # leaves the global generator alone
+        )
+        return map(self.reader.unpack, ordered)
+
+    def _loader(self, batch_size: int | None) -> DataLoader[Any]:
+        if isinstance(self.original, DataLoader):
+            return self.original
+        if batch_size is None:
+            raise ValueError(
+                "batch_size=None means all rows, which a stream cannot give. If the dataset "
+                "yields whole batches, pass DataLoader(dataset, batch_size=None)."
+            )
+        return DataLoader(self.original, batch_size=batch_size, **self.reader.loader)
+
+
+def _rows_of(loader: DataLoader[Any]) -> Any:
+    """List the rows that a loader draws from, without its shuffling, repeats and drops."""
+    sampler = loader.sampler
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        sampler = getattr(loader.batch_sampler, "sampler", None) or [
+            *sorted({int(row) for rows in loader.batch_sampler for row in rows})
+        ]
+    whole = (
+        torch_data.RandomSampler,
+        torch_data.SequentialSampler,
+        torch_data.WeightedRandomSampler,
+        torch_data.DistributedSampler,
+    )
+    if isinstance(sampler, whole):
+        return range(len(loader.dataset))  # type: ignore[arg-type]
+    if isinstance(sampler, torch_data.SubsetRandomSampler):
+        return sampler.indices
+    if isinstance(sampler, torch_data.Sampler) and loader.batch_sampler is not None:
+        return sorted({int(row) for row in sampler})
+    return sampler
+
+
+def _could_be_weights(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim == 1 and value.is_floating_point()
+
+
+def _count_rows(X: Any, y: Any) -> int:
+    for leaf in leaves(y) + leaves(X):
+        if isinstance(leaf, PackedSequence):
+            return int(leaf.batch_sizes[0])
+        if getattr(leaf, "ndim", 0):
+            return len(leaf)
+    raise ValueError("Cannot count the rows of a batch that holds no tensor.")

@@ -1,0 +1,62 @@
+"""What the first fit's input looked like, to size modules and to check later input."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+
+from netwrap._data.inputs import Arrays
+
+_ACTIVATION_BUDGET = 2**22  # bytes; more would be slower, as it leaves the processor's cache
+
+
+@dataclass
+class Schema:
+    """Plain values only: they are stored."""
+
+    row_shape: tuple[int, ...] | None  # of the module's input, if that is a single tensor
+    frame_columns: list[list[str]]
+    probed_shapes: list[tuple[int, ...]] = field(default_factory=list)
+    activation_bytes: int | None = None  # per row, for arrays of `probed_shapes`
+
+    @classmethod
+    def of(cls, inputs: Any, first_X: Any) -> "Schema":
+        """Describe `inputs`, given the module's input for its first rows."""
+        values = first_X.data if isinstance(first_X, PackedSequence) else first_X
+        row_shape = tuple(values.shape[1:]) if isinstance(values, torch.Tensor) else None
+        if not isinstance(inputs, Arrays):
+            return cls(row_shape, [])
+        return cls(row_shape, inputs.frame_columns, inputs.row_shapes)
+
+    def in_features(self, flattened: bool) -> int | None:
+        """Return the length of the last axis, or of the `flattened` row."""
+        if not self.row_shape:
+            return None
+        return math.prod(self.row_shape) if flattened else self.row_shape[-1]
+
+    def chunk_rows(self, inputs: Any, wanted: Any, batch_size: int | None) -> int | None:
+        """Settle `predict_batch_size` for `inputs`."""
+        if wanted != "auto":
+            return wanted
+        rows = batch_size or 128
+        measured = getattr(inputs, "row_size", None) and inputs.row_shapes == self.probed_shapes
+        if measured and self.activation_bytes:
+            return max(rows, _ACTIVATION_BUDGET // self.activation_bytes)
+        return rows
+
+    def check_columns(self, inputs: Arrays) -> None:
+        """Refuse frames whose columns differ from the first fit's, also in order only."""
+        if len(inputs.frame_columns) != len(self.frame_columns):
+            return
+        for now, then in zip(inputs.frame_columns, self.frame_columns, strict=True):
+            if now and then and now != then and sorted(now) == sorted(then):
+                moved = [name for name, old in zip(now, then, strict=True) if name != old]
+                raise ValueError(
+                    "The feature names should match those that were passed during fit.\n"
+                    "Feature names must be in the same order as they were in fit.\n"
+                    f"Out of place: {moved[:10]}. Select the columns in the fitted order."
+                )
+            if now and then and now != then and not inputs.is_single:
+                raise ValueError(f"A frame in X has the columns {now[:10]}, but had {then[:10]}.")

@@ -1,0 +1,163 @@
+"""Inputs joined with their targets and weights."""
+
+import copy
+import dataclasses
+import math
+from typing import Any, Protocol, Self
+
+import numpy as np
+import torch
+
+from netwrap._data.batch import Batch
+from netwrap._data.columns import check_finite, take, to_numpy
+from netwrap._data.inputs import Arrays, Items, Stream
+from netwrap._data.rows import same_count
+from netwrap._nested import leaves, map_leaves, to_device
+
+
+class Encoder(Protocol):
+    """What a source needs of a task."""
+
+    def encode(self, y: Any) -> Any: ...
+
+    def class_weights(self, encoded: Any) -> np.ndarray | None: ...
+
+
+class Source:
+    """The rows of one fit, validation or prediction.
+
+    `y` and `weight` are columns aligned with `inputs`. Where `y` is `None`, a dataset's own
+    targets are encoded batch by batch; without an `encoder` they are dropped.
+    """
+
+    def __init__(
+        self,
+        inputs: Arrays | Items | Stream,
+        encoder: Encoder | None = None,
+        y: Any = None,
+        sample_weight: np.ndarray | None = None,
+    ) -> None:
+        self.inputs, self.encoder = inputs, encoder
+        self.raw_y, self.sample_weight = y, sample_weight
+        self.y = None if y is None or encoder is None else encoder.encode(y)
+        self.weight = self._weigh(self.y, sample_weight)
+        self.scanned_y: Any = None  # a dataset's encoded targets, if a pass has read them all
+        self._rows: np.ndarray | None = None
+        self._grown_from: int | None = None
+        self._check_aligned()
+
+    @property
+    def all_y(self) -> Any:
+        """The encoded targets of all rows of `inputs`, if they are known."""
+        return self.scanned_y if self.y is None else self.y
+
+    def subset(self, rows: np.ndarray, *, grows: bool = False) -> Self:
+        """Keep some rows, without copying them; with `grows`, also those a dataset gains."""
+        part = copy.copy(self)
+        part._rows, part._grown_from = rows, self._n_all() if grows else None
+        return part
+
+    def resident(self, device: torch.device, room: int) -> Self:
+        """Keep the columns on `device` if they are dense and take at most `room` bytes."""
+        inputs = self.inputs
+        if not isinstance(inputs, Arrays) or inputs.collate or inputs.reader.worker_options:
+            return self
+        columns = (inputs.columns, self.y, self.weight)
+        if not all(isinstance(x, np.ndarray | torch.Tensor) for x in leaves(columns)):
+            return self
+        if sum(x.nbytes for x in leaves(columns)) > room:
+            return self
+        twin, inputs = copy.copy(self), copy.copy(inputs)
+        moved = to_device(self._take(columns, slice(None)), device)
+        twin.inputs, (inputs.columns, twin.y, twin.weight) = inputs, moved
+        return twin
+
+    def rows(self) -> np.ndarray:
+        """List the positions in `inputs` that belong to this source now."""
+        n_all = self._n_all()
+        if self._rows is None:
+            return np.arange(n_all)
+        if self._grown_from is None or self._grown_from == n_all:
+            return self._rows
+        return np.concatenate([self._rows[self._rows < n_all], np.arange(self._grown_from, n_all)])
+
+    @property
+    def row_size(self) -> int | None:
+        """The numbers in a row; `None` if batches cannot be cut from a larger block."""
+        size = getattr(self.inputs, "row_size", None)
+        return size and size + sum(math.prod(column.shape[1:]) for column in leaves(self.y))
+
+    def take(self, rows: np.ndarray) -> Batch:
+        """Copy the rows at these positions in `inputs` into a batch."""
+        assert not isinstance(self.inputs, Stream)
+        batch = self.inputs.take(rows)
+        if self.y is None:
+            batch = self.encode(batch)
+        else:
+            batch = Batch(batch.X, self._take(self.y, rows), batch.weight, batch.n_rows)
+        if self.weight is None:
+            return batch
+        weight = self._take(self.weight, rows)
+        if batch.weight is not None:
+            weight *= batch.weight
+        return dataclasses.replace(batch, weight=weight)
+
+    def encode(self, batch: Batch) -> Batch:
+        """Encode the targets and weights that came with a dataset's batch."""
+        if self.encoder is None:
+            return Batch(batch.X, None, None, batch.n_rows)
+        y = None if batch.y is None else self.encoder.encode(batch.y)
+        weight = self._weigh(y, as_weights(batch.weight, all_zero_ok=True))
+        everything = slice(None)
+        return Batch(
+            batch.X, self._take(y, everything), self._take(weight, everything), batch.n_rows
+        )
+
+    def _take(self, columns: Any, rows: np.ndarray | slice) -> Any:
+        dtype = self.inputs.reader.dtype
+        return map_leaves(lambda x: None if x is None else take(x, rows, dtype), columns)
+
+    def _weigh(self, y: Any, weight: np.ndarray | None) -> np.ndarray | None:
+        for column in leaves(y):
+            check_finite(column, "y", self.inputs.reader.dtype, self.inputs.reader.allow_nan)
+        by_class = None if y is None or self.encoder is None else self.encoder.class_weights(y)
+        if by_class is None or weight is None:
+            return weight if by_class is None else by_class
+        return by_class * weight
+
+    def _n_all(self) -> int:
+        assert not isinstance(self.inputs, Stream)
+        if isinstance(self.inputs, Items):
+            self._check_aligned()
+        return len(self.inputs)
+
+    def _check_aligned(self) -> None:
+        if self.y is not None or self.weight is not None:
+            check_aligned(self.inputs, self.y, self.weight)
+
+
+def check_aligned(inputs: Arrays | Items | Stream, y: Any, weight: np.ndarray | None) -> None:
+    """Refuse targets or weights that do not have one entry per row of `inputs`."""
+    counts = [column.shape[0] for column in leaves((y, weight))]
+    if not isinstance(inputs, Stream):
+        same_count([len(inputs), *counts], "X, y and sample_weight")
+    elif counts:
+        raise ValueError(
+            f"A {type(inputs.original).__name__} must yield its own targets and weights, as "
+            "(x, y) or (x, y, weight); they cannot be passed beside it."
+        )
+
+
+def as_weights(weight: Any, *, all_zero_ok: bool = False) -> np.ndarray | None:
+    """Check sample weights."""
+    if weight is None:
+        return None
+    array = to_numpy(weight).astype(np.float64, copy=False)
+    if array.ndim != 1:
+        raise ValueError(f"sample_weight must have one number per row, got shape {array.shape}.")
+    check_finite(array, "sample_weight", torch.float32)
+    if (array < 0).any():
+        raise ValueError("Negative values in sample_weight: weights must be 0 or more.")
+    if not all_zero_ok and not array.any():
+        raise ValueError("Sample weights must contain at least one non-zero number.")
+    return array

@@ -1,0 +1,1 @@
+"""The public estimators, and how a fit is put together from the layers below."""

@@ -1,0 +1,454 @@
+"""What all estimators share: the public methods, and the steps that subclasses override."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, Self
+
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import Tags
+from torch import nn
+
+from netwrap import _inference, _storage
+from netwrap._components import Component
+from netwrap._data.batch import Batch
+from netwrap._data.schema import Schema
+from netwrap._data.source import Source
+from netwrap._estimators import building, fitting, state
+from netwrap._estimators.checks import check_inputs
+from netwrap._estimators.fitting import FitCall
+from netwrap._estimators.watching import CallbackSupport
+from netwrap._history import History
+from netwrap._mlp import MLP
+from netwrap._params import Parameters, named_parameters, with_prefix
+from netwrap._tasks.general import Task
+from netwrap._training.loop import Trainer
+from netwrap._training.model import Model
+from netwrap._training.step import as_output
+from netwrap._training.validation import Scorers, Validation, build_scorers
+from netwrap._workers import ALONE
+
+_ROUTED = {"X_val": True, "y_val": True, "sample_weight_val": True, "groups": True}
+
+
+class BaseNet(Parameters, CallbackSupport, BaseEstimator):
+    """The methods that every netwrap estimator has."""
+
+    components: ClassVar[dict[str, Component]] = {"module": Component(), "criterion": Component()}
+
+    module: Any
+    criterion: Any
+    batch_size: int | None
+    predict_batch_size: Any
+    scoring: Any
+    warm_start: bool
+    verbose: int
+    module_: nn.Module
+    history_: History
+
+    __metadata_request__fit = _ROUTED
+    __metadata_request__partial_fit = _ROUTED
+
+    _fixed_parameters: ClassVar[tuple[str, ...]] = ()  # that a continued fit cannot change
+    _generates: ClassVar[bool] = False  # whether the inputs are the targets
+    _model: Model | None = None
+    _trainer: Trainer | None = None  # only while `fit` runs
+    _cached: tuple[Any, list[tuple[Any, int]]] | None = None  # only on the copy that scorers get
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+        groups: Any = None,
+    ) -> Self:
+        """Build the components and train them. With ``warm_start``, train the last ones further.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, frame, dict, tuple, Dataset or DataLoader
+            A dict gives the module keyword arguments, and a tuple positional ones.
+        y : array-like, optional
+            The targets, unless ``X`` is a dataset that yields them.
+        sample_weight : array-like of shape (n_samples,), optional
+            Each batch's loss is the weighted mean over its rows. Rows of weight 0 are left out.
+        X_val, y_val, sample_weight_val : optional
+            Validation data, used in place of ``valid_split``.
+        groups : array-like of shape (n_samples,), optional
+            The validation split keeps each group on one side.
+
+        Returns
+        -------
+        self
+        """
+        data = FitCall(X, y, sample_weight, X_val, y_val, sample_weight_val, groups)
+        fitting.fit(self, data, continued=self.warm_start)
+        return self
+
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+        groups: Any = None,
+    ) -> Self:
+        """Train for one more epoch, on these rows.
+
+        Parameters
+        ----------
+        X, y, sample_weight, X_val, y_val, sample_weight_val, groups
+            As for `fit`.
+
+        Returns
+        -------
+        self
+        """
+        data = FitCall(X, y, sample_weight, X_val, y_val, sample_weight_val, groups, partial=True)
+        fitting.fit(self, data, continued=True)
+        return self
+
+    def initialize(self, X: Any = None, y: Any = None) -> Self:
+        """Build the components without training, as for a module that is already trained.
+
+        Parameters
+        ----------
+        X, y : optional
+            As for `fit`. They are needed where sizes or classes come from the data.
+
+        Returns
+        -------
+        self
+        """
+        fitting.initialize(self, X, y)
+        return self
+
+    def forward(self, X: Any) -> Any:
+        """Return the module's raw outputs for all rows.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, frame, dict, tuple, Dataset or DataLoader
+
+        Returns
+        -------
+        tensor, or the module's tuple, dict or namedtuple of tensors
+            On the CPU, with one entry per row.
+        """
+        return _inference.stack(*self._outputs(X))
+
+    def forward_iter(self, X: Any) -> Iterator[Any]:
+        """Yield the module's raw outputs batch by batch, in the order of the rows.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, frame, dict, tuple, Dataset or DataLoader
+
+        Returns
+        -------
+        iterator
+            What the module returns for each batch, on the CPU.
+        """
+        return (output for output, _ in self._outputs(X)[0])
+
+    def evaluate(self, X: Any, y: Any = None, sample_weight: Any = None) -> dict[str, float]:
+        """Measure the loss and the ``scoring`` scores in one pass.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As for `fit`.
+
+        Returns
+        -------
+        dict
+            ``"loss"``, the other entries of `get_loss`, and each score by its name.
+        """
+        source = fitting.validation_source(self, self._fitted(), X, y, sample_weight)
+        return self._evaluate(source, build_scorers(self.scoring))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fitted state to one file, which is replaced only once the new one is whole.
+
+        In a distributed fit, only the main worker writes.
+
+        Parameters
+        ----------
+        path : str or path-like
+        """
+        model = self._fitted()
+        if model.is_main:
+            _storage.write(state.collect(self, model), path)
+
+    def load(self, path: str | os.PathLike[str]) -> Self:
+        """Take the fitted state from a file that `save` or a checkpoint wrote.
+
+        No code from the file runs, so this estimator must describe the same architecture.
+
+        Parameters
+        ----------
+        path : str or path-like
+
+        Returns
+        -------
+        self
+
+        Raises
+        ------
+        ValueError
+            If the file is truncated, damaged, of a newer format or for another architecture.
+            The estimator is then unchanged.
+        """
+        state.load(self, path)
+        return self
+
+    def get_loss(self, y_pred: Any, batch: Batch) -> Any:
+        """Compute a batch's loss from the module's output. Override it for a loss of your own.
+
+        Parameters
+        ----------
+        y_pred : object
+            What the module returned.
+        batch : Batch
+
+        Returns
+        -------
+        tensor or dict
+            A scalar, or a dict with ``"loss"`` whose other entries go to the history.
+        """
+        model = self._fitted()
+        return model.task.loss(model.loss, y_pred, batch)
+
+    def compute_loss(self, batch: Batch) -> dict[str, Any]:
+        """Run the module and `get_loss`. An override must have no side effects.
+
+        Parameters
+        ----------
+        batch : Batch
+
+        Returns
+        -------
+        dict
+            ``"loss"``, ``"y_pred"`` and the other entries of `get_loss`.
+        """
+        y_pred = _inference.call(self.module_, self._module_input(batch))
+        if self._trainer is not None:
+            batch = self._trainer.forward_ended(batch, y_pred)
+        return {**as_output(self.get_loss(y_pred, batch)), "y_pred": y_pred}
+
+    def optimize(
+        self, loss_fn: Callable[[Batch], Any], batch: Batch, *, optimizer: str = "optimizer"
+    ) -> dict[str, Any]:
+        """Take one optimizer step, with autocast, accumulation, clipping and the hooks.
+
+        Parameters
+        ----------
+        loss_fn : callable
+            ``loss_fn(batch)`` returns a loss, or a dict with ``"loss"``. Optimizers such as
+            L-BFGS call it several times.
+        batch : Batch
+        optimizer : str, default="optimizer"
+            The name of the optimizer to step. Only its parameters get gradients.
+
+        Returns
+        -------
+        dict
+            What ``loss_fn`` returned, detached.
+        """
+        return self._running().stepper.optimize(loss_fn, batch, optimizer)
+
+    def train_step(self, batch: Batch) -> dict[str, Any]:
+        """Train on one batch: ``self.optimize(self.compute_loss, batch)``.
+
+        Parameters
+        ----------
+        batch : Batch
+
+        Returns
+        -------
+        dict
+            As from `compute_loss`.
+        """
+        return self.optimize(self.compute_loss, batch)
+
+    def valid_step(self, batch: Batch) -> dict[str, Any]:
+        """Measure one batch, in eval mode and without gradients: ``self.compute_loss(batch)``.
+
+        Parameters
+        ----------
+        batch : Batch
+
+        Returns
+        -------
+        dict
+            As from `compute_loss`.
+        """
+        return self.compute_loss(batch)
+
+    def train_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """Run `train_step` and the ``on_batch_end`` hooks over one epoch.
+
+        Parameters
+        ----------
+        batches : iterable of Batch
+
+        Returns
+        -------
+        dict
+            The mean of each entry of the steps, which the history gets as ``train_<name>``.
+        """
+        return self._running().train_epoch(batches)
+
+    def valid_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """Run `valid_step` over the validation rows, and keep its outputs for the scorers.
+
+        Parameters
+        ----------
+        batches : iterable of Batch
+
+        Returns
+        -------
+        dict
+            The mean of each entry of the steps, which the history gets as ``valid_<name>``.
+        """
+        return self._running().valid_epoch(batches)
+
+    @property
+    def n_iter_(self) -> int:
+        """The number of epochs trained."""
+        return len(self._fitted().history)
+
+    # What the estimators do differently.
+
+    def _new_task(self, classes: Any) -> Task:
+        return Task()
+
+    def _recipe(self, name: str, task: Task) -> tuple[Any, dict[str, Any]]:
+        """Return a component's class or instance, and its settings."""
+        params = self.get_params()
+        default = {"module": MLP, "criterion": task.default_criterion()}.get(name)
+        spec = params.get(name)
+        return default if spec is None else spec, with_prefix(params, name)
+
+    def _sizes(self, name: str, spec: Any, schema: Schema, task: Task) -> dict[str, int | None]:
+        flattens = getattr(spec, "func", spec) is MLP
+        return {"in_features": schema.in_features(flattens), "out_features": task.out_features}
+
+    def _module_input(self, batch: Batch) -> Any:
+        return batch.X
+
+    def _has_default_loss(self) -> bool:
+        params = self.get_params()
+        configured = self.criterion is not None or with_prefix(params, "criterion")
+        return not configured and not self._overrides("get_loss", "compute_loss", "train_step")
+
+    def _step_names(self) -> tuple[list[str], list[str]] | None:
+        """Name the means of a training and a validation epoch; `None` if user code sets them."""
+        return None if self._overrides(*_STEPS) else (["loss"], ["loss"])
+
+    # Plumbing.
+
+    def _overrides(self, *methods: str) -> bool:
+        """Tell whether user code replaces any of `methods`."""
+        homes = (getattr(getattr(self, method), "__module__", "") for method in methods)
+        return not all(home.startswith("netwrap.") for home in homes)
+
+    def _own_parameters(self) -> tuple[str, ...]:
+        own = next(base for base in type(self).__mro__ if base.__module__.startswith("netwrap."))
+        return named_parameters(own)
+
+    def _fitted(self) -> Model:
+        if self._model is None:
+            raise NotFittedError(
+                f"This {type(self).__name__} instance is not fitted yet. Call 'fit', 'load' or "
+                "'initialize' first."
+            )
+        return self._model
+
+    def _running(self) -> Trainer:
+        return self._trainer or Trainer(self, self._fitted())
+
+    def _attach(self, model: Model) -> None:
+        self._model, self.history_, self.callbacks_ = model, model.history, model.callbacks
+        parts = model.components | model.optimizers
+        for name in (*building.declared_components(self), *building.optimizer_names(self)):
+            setattr(self, f"{name}_", parts.get(name))
+
+    def _forget(self) -> None:
+        for name in ("_model", "n_features_in_", "feature_names_in_"):
+            self.__dict__.pop(name, None)
+
+    def _resume(self, path: str | os.PathLike[str]) -> None:
+        state.restore(self._fitted(), _storage.read(path), path)
+
+    def _twin(self) -> Self:
+        """Return a shallow copy, which shares the fitted state."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
+
+    def _outputs(self, X: Any) -> tuple[Iterable[tuple[Any, int]], int | None]:
+        """Return the module's outputs for `X` with their row counts, and the total if known."""
+        model = self._fitted()
+        if self._cached is not None and X is self._cached[0]:
+            return self._cached[1], sum(n_rows for _, n_rows in self._cached[1])
+        data = X if isinstance(X, Source) else model.reader.read(X)
+        inputs = data.inputs if isinstance(data, Source) else data
+        check_inputs(self, inputs, model)
+        size = model.schema.chunk_rows(inputs, self.predict_batch_size, self.batch_size)
+        return _inference.outputs(self.module_, data, size, model.runtime), _inference.count_rows(
+            data
+        )
+
+    def _predict(self, X: Any, convert: Callable[[Any], Any]) -> Any:
+        """Convert each chunk's output to arrays, and join them."""
+        outputs, total = self._outputs(X)
+        return _inference.stack(((convert(output), n_rows) for output, n_rows in outputs), total)
+
+    def _evaluate(self, source: Source, scorers: Scorers) -> dict[str, float]:
+        twin, model = self._twin(), self._fitted()
+        twin._trainer = Trainer(twin, model)
+        twin._trainer.validation = Validation(model, source, scorers, ALONE)
+        with ALONE.active():
+            return twin._trainer.validation.run(twin)
+
+    def _score(self, X: Any, y: Any, sample_weight: Any, metric: Callable[..., Any]) -> float:
+        """Score the predictions against `y`, or against a dataset's own targets."""
+
+        def scorer(net: Any, X: Any, y: Any, **weights: Any) -> float:
+            return float(metric(y, net.predict(X), **weights))
+
+        if y is not None:
+            return scorer(self, X, self._fitted().task.read(y), sample_weight=sample_weight)
+        source = fitting.validation_source(self, self._fitted(), X, None, sample_weight)
+        return self._evaluate(source, {"score": scorer})["score"]
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._model is not None
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.three_d_array = True
+        tags.input_tags.allow_nan = bool(getattr(self, "allow_nan", False))
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        attributes = {k: v for k, v in super().__getstate__().items() if k != "_trainer"}
+        if self._model is not None and self._model.runtime.device.type != "cpu":
+            attributes = copy.deepcopy(attributes)  # so that it opens where there is no GPU
+            model = attributes["_model"]
+            model.move(dataclasses.replace(model.runtime, device=torch.device("cpu")))
+        return attributes
+
+
+_STEPS = ("get_loss", "compute_loss", "train_step", "valid_step", "train_epoch", "valid_epoch")

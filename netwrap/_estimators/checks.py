@@ -1,0 +1,175 @@
+"""Refusing wrong parameters, and input that does not match the first fit's."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from sklearn.utils.validation import validate_data
+from torch.utils.data import DataLoader
+
+from netwrap._components import check_keywords
+from netwrap._data.columns import is_frame
+from netwrap._data.inputs import Arrays, Stream
+from netwrap._exceptions import did_you_mean
+from netwrap._params import named_parameters, with_prefix
+from netwrap._training.model import Model
+from netwrap._training.runtime import PRECISIONS
+
+Rule = tuple[str, Callable[[Any], bool]]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _or(rule: Rule, *options: Any) -> Rule:
+    text = " or ".join(filter(None, [rule[0], *map(repr, options)]))
+    return text, lambda v: (isinstance(v, str | None) and v in options) or rule[1](v)
+
+
+def _one_of(*options: str) -> Rule:
+    return _or(("", lambda v: False), *options)
+
+
+COUNT: Rule = (
+    "a positive integer",
+    lambda v: _is_number(v) and isinstance(v, Integral) and int(v) > 0,
+)
+_POSITIVE: Rule = "a positive number", lambda v: _is_number(v) and v > 0
+_NOT_NEGATIVE: Rule = "a number of 0 or more", lambda v: _is_number(v) and v >= 0
+_FLAG: Rule = "True or False", lambda v: isinstance(v, bool | np.bool_)
+_SPLIT: Rule = (
+    "a fraction between 0 and 1 or a scikit-learn splitter",
+    lambda v: (_is_number(v) and 0 < v < 1) or (hasattr(v, "split") and not isinstance(v, str)),
+)
+_GROUPS: Rule = (
+    "a list of (pattern, options) pairs",
+    lambda v: (
+        isinstance(v, list | tuple)
+        and all(
+            isinstance(p, list | tuple) and len(p) == 2 and isinstance(p[1], Mapping) for p in v
+        )
+    ),
+)
+
+_RULES: dict[str, Rule] = {
+    "lr": _or(_NOT_NEGATIVE, None),
+    "param_groups": _or(_GROUPS, None),
+    "max_epochs": _or(COUNT, "auto"),
+    "batch_size": _or(COUNT, None),
+    "predict_batch_size": _or(COUNT, "auto", None),
+    "max_batches_per_epoch": _or(COUNT, None),
+    "valid_split": _or(_SPLIT, "auto", None),
+    "validate_every_steps": _or(COUNT, None),
+    "accumulate_batches": COUNT,
+    "clip_grad_norm": _or(_POSITIVE, None),
+    "precision": _or(("", lambda v: str(v) in PRECISIONS), "auto", *PRECISIONS),
+    "input_dtype": _one_of("auto", "float", "keep"),
+    "verbose": ("0, 1 or 2", lambda v: isinstance(v, Integral) and int(v) >= 0),
+    **dict.fromkeys(("shuffle", "allow_nan", "compile", "distributed", "warm_start"), _FLAG),
+    "output": _one_of("auto", "logits", "probabilities"),
+    "class_weight": _or(("a dict", lambda v: isinstance(v, Mapping)), "balanced", None),
+    "scale_target": _or(_FLAG, "auto"),
+    "critic_steps": COUNT,
+    "adversarial_weight": _NOT_NEGATIVE,
+    "latent_dim": COUNT,
+}
+
+# skorch's names, and DataLoader's, for what is called otherwise here.
+_ELSEWHERE = {
+    "train_split": "valid_split",
+    "iterator_train__shuffle": "shuffle",
+    "iterator_train__batch_size": "batch_size",
+    "iterator_valid__batch_size": "predict_batch_size",
+    "loader__shuffle": "shuffle",
+    "loader__batch_size": "batch_size",
+    "optimizer__param_groups": "param_groups",
+    "predict_nonlinearity": "output",
+    "iterator_train": "loader__<argument>",
+    "iterator_valid": "loader__<argument>",
+}
+
+
+def check_params(net: Any, params: Mapping[str, Any], prefixes: Collection[str]) -> None:
+    """Check names and values. `prefixes` are the names of the components and optimizers."""
+    named = named_parameters(type(net))
+    known = [*named, *prefixes]
+    for name, value in params.items():
+        prefix, separator, rest = name.partition("__")
+        if name in _ELSEWHERE and name not in named:
+            raise ValueError(f"Unknown parameter {name!r}. Use {_ELSEWHERE[name]!r}.")
+        if separator and prefix not in (*prefixes, "loader", "callbacks"):
+            if prefix in _ELSEWHERE:
+                raise ValueError(f"Unknown parameter {name!r}. Use 'loader__{rest}'.")
+            choices = [f"{each}__{rest}" for each in (*prefixes, "loader", "callbacks")]
+            raise ValueError(f"Unknown parameter {name!r}.{did_you_mean(name, choices)}")
+        if not separator and name not in known:
+            hint = did_you_mean(name, known) or f" For the module's, write 'module__{name}'."
+            raise ValueError(f"Unknown parameter {name!r} for {type(net).__name__}.{hint}")
+        if name in _RULES and name in net._own_parameters():
+            check_value(name, value, _RULES[name])
+    check_keywords("loader", DataLoader, with_prefix(params, "loader"))
+    if params["lr"] is not None and "optimizer__lr" in params:
+        raise ValueError(
+            f"Both lr={params['lr']} and optimizer__lr={params['optimizer__lr']} are set, so one "
+            "would do nothing. Give only one."
+        )
+
+
+def check_value(name: str, value: Any, rule: Rule) -> None:
+    """Refuse a value that breaks `rule`."""
+    if not rule[1](value):
+        raise ValueError(f"{name} must be {rule[0]}, got {value!r}.")
+
+
+def check_inputs(net: Any, inputs: Any, model: Model | None) -> None:
+    """Check `inputs` against `model`; for a first fit, record their features on `net`."""
+    if isinstance(inputs, Stream):
+        return
+    if not len(inputs):
+        raise ValueError("X has no rows: found 0 samples, while a minimum of 1 is required.")
+    if not isinstance(inputs, Arrays):
+        return
+    if model is not None and inputs.frame_columns:
+        model.schema.check_columns(inputs)
+    if not inputs.is_single or inputs.collate:
+        return
+    shape = inputs.row_shapes[0]
+    if model is None:
+        _check_shape(inputs, () if net.module is not None else None)
+        if shape:
+            validate_data(net, _named(inputs), skip_check_array=True)
+        return
+    fitted = model.schema.row_shape
+    if inputs.frame_columns or "feature_names_in_" in vars(net):
+        _check_shape(inputs, fitted)
+        validate_data(net, _named(inputs), reset=False, skip_check_array=True)
+    if shape == fitted or fitted is None:
+        return
+    _check_shape(inputs, fitted)
+    # Sequences and images may vary in size; a table, or anything flattened, may not.
+    if model.params["module"] is None or (len(shape) == 1 and model.runtime.integers != "index"):
+        raise ValueError(
+            f"X has {math.prod(shape)} features, but {type(net).__name__} is expecting "
+            f"{math.prod(fitted)} features as input (rows of shape {fitted})."
+        )
+
+
+def _named(inputs: Arrays) -> Any:
+    return inputs.original if is_frame(inputs.original) else inputs.columns
+
+
+def _check_shape(inputs: Arrays, expected: tuple[int, ...] | None) -> None:
+    shape = inputs.row_shapes[0]
+    if not shape and expected != ():
+        raise ValueError(
+            "Expected 2D array, got 1D array instead. Reshape your data with X.reshape(-1, 1) if "
+            "it has one feature, or X.reshape(1, -1) if it is one sample."
+        )
+    if 0 in shape:
+        raise ValueError(
+            f"Found array with 0 feature(s) (shape={(len(inputs), *shape)}) while a minimum of 1 "
+            "is required."
+        )

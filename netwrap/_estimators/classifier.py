@@ -1,0 +1,209 @@
+"""The classifier."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import ClassifierMixin
+from sklearn.utils import Tags
+from torch.optim import Adam
+
+from netwrap._estimators import fitting
+from netwrap._estimators.base import BaseNet
+from netwrap._estimators.fitting import FitCall
+from netwrap._tasks.classification import Classification
+
+
+class NeuralNetClassifier(ClassifierMixin, BaseNet):
+    """A scikit-learn classifier around a PyTorch module: binary, multiclass or multilabel.
+
+    It takes the parameters of `NeuralNet`, but for the critic's, and has its attributes. The
+    module returns one column per class; for two classes, one column will do.
+
+    Parameters
+    ----------
+    class_weight : dict or "balanced", optional
+        Weights by label, multiplied with ``sample_weight``.
+    output : {"auto", "logits", "probabilities"}, default="auto"
+        What the module returns; log-probabilities count as logits. ``"auto"`` says
+        probabilities if the criterion is ``BCELoss``, the output comes from a sigmoid or
+        softmax, or two or more columns are non-negative and sum to 1.
+    classes : array-like, optional
+        All labels. By default they are read from ``y``, which for a dataset costs one pass.
+
+    Attributes
+    ----------
+    classes_ : ndarray
+        The sorted labels; for multilabel targets, the column numbers.
+    output_ : str
+        ``"logits"`` or ``"probabilities"``.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> iris = load_iris()
+    >>> net = NeuralNetClassifier(random_state=0).fit(iris.data, iris.target_names[iris.target])
+    >>> net.predict(iris.data[[0, 149]]).tolist()
+    ['setosa', 'virginica']
+    """
+
+    output: str
+    classes: Any
+
+    _fixed_parameters = ("output", "classes")
+
+    def __init__(
+        self,
+        module: Any = None,
+        *,
+        criterion: Any = None,
+        optimizer: Any = Adam,
+        lr: float | None = None,
+        class_weight: dict[Any, float] | str | None = None,
+        output: str = "auto",
+        classes: Any = None,
+        param_groups: Sequence[tuple[str, dict[str, Any]]] | None = None,
+        max_epochs: int | str = "auto",
+        batch_size: int | None = 128,
+        shuffle: bool = True,
+        predict_batch_size: int | str | None = "auto",
+        max_batches_per_epoch: int | None = None,
+        valid_split: Any = "auto",
+        validate_every_steps: int | None = None,
+        scoring: Any = None,
+        callbacks: Sequence[Any] | None = None,
+        accumulate_batches: int = 1,
+        clip_grad_norm: float | None = None,
+        device: str | torch.device = "auto",
+        precision: str = "auto",
+        input_dtype: str = "auto",
+        allow_nan: bool = False,
+        compile: bool = False,
+        distributed: bool = False,
+        random_state: Any = None,
+        warm_start: bool = False,
+        verbose: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        self._store(locals())
+
+    def partial_fit(  # type: ignore[override]
+        self,
+        X: Any,
+        y: Any = None,
+        classes: Any = None,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+        groups: Any = None,
+    ) -> Self:
+        """Train for one more epoch, on these rows.
+
+        Parameters
+        ----------
+        X, y
+            As for `fit`.
+        classes : array-like, optional
+            All labels. Needed in the first call if its ``y`` lacks some.
+        sample_weight, X_val, y_val, sample_weight_val, groups
+            As for `fit`.
+
+        Returns
+        -------
+        self
+        """
+        if (
+            classes is not None
+            and self._model
+            and not np.array_equal(np.unique(classes), self.classes_)
+        ):
+            raise ValueError(f"classes={classes} differs from the first fit's: {self.classes_}.")
+        data = FitCall(X, y, sample_weight, X_val, y_val, sample_weight_val, groups, classes, True)
+        fitting.fit(self, data, continued=True)
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Predict labels.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, frame, dict, tuple, Dataset or DataLoader
+
+        Returns
+        -------
+        ndarray of shape (n_samples,) or (n_samples, n_labels)
+            Entries of ``classes_``; for multilabel targets, 0 and 1.
+        """
+        return self._predict(X, self._task.predictions)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Predict class probabilities.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, frame, dict, tuple, Dataset or DataLoader
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+            The columns follow ``classes_``.
+        """
+        convert = self._task.probabilities
+        return np.ascontiguousarray(self._predict(X, lambda output: convert(output).numpy()))
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """Predict the logarithms of the class probabilities.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, frame, dict, tuple, Dataset or DataLoader
+
+        Returns
+        -------
+        ndarray of shape (n_samples, n_classes)
+            The columns follow ``classes_``.
+        """
+        convert = self._task.log_probabilities
+        return self._predict(X, lambda output: convert(output).numpy())
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Return the accuracy; for multilabel targets, of whole rows.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As for `fit`.
+
+        Returns
+        -------
+        float
+        """
+        from sklearn.metrics import accuracy_score  # slow to import
+
+        return self._score(X, y, sample_weight, accuracy_score)
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The sorted labels."""
+        return self._task.classes
+
+    @property
+    def output_(self) -> str:
+        """What the module returns: ``"logits"`` or ``"probabilities"``."""
+        return self._task.output
+
+    @property
+    def _task(self) -> Classification:
+        task: Any = self._fitted().task
+        return task
+
+    def _new_task(self, classes: Any) -> Classification:
+        return Classification(self.output, self.classes if classes is None else classes)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags

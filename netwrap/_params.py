@@ -1,0 +1,92 @@
+"""Parameters with prefixes, for estimators and callbacks alike."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any, Self
+
+
+class Parameters:
+    """`get_params` and `set_params` for a class whose `__init__` also takes any other name."""
+
+    # Kept apart from the attributes: `module__lambda_` would pass for a fitted one.
+    _extra_params: Mapping[str, Any] = {}
+
+    def _store(self, arguments: dict[str, Any]) -> None:
+        """Store the `locals()` of an `__init__` that ends in `**kwargs`."""
+        for name, value in arguments.items():
+            if name not in ("self", "kwargs", "__class__"):
+                setattr(self, name, value)
+        self._extra_params = dict(arguments["kwargs"])
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Get the parameters, the prefixed ones included.
+
+        Parameters
+        ----------
+        deep : bool, default=True
+            Has no effect: prefixed parameters are listed once they are set.
+
+        Returns
+        -------
+        dict
+            Values by parameter name.
+        """
+        named = {name: getattr(self, name) for name in named_parameters(type(self))}
+        assigned = {k: v for k, v in vars(self).items() if "__" in k and not k.startswith("_")}
+        return {**named, **self._extra_params, **assigned}
+
+    def set_params(self, **params: Any) -> Self:
+        """Store parameters. They are checked and take effect in the next fit.
+
+        Parameters
+        ----------
+        **params
+            Values by parameter name, plain or prefixed.
+
+        Returns
+        -------
+        self
+        """
+        named = named_parameters(type(self))
+        for name, value in params.items():
+            if name in named:
+                setattr(self, name, value)
+            else:
+                if "__" in name:
+                    vars(self).pop(name, None)
+                self._extra_params = {**self._extra_params, name: value}
+        return self
+
+
+def named_parameters(cls: type) -> tuple[str, ...]:
+    """List what `cls.__init__` takes by name, following `**kwargs` up the class hierarchy."""
+    return _named_parameters(cls)
+
+
+@functools.lru_cache(maxsize=256)
+def _named_parameters(cls: type) -> tuple[str, ...]:
+    names: dict[str, None] = {}
+    for base in cls.__mro__[:-1]:
+        if "__init__" in vars(base):
+            own, takes_more = keywords(vars(base)["__init__"])
+            names.update(dict.fromkeys(own[1:]))
+            if not takes_more:
+                break
+    return tuple(names)
+
+
+def keywords(function: Any) -> tuple[list[str], bool]:
+    """Return the names that `function` takes, and whether it takes `**kwargs`."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # built-in functions have no signature
+        return [], True
+    names = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    return names, any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+
+def with_prefix(params: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """Select the parameters named `prefix__name`, by `name`."""
+    start = prefix + "__"
+    return {key[len(start) :]: value for key, value in params.items() if key.startswith(start)}

@@ -1,0 +1,1 @@
+"""What targets and outputs mean: encoding, the default loss, and predictions."""

@@ -1,0 +1,138 @@
+"""Applying a criterion: shapes that must match, and weights that must count."""
+
+import copy
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from netwrap._data.batch import Batch
+from netwrap._params import keywords
+
+# What a criterion takes as its input; "elementwise" ones take it in the target's shape.
+_KINDS: dict[Any, str] = {
+    nn.CrossEntropyLoss: "logits",
+    F.cross_entropy: "logits",
+    nn.NLLLoss: "log_probabilities",
+    F.nll_loss: "log_probabilities",
+    nn.BCEWithLogitsLoss: "binary_logits",
+    F.binary_cross_entropy_with_logits: "binary_logits",
+    nn.BCELoss: "binary_probabilities",
+    F.binary_cross_entropy: "binary_probabilities",
+    **dict.fromkeys(
+        (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss, nn.PoissonNLLLoss), "elementwise"
+    ),
+    **dict.fromkeys(
+        (F.mse_loss, F.l1_loss, F.huber_loss, F.smooth_l1_loss, F.poisson_nll_loss), "elementwise"
+    ),
+}
+
+
+class Loss:
+    """A criterion, with what netwrap knows about it."""
+
+    def __init__(self, criterion: Any) -> None:
+        self.criterion = criterion
+        self._function = getattr(criterion, "func", criterion)
+        candidates = (
+            type(criterion).__mro__ if isinstance(criterion, nn.Module) else [self._function]
+        )
+        self.kind = next((kind for key, kind in _KINDS.items() if key in candidates), None)
+        self.takes_classes = self.kind in ("logits", "log_probabilities")
+        self.sums = self._option("reduction") == "sum"
+
+    def __call__(self, output: Any, target: Any, weight: torch.Tensor | None) -> torch.Tensor:
+        """Return the weighted mean over rows (their sum, if the criterion sums)."""
+        if weight is None:
+            value = self.criterion(output, target)
+            return value.mean() if getattr(value, "ndim", 0) else value
+        each = self._unreduced()(output, target)
+        if not isinstance(each, torch.Tensor) or each.shape[:1] != weight.shape:
+            raise ValueError(
+                "The criterion cannot apply sample or class weights: it must return one loss per "
+                "row, or take reduction='none'. Change it, or apply batch.weight in get_loss."
+            )
+        per_row = each.flatten(1).sum(1) if each.ndim > 1 else each
+        total = (per_row * weight).sum()
+        if self.sums:
+            return total
+        mass = self._class_mass(target, weight)
+        if mass is None:
+            batch_mean = self._option("reduction") == "batchmean"
+            mass = weight.sum() * (1 if batch_mean else each[0].numel())
+        return total / torch.where(mass > 0, mass, 1)
+
+    def mass(self, batch: Batch, plain_labels: bool = False) -> float | torch.Tensor:
+        """Return the divisor of the batch's mean loss: its share when batches are combined.
+
+        `plain_labels` promises that no target is the criterion's `ignore_index`.
+        """
+        if not batch.n_rows:
+            return 0
+        if self.takes_classes and not (plain_labels and self._option("weight") is None):
+            mass = self._class_mass(batch.y, batch.weight)
+            if mass is not None:
+                return mass
+        return batch.n_rows if batch.weight is None else batch.weight.sum()
+
+    def _class_mass(self, target: Any, weight: torch.Tensor | None) -> torch.Tensor | None:
+        """Sum the targets as cross-entropy does: by class weight, without the ignored ones."""
+        if not self.takes_classes or not isinstance(target, torch.Tensor):
+            return None
+        if target.is_floating_point():
+            return None
+        ignored = self._option("ignore_index")
+        counts = target != (-100 if ignored is None else ignored)
+        if self._option("weight") is not None:
+            counts = self._option("weight")[target * counts] * counts
+        per_row = counts.flatten(1).sum(1) if counts.ndim > 1 else counts
+        return per_row.sum() if weight is None else (per_row * weight).sum()
+
+    def _option(self, name: str) -> Any:
+        if isinstance(self.criterion, functools.partial):
+            return self.criterion.keywords.get(name)
+        # Reading the dicts skips Module's slow attribute lookup; this runs for every batch.
+        state = getattr(self.criterion, "__dict__", {})
+        return state[name] if name in state else state.get("_buffers", {}).get(name)
+
+    def _unreduced(self) -> Any:
+        if hasattr(self.criterion, "reduction"):
+            twin = copy.copy(self.criterion)
+            twin.reduction = "none"
+            return twin
+        if not isinstance(self.criterion, nn.Module) and "reduction" in keywords(self.criterion)[0]:
+            return functools.partial(self.criterion, reduction="none")
+        return self.criterion
+
+
+def main_output(output: Any) -> torch.Tensor:
+    """Pick the tensor that predictions come from: `logits` if there is one, else the first."""
+    while not isinstance(output, torch.Tensor):
+        if hasattr(output, "logits"):
+            output = output.logits
+        elif isinstance(output, Mapping) and output:
+            output = output["logits"] if "logits" in output else next(iter(output.values()))
+        elif isinstance(output, list | tuple) and output:
+            output = output[0]
+        else:
+            raise TypeError(
+                "The module must return a tensor, a tuple or dict that starts with one, or an "
+                f"object with `logits`; got {type(output).__name__}."
+            )
+    return output
+
+
+def in_shape_of(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """Add or drop axes of length 1, and refuse any mismatch that would broadcast."""
+    if output.shape == target.shape:
+        return output
+    if [n for n in output.shape if n != 1] != [n for n in target.shape if n != 1]:
+        raise ValueError(
+            f"The module's output has shape {tuple(output.shape)} but the target has shape "
+            f"{tuple(target.shape)}; the loss would broadcast them. Give the module one output "
+            "per target."
+        )
+    return output.reshape(target.shape)

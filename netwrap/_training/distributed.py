@@ -1,0 +1,128 @@
+"""Data-parallel training on torch's DistributedDataParallel."""
+
+import atexit
+import contextlib
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from netwrap._data.batch import Batch
+from netwrap._nested import to_device
+from netwrap._training.step import LossFunction, Slot, Stepper
+from netwrap._workers import Workers
+
+T = TypeVar("T")
+
+
+def worker_device(device: torch.device) -> torch.device:
+    """Join the launcher's process group, and return this worker's device of that type."""
+    if not dist.is_initialized() and "RANK" not in os.environ:
+        script = os.path.basename(sys.argv[0]) if sys.argv[0].endswith(".py") else "train.py"
+        raise RuntimeError(
+            "distributed=True needs a launcher that starts the workers. Run the script with: "
+            f"torchrun --standalone --nproc-per-node=2 {script}"
+        )
+    if device.type != "cpu":
+        device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", device.index)))
+        torch.accelerator.set_device_index(device.index)
+    if not dist.is_initialized():
+        store, rank, count = next(dist.rendezvous("env://"))
+        # The launcher's store outlives a restart, and still holds the dead workers' addresses.
+        attempt = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        backend = dist.get_default_backend_for_device(device)
+        dist.init_process_group(backend, store=attempt, rank=rank, world_size=count)
+        atexit.register(_leave_group)
+    return device
+
+
+def _leave_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+class Group(Workers):
+    """The workers of the default process group."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.rank, self.count, self.device = dist.get_rank(), dist.get_world_size(), device
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.count
+        dist.all_gather_object(values, to_device(value, "cpu"))
+        return values
+
+    def from_main(self, value: T) -> T:
+        box = [value]
+        dist.broadcast_object_list(box, src=0)
+        return box[0]
+
+    def share(self, items: Iterable[T]) -> Iterator[T]:
+        read = iter(items if self.rank == 0 else ())
+        while (item := self.from_main(next(read, None))) is not None:
+            yield item
+
+    def total(self, value: Any) -> Any:
+        summed = torch.as_tensor(value, dtype=torch.float64).to(self.device, copy=True)
+        dist.all_reduce(summed)
+        return summed
+
+
+class _Holder(nn.Module):
+    """Runs a loss as its forward pass: DDP exchanges gradients only for what runs inside it."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(modules)
+
+    def forward(self, compute: Any) -> Any:
+        return compute()
+
+
+class DistributedStepper(Stepper):
+    """Takes each step on all workers, with one DDP wrapper per optimizer."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._wrappers: dict[str, tuple[list[bool], DistributedDataParallel | None]] = {}
+
+    def synchronize(self) -> None:
+        super().synchronize()
+        for module in self.model.modules.values():
+            for buffer in module.buffers():
+                dist.broadcast(buffer, src=0)
+
+    def _wrapper(self, slot: Slot) -> DistributedDataParallel | None:
+        # DDP fixes the set of trained parameters when it is built, and `Freeze` changes it.
+        trained = [parameter.requires_grad for parameter in slot.parameters()]
+        if slot.name not in self._wrappers or self._wrappers[slot.name][0] != trained:
+            self._wrappers.pop(slot.name, None)
+            holder = _Holder(self.model.trained_by(slot.name).values())
+            ddp = (
+                DistributedDataParallel(holder, find_unused_parameters=True)
+                if any(trained)
+                else None
+            )
+            self._wrappers[slot.name] = (trained, ddp)
+        return self._wrappers[slot.name][1]
+
+    def _evaluate(self, slot: Slot, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
+        evaluate, output = super()._evaluate, {}
+
+        def compute() -> Any:
+            output.update(evaluate(slot, loss_fn, batch))
+            return output["loss"]  # DDP expects a gradient for whatever leads to its result
+
+        wrapper = self._wrapper(slot)
+        output["loss"] = compute() if wrapper is None else wrapper(compute)
+        return output
+
+    def _backward(self, slot: Slot, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
+        wrapper = self._wrapper(slot)
+        with contextlib.nullcontext() if self.window_ends or wrapper is None else wrapper.no_sync():
+            return super()._backward(slot, loss_fn, batch)

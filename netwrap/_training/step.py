@@ -1,0 +1,198 @@
+"""The one impure call: backward, accumulation, clipping and the update."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from netwrap._data.batch import Batch
+from netwrap._exceptions import did_you_mean
+from netwrap._nested import map_tensors
+from netwrap._training.callback import Hooks
+from netwrap._training.context import Context
+from netwrap._training.model import Model
+from netwrap._training.optimizers import fast_step
+from netwrap._workers import Workers
+
+LossFunction = Callable[[Batch], Any]
+
+
+class Slot:
+    """One optimizer, and the gradients gathered for its next step."""
+
+    def __init__(self, name: str, optimizer: Optimizer, model: Model) -> None:
+        self.name, self.optimizer = name, optimizer
+        self.update = fast_step(optimizer)
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is closure.empty
+        self.scaler = None
+        if model.runtime.mixed_dtype == torch.float16:
+            self.scaler = torch.amp.GradScaler(model.runtime.device.type)
+            self.scaler.load_state_dict(
+                model.progress.scalers.get(name) or self.scaler.state_dict()
+            )
+        self.mass: Any = None  # of the batches gathered; `None` between steps
+        self.weights_checked = False
+
+    def parameters(self) -> list[torch.Tensor]:
+        """List what the optimizer trains."""
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+
+class Stepper:
+    """Runs `optimize`. Subclasses compile it, or spread it over workers."""
+
+    def __init__(self, model: Model, hooks: Hooks, ctx: Context, workers: Workers) -> None:
+        self.model, self.hooks, self.ctx, self.workers = model, hooks, ctx, workers
+        self.slots = {name: Slot(name, opt, model) for name, opt in model.optimizers.items()}
+        self.clip = model.params["clip_grad_norm"]
+        self.combines = model.params["accumulate_batches"] > 1 or workers.count > 1
+        self.window_ends = True  # false while the loop has more batches for the same step
+        self.replacement: Batch | None = None  # the batch that the loss got from `on_forward_end`
+        self.in_loss = False
+        self._unit = model.params["batch_size"] or 1  # keeps scaled losses near their own size
+        for slot in self.slots.values():
+            if slot.needs_closure and (model.params["accumulate_batches"] > 1 or slot.scaler):
+                raise ValueError(
+                    f"{type(slot.optimizer).__name__} evaluates the loss several times a step, so "
+                    "it works with neither accumulate_batches nor precision='16-mixed'."
+                )
+
+    def optimize(self, loss_fn: LossFunction, batch: Batch, name: str) -> dict[str, Any]:
+        """Take a step of the optimizer `name`, or gather gradients for one."""
+        if name not in self.slots:
+            raise ValueError(f"There is no optimizer {name!r}.{did_you_mean(name, self.slots)}")
+        slot = self.slots[name]
+        if batch.weight is not None and not slot.weights_checked:
+            loss_fn, slot.weights_checked = _insisting_on_weights(loss_fn), True
+        if slot.needs_closure:
+            output = self._step_with_closure(slot, loss_fn, batch)
+        else:
+            output = self._backward(slot, loss_fn, batch)
+            if not self.window_ends:
+                return output
+            self._finish_gradients(slot)
+            self._update(slot)
+        self.count_step(name)
+        return output
+
+    def count_step(self, name: str) -> None:
+        """Record that the optimizer `name` has stepped."""
+        self.model.progress.step += name == "optimizer"
+        for hook in self.hooks.step_end:
+            hook(self.ctx, name)
+
+    def mass(self, batch: Batch) -> Any:
+        """Return the share of the current training batch among others."""
+        return self.model.loss.mass(self.replacement or batch, self.model.task.plain_labels)
+
+    def synchronize(self) -> None:
+        """Bring the model's state up to date, before it is validated or stored."""
+        for name, slot in self.slots.items():
+            if slot.scaler is not None:
+                self.model.progress.scalers[name] = slot.scaler.state_dict()
+
+    def _evaluate(self, slot: Slot, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
+        self.in_loss = True
+        try:
+            with self.model.runtime.autocast():
+                return as_output(loss_fn(batch))
+        finally:
+            self.in_loss = False
+
+    def _backward(self, slot: Slot, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
+        if slot.mass is None:
+            slot.mass = 0
+            for parameter in slot.parameters():
+                parameter.grad = None
+        output = self._evaluate(slot, loss_fn, batch)
+        for hook in self.hooks.loss_computed:
+            hook(self.ctx)
+        loss = output["loss"]
+        if not loss.requires_grad:
+            raise ValueError(
+                "The loss depends on no trainable parameter: all are frozen or unused."
+            )
+        if self.combines:
+            share = min(batch.n_rows, 1) if self.model.loss.sums else self.mass(batch) / self._unit
+            loss, slot.mass = loss * share, slot.mass + share
+        if slot.scaler is not None:
+            loss = slot.scaler.scale(loss)
+        # With several optimizers, one's loss must leave no gradient on another's parameters.
+        own = [p for p in slot.parameters() if p.requires_grad] if len(self.slots) > 1 else None
+        if own != []:
+            loss.backward(inputs=own)
+        return {key: map_tensors(torch.Tensor.detach, value) for key, value in output.items()}
+
+    def _finish_gradients(self, slot: Slot) -> None:
+        mass, slot.mass = slot.mass, None
+        if slot.scaler is not None:
+            slot.scaler.unscale_(slot.optimizer)
+        if self.combines:
+            total = 1 if self.model.loss.sums else self.workers.total(mass)
+            factor = self.workers.count / (total + (total == 0))  # DDP has divided by the count
+            for parameter in slot.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(factor)
+        for hook in self.hooks.grad_computed:
+            hook(self.ctx, slot.name)
+        if self.clip is not None:
+            torch.nn.utils.clip_grad_norm_(slot.parameters(), self.clip)
+
+    def _update(self, slot: Slot) -> None:
+        if slot.scaler is None:
+            slot.update()
+        else:
+            slot.scaler.step(slot.optimizer)
+            slot.scaler.update()
+
+    def _step_with_closure(self, slot: Slot, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
+        outputs = []
+
+        def closure() -> Any:
+            outputs.append(self._backward(slot, loss_fn, batch))
+            loss, share = outputs[-1]["loss"], slot.mass
+            self._finish_gradients(slot)
+            if not self.combines:
+                return loss
+            # A line search must see the same loss on every worker.
+            total = 1 if self.model.loss.sums else self.workers.total(share)
+            return torch.as_tensor(self.workers.total(loss * share) / total)
+
+        slot.optimizer.step(closure)
+        return outputs[0]
+
+
+def as_output(result: Any) -> dict[str, Any]:
+    """Accept a loss, or a dict that holds one."""
+    output = result if isinstance(result, dict) else {"loss": result}
+    loss = output.get("loss")
+    if not isinstance(loss, torch.Tensor) or loss.ndim:
+        got = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(result)
+        raise ValueError(
+            f'A loss must be a scalar tensor, or a dict with one as "loss"; got {got}.'
+        )
+    return output
+
+
+def _insisting_on_weights(loss_fn: LossFunction) -> LossFunction:
+    """Wrap `loss_fn` so that it fails if it never looks at the batch's weights."""
+    reads = []
+
+    class WatchedBatch(Batch):
+        def __getattribute__(self, name: str) -> Any:
+            reads.append(name)
+            return super().__getattribute__(name)
+
+    def checked(batch: Batch) -> Any:
+        result = loss_fn(WatchedBatch(batch.X, batch.y, batch.weight, batch.n_rows))
+        if "weight" not in reads:
+            raise ValueError(
+                "Sample or class weights were given, but the loss never reads batch.weight. Apply "
+                "it in your get_loss, as in (losses * batch.weight).sum() / batch.weight.sum()."
+            )
+        return result
+
+    return checked
