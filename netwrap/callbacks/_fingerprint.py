@@ -1,0 +1,236 @@
+"""A hash of data, parameters and code that is the same in every process.
+
+Pickle cannot give that: it names classes without their code, refuses lambdas, and writes memory
+addresses for tensors. Where in doubt, more is hashed: a needless difference costs a new fit,
+while a missed one would resume the wrong model.
+"""
+
+import dis
+import functools
+import hashlib
+import logging
+import random
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.hooks import RemovableHandle
+
+from netwrap._data.columns import is_frame
+from netwrap._training.callback import Callback
+from netwrap._training.seeds import preserved_generators, seed_globals
+
+SAMPLED_ITEMS = 1024
+_CHUNK = 2**22  # numbers hashed at a time, so that a memory map is never all in memory
+_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+_CODE = (type, types.FunctionType, types.ModuleType, staticmethod, classmethod, property)
+_CPU = torch.device("cpu")
+
+
+def fingerprint(value: Any) -> str:
+    """Return 16 hexadecimal digits that depend on the content of `value` only."""
+    return _Hasher().digest(value).hex()[:16]
+
+
+class _Hasher:
+    def __init__(self, *, in_dataset: bool = False) -> None:
+        self.in_dataset = in_dataset
+        self.known: dict[int, tuple[Any, bytes]] = {}  # holding each object keeps its id unique
+
+    def digest(self, value: Any) -> bytes:
+        if type(value) in _PLAIN:
+            return hashlib.sha256(repr(value).encode()).digest()
+        if id(value) not in self.known:
+            self.known[id(value)] = (value, b"cycle")
+            total = hashlib.sha256()
+            for part in self.parts(value):
+                total.update(part if isinstance(part, memoryview) else self.digest(part))
+            self.known[id(value)] = (value, total.digest())
+        return self.known[id(value)][1]
+
+    def parts(self, value: Any) -> Iterable[Any]:
+        """List what `value` consists of; a `memoryview` among it is hashed as it is."""
+        if type(value) in (list, tuple):
+            plain = set(map(type, value)) <= _PLAIN
+            return [type(value).__name__, *([repr(value)] if plain else value)]
+        if type(value) is dict:
+            return ["dict", *value.items()]
+        if isinstance(value, set | frozenset):
+            return ["set", *sorted(map(self.digest, value))]
+        if isinstance(value, type):
+            return _class_parts(value)
+        if isinstance(value, types.FunctionType):
+            return _function_parts(value, with_data=True)
+        if isinstance(value, types.CodeType):
+            return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
+        if isinstance(value, types.ModuleType):
+            return [value.__name__]
+        if isinstance(value, PurePath):
+            return [str(value)]
+        if isinstance(value, RemovableHandle | logging.Logger | torch.device) or (
+            self.in_dataset and isinstance(value, _GENERATORS)
+        ):
+            return [type(value)]
+        if isinstance(value, Dataset):
+            return _dataset_parts(value)
+        if isinstance(value, DataLoader):
+            names = ("dataset", "batch_size", "sampler", "batch_sampler", "collate_fn", "drop_last")
+            return [getattr(value, name) for name in names]
+        if isinstance(value, nn.Module):  # hooks are filed under a count kept by the process
+            state = {k: v for k, v in vars(value).items() if k != "training"}
+            hooks = [k for k, v in state.items() if "_hooks" in k and isinstance(v, dict)]
+            return [type(value), [list(state.pop(name).values()) for name in hooks], state]
+        return _array_parts(value) or _object_parts(value)
+
+
+def _array_parts(value: Any) -> Iterable[Any] | None:
+    if isinstance(value, torch.Tensor):
+        return _tensor_parts(value)
+    if sp.issparse(value):
+        rows = value.tocsr()
+        return [rows.shape, rows.data, rows.indices.astype(np.int64), rows.indptr.astype(np.int64)]
+    if isinstance(value, np.ndarray | np.generic):
+        return _chunks(np.asarray(value))
+    if is_frame(value):
+        columns = value.items() if hasattr(value, "items") else value.to_dict().items()
+        return [(str(name), np.asarray(column)) for name, column in columns]
+    return _chunks(np.asarray(value)) if hasattr(type(value), "__array__") else None
+
+
+def _tensor_parts(tensor: torch.Tensor) -> Iterator[Any]:
+    yield from (str(tensor.dtype), tensor.requires_grad)
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return
+    tensor = tensor.detach()
+    yield tuple(tensor.shape)
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_sparse_coo().coalesce()
+        yield from (tensor.indices(), tensor.values())
+        return
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.resolve_conj()
+    for chunk in tensor.reshape(-1).split(_CHUNK):
+        dense = chunk.to(_CPU, memory_format=torch.contiguous_format, copy=True)
+        yield dense.view(torch.uint8).numpy().data
+
+
+def _chunks(array: np.ndarray) -> Iterator[Any]:
+    yield from (str(array.dtype), array.shape)
+    if array.dtype.hasobject:
+        yield array.tolist()
+    elif array.size:
+        array = np.atleast_1d(array)
+        step = max(1, _CHUNK * len(array) // array.size)
+        for start in range(0, len(array), step):
+            yield np.ascontiguousarray(array[start : start + step]).reshape(-1).view(np.uint8).data
+
+
+def _dataset_parts(dataset: Any) -> list[Any]:
+    """Describe a dataset by its items; where they do not tell all, by its attributes too."""
+    indexed = not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__")
+    n_rows = len(dataset) if indexed else None
+
+    def attributes() -> bytes:
+        hasher = _Hasher(in_dataset=True)
+        hasher.known[id(dataset)] = (dataset, b"cycle")
+        return hasher.digest(_object_parts(dataset))
+
+    def items() -> list[bytes]:
+        rows = np.linspace(0, len(dataset) - 1, min(len(dataset), SAMPLED_ITEMS), dtype=int)
+        with preserved_generators(_CPU):
+            seed_globals(0, _CPU)  # makes random augmentation repeatable
+            return [_Hasher().digest(dataset[row]) for row in rows.tolist()]
+
+    if n_rows is None:
+        return [attributes()]
+    sample = items()
+    if sample != items():  # it draws from a generator of its own
+        return [n_rows, attributes()]
+    return [n_rows, sample, attributes() if n_rows > SAMPLED_ITEMS else None]
+
+
+def _object_parts(value: Any) -> list[Any]:
+    """Take an object apart as pickle would. Open files and locks count by their type."""
+    if isinstance(value, staticmethod | classmethod):
+        return [value.__func__]
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    try:
+        reduced = value.__reduce_ex__(4)
+    except Exception:  # each library refuses with an error of its own choice
+        return [type(value), getattr(value, "__dict__", None)]
+    if isinstance(reduced, str):
+        return [reduced, getattr(value, "__wrapped__", None)]
+    return [type(value), *(list(x) if isinstance(x, Iterator) else x for x in reduced[1:])]
+
+
+def _class_parts(cls: type) -> list[Any]:
+    if _is_installed(cls.__module__):
+        return [cls.__module__, cls.__qualname__]
+    parts: list[Any] = [cls.__name__, cls.__bases__]
+    # A callback often counts, times or logs in variables outside itself.
+    with_data = not issubclass(cls, Callback)
+    for name, member in sorted(vars(cls).items()):
+        if isinstance(member, types.FunctionType):
+            parts += [name, _function_parts(member, with_data)]
+        elif not name.startswith(("__", "_abc_")) and (with_data or isinstance(member, _CODE)):
+            parts += [name, member]
+    return parts
+
+
+def _function_parts(function: Any, with_data: bool) -> list[Any]:
+    """Describe a function by its code, and by the variables that it reads from outside."""
+    cells = (_content(cell) for cell in function.__closure__ or ())
+    outside = [value for value in cells if with_data or isinstance(value, _CODE)]
+    if _is_installed(function.__globals__.get("__name__")):
+        wrapped = getattr(function, "__wrapped__", None)
+        return [function.__module__, function.__qualname__, wrapped or outside]
+    steps = list(_instructions(function.__code__))
+    read = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+    read -= {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
+    attributes = sorted({s.argval for s in steps if s.opname in ("LOAD_ATTR", "LOAD_METHOD")})
+    for name in sorted(read & function.__globals__.keys()):
+        found = [function.__globals__[name]]
+        for value in found:  # grows: `models.layers.Block` is reached through two modules
+            if isinstance(value, types.ModuleType) and not _is_installed(value.__name__):
+                members = (vars(value)[each] for each in attributes if each in vars(value))
+                found += [x for x in members if not any(x is seen for seen in found)]
+        outside += [value for value in found if with_data or isinstance(value, _CODE)]
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, outside]
+
+
+def _content(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # the variable has no value yet
+        return None
+
+
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _instructions(constant)
+
+
+@functools.cache
+def _is_installed(module: str | None) -> bool:
+    """Tell a library, whose code counts by its name, from the user's own code."""
+    if module not in sys.modules or module in ("__main__", "__mp_main__"):
+        return False
+    if module.partition(".")[0] in ("netwrap", "torch", *sys.builtin_module_names):
+        return True
+    file = getattr(sys.modules[module], "__file__", None) or ""
+    homes = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    return any(PurePath(file).is_relative_to(home) for home in homes)

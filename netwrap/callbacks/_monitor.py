@@ -1,0 +1,120 @@
+"""Following one value of the history: its name, its direction and its best so far."""
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+from netwrap._exceptions import did_you_mean
+from netwrap._training.context import Context
+
+
+class Monitor:
+    """Reads a value at each validation that gives it, and otherwise once an epoch."""
+
+    def __init__(self, ctx: Context, owner: str, name: Any, mode: Any) -> None:
+        if not isinstance(name, str):
+            raise ValueError(f"{owner}'s monitor must be a name in the history, got {name!r}.")
+        if mode not in ("auto", "min", "max"):
+            raise ValueError(f"{owner}'s mode must be 'auto', 'min' or 'max', got {mode!r}.")
+        self.owner, self.name = owner, name
+        names = _coming_names(ctx)
+        if names is not None and name not in names:
+            raise self._missing(names)
+        self.mode = self._direction(ctx) if mode == "auto" else mode
+        self._validated_in = 0
+        self._seen = names is not None
+
+    def after_validation(self, ctx: Context, scores: dict[str, float]) -> float | None:
+        """Return the value if this validation gave it."""
+        if self.name not in scores:
+            return None
+        self._validated_in = ctx.epoch
+        return self._number(scores[self.name])
+
+    def after_epoch(self, ctx: Context) -> float | None:
+        """Return the epoch's value, unless a validation gave it or the epoch has none."""
+        row = ctx.history[-1]
+        if self._validated_in == ctx.epoch:
+            return None
+        if self.name in row:
+            return self._number(row[self.name])
+        if not self._seen and not any(self.name in earlier for earlier in ctx.history):
+            raise self._missing(list(row))
+        return None
+
+    def improves(self, value: float, best: float | None, min_delta: float = 0) -> bool:
+        """Tell whether `value` beats `best` by more than `min_delta`."""
+        if best is None or not math.isfinite(value):
+            return math.isfinite(value)
+        return (best - value if self.mode == "min" else value - best) > min_delta
+
+    def _number(self, value: Any) -> float:
+        self._seen = True
+        try:
+            return math.nan if value is None else float(value)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"{self.owner} monitors {self.name!r}, which must be a number; got {value!r}."
+            ) from error
+
+    def _direction(self, ctx: Context) -> str:
+        if self.name in _score_names(ctx):  # scikit-learn's scorers, "neg_log_loss" included
+            return "max"
+        words = self.name.split("_")
+        if words[-1] == "loss" and "neg" not in words:
+            return "min"
+        raise ValueError(
+            f"{self.owner} cannot tell whether a lower or a higher {self.name!r} is better. "
+            "Pass mode='min' or mode='max'."
+        )
+
+    def _missing(self, names: list[str]) -> ValueError:
+        hint = did_you_mean(self.name, names)
+        return ValueError(
+            f"{self.owner} monitors {self.name!r}, which this fit does not record. It records "
+            f"{', '.join(names)}.{hint} The scoring parameter adds valid_<scorer>."
+        )
+
+
+def comes_from_validation(name: Any) -> bool:
+    """Tell whether monitoring `name` needs held-out rows."""
+    return isinstance(name, str) and name.startswith("valid_")
+
+
+def check_count(owner: str, name: str, value: Any, *, none_ok: bool = False) -> None:
+    """Refuse a callback's parameter that is not a positive integer."""
+    if value is None and none_ok:
+        return
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        wanted = "a positive integer" + " or None" * none_ok
+        raise ValueError(f"{owner}'s {name} must be {wanted}, got {value!r}.")
+
+
+def check_range(owner: str, name: str, value: Any, below: float = math.inf) -> None:
+    """Refuse a callback's parameter that is not a number in [0, `below`)."""
+    if not isinstance(value, Real) or not 0 <= float(value) < below:
+        wanted = "a number of 0 or more" + (f", below {below}" if below < math.inf else "")
+        raise ValueError(f"{owner}'s {name} must be {wanted}, got {value!r}.")
+
+
+def _score_names(ctx: Context) -> list[str]:
+    validation = ctx._trainer.validation
+    return [] if validation is None else [f"valid_{name}" for name in validation.scorers]
+
+
+def _coming_names(ctx: Context) -> list[str] | None:
+    """List what each epoch will record; `None` if user code may add to it."""
+    trainer = ctx._trainer
+    steps = trainer.net._step_names()
+    records = [callback._records(ctx) for callback in trainer.hooks.callbacks]
+    if steps is None or any(names is None for names in records):
+        return None
+    return [
+        "epoch",
+        *(f"train_{name}" for name in steps[0]),
+        *(f"valid_{name}" for name in steps[1] if trainer.validation is not None),
+        *_score_names(ctx),
+        *(name for names in records for name in names or ()),
+        "lr",
+        "dur",
+    ]
