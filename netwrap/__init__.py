@@ -1,11 +1,16 @@
 """Hand it a PyTorch module, get a real scikit-learn estimator."""
 
-from netwrap import callbacks, metrics
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from netwrap import callbacks, distances, metrics
 from netwrap._components import Component, Infer
 from netwrap._data.batch import Batch
 from netwrap._data.rows import Rows
 from netwrap._data.sequences import pack_sequences, pad_sequences
+from netwrap._ensemble import CheckpointEnsemble
 from netwrap._estimators.classifier import NeuralNetClassifier
+from netwrap._estimators.gan import NeuralNetGAN
 from netwrap._estimators.net import NeuralNet
 from netwrap._estimators.regressor import NeuralNetRegressor
 from netwrap._exceptions import NonFiniteLossError
@@ -13,22 +18,35 @@ from netwrap._history import History
 from netwrap._mlp import MLP
 from netwrap._nested import to_device
 
+if TYPE_CHECKING:
+    from netwrap import model_selection
+
 __version__ = "0.1.0"
 
 __all__ = [
     "MLP",
     "Batch",
+    "CheckpointEnsemble",
     "Component",
     "History",
     "Infer",
     "NeuralNet",
     "NeuralNetClassifier",
+    "NeuralNetGAN",
     "NeuralNetRegressor",
     "NonFiniteLossError",
     "Rows",
     "callbacks",
+    "distances",
     "metrics",
+    "model_selection",
     "pack_sequences",
     "pad_sequences",
     "to_device",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name == "model_selection":  # imported on first use, as scikit-learn's own is slow to import
+        return _import_module("netwrap.model_selection")
+    raise AttributeError(f"module 'netwrap' has no attribute {name!r}")

@@ -128,21 +128,25 @@ class Arrays:
 
     def inputs(self, rows: np.ndarray | slice) -> Any:
         """Copy rows into the module's input."""
-        dtype = self.reader.dtype
+        if self.collate is None:
+            return self._parts(rows)
+        return self.reader.clean(self.collate(self.items(rows)))
 
+    def items(self, rows: np.ndarray | slice) -> list[Any]:
+        """List rows one by one, as a `collate_fn` takes them."""
+        parts = self._parts(rows)
+        return [
+            map_leaves(lambda x, row=row: None if x is None else x[row], parts)
+            for row in range(len(leaves(parts)[0]))
+        ]
+
+    def _parts(self, rows: np.ndarray | slice) -> Any:
         def part(column: Any) -> Any:
             if column is None:
                 return None
-            return column[rows] if column.dtype == object else take(column, rows, dtype)
+            return column[rows] if column.dtype == object else take(column, rows, self.reader.dtype)
 
-        X = map_leaves(part, self.columns)
-        if self.collate is None:
-            return X
-        items = [
-            map_leaves(lambda x, row=row: None if x is None else x[row], X)
-            for row in range(len(leaves(X)[0]))
-        ]
-        return self.reader.clean(self.collate(items))
+        return map_leaves(part, self.columns)
 
 
 class Items:

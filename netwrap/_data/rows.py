@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
+import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from netwrap._nested import map_leaves
@@ -78,6 +79,8 @@ def select(field: Any, rows: np.ndarray) -> Any:
         return [field[row] for row in rows]
     if sp.issparse(field):
         return field.tocsr()[rows]
+    if isinstance(field, torch.Tensor) and field.layout != torch.strided:
+        return field.to_sparse_coo().index_select(0, torch.as_tensor(rows, device=field.device))
     if hasattr(field, "iloc"):
         return field.iloc[rows]
     return field[rows] if hasattr(field, "shape") else np.asarray(field)[rows]

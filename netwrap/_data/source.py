@@ -30,6 +30,8 @@ class Source:
     targets are encoded batch by batch; without an `encoder` they are dropped.
     """
 
+    _weighs_classes = True
+
     def __init__(
         self,
         inputs: Arrays | Items | Stream,
@@ -56,6 +58,12 @@ class Source:
         part = copy.copy(self)
         part._rows, part._grown_from = rows, self._n_all() if grows else None
         return part
+
+    def without_class_weights(self) -> Self:
+        """Leave class weights out of the batches of a dataset that yields its own targets."""
+        twin = copy.copy(self)
+        twin._weighs_classes = False
+        return twin
 
     def resident(self, device: torch.device, room: int) -> Self:
         """Keep the columns on `device` if they are dense and take at most `room` bytes."""
@@ -120,7 +128,9 @@ class Source:
     def _weigh(self, y: Any, weight: np.ndarray | None) -> np.ndarray | None:
         for column in leaves(y):
             check_finite(column, "y", self.inputs.reader.dtype, self.inputs.reader.allow_nan)
-        by_class = None if y is None or self.encoder is None else self.encoder.class_weights(y)
+        if y is None or self.encoder is None or not self._weighs_classes:
+            return weight
+        by_class = self.encoder.class_weights(y)
         if by_class is None or weight is None:
             return weight if by_class is None else by_class
         return by_class * weight

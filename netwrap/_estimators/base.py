@@ -13,12 +13,12 @@ from sklearn.utils import Tags
 from torch import nn
 
 from netwrap import _inference, _storage
-from netwrap._components import Component
+from netwrap._components import Component, copy_instance
 from netwrap._data.batch import Batch
 from netwrap._data.schema import Schema
 from netwrap._data.source import Source
 from netwrap._estimators import building, fitting, state
-from netwrap._estimators.checks import check_inputs
+from netwrap._estimators.checks import read_inputs
 from netwrap._estimators.fitting import FitCall
 from netwrap._estimators.watching import CallbackSupport
 from netwrap._history import History
@@ -53,6 +53,7 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
     __metadata_request__partial_fit = _ROUTED
 
     _fixed_parameters: ClassVar[tuple[str, ...]] = ()  # that a continued fit cannot change
+    _min_steps: ClassVar[int] = 200  # for max_epochs="auto"
     _generates: ClassVar[bool] = False  # whether the inputs are the targets
     _model: Model | None = None
     _trainer: Trainer | None = None  # only while `fit` runs
@@ -330,6 +331,10 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
 
     # What the estimators do differently.
 
+    def _settle(self, params: dict[str, Any]) -> dict[str, Any]:
+        """Refuse combinations of parameters, and fill in those that depend on others."""
+        return params
+
     def _new_task(self, classes: Any) -> Task:
         return Task()
 
@@ -402,9 +407,10 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
         model = self._fitted()
         if self._cached is not None and X is self._cached[0]:
             return self._cached[1], sum(n_rows for _, n_rows in self._cached[1])
-        data = X if isinstance(X, Source) else model.reader.read(X)
+        data = X if isinstance(X, Source) else read_inputs(self, model.reader, X, model)
         inputs = data.inputs if isinstance(data, Source) else data
-        check_inputs(self, inputs, model)
+        if not model.task.is_settled:  # built by `initialize` without rows
+            fitting.probe(self, model, Source(inputs))
         size = model.schema.chunk_rows(inputs, self.predict_batch_size, self.batch_size)
         return _inference.outputs(self.module_, data, size, model.runtime), _inference.count_rows(
             data
@@ -432,6 +438,13 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
             return scorer(self, X, self._fitted().task.read(y), sample_weight=sample_weight)
         source = fitting.validation_source(self, self._fitted(), X, None, sample_weight)
         return self._evaluate(source, {"score": scorer})["score"]
+
+    def __sklearn_clone__(self) -> Self:
+        # torch cannot deep-copy lazy buffers, so scikit-learn must not meet module instances.
+        modules = {k: v for k, v in self.get_params().items() if isinstance(v, nn.Module)}
+        bare = self._twin().set_params(**dict.fromkeys(modules))
+        twin: Self = super(BaseNet, bare).__sklearn_clone__()
+        return twin.set_params(**{name: copy_instance(part) for name, part in modules.items()})
 
     def __sklearn_is_fitted__(self) -> bool:
         return self._model is not None

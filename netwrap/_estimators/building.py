@@ -68,7 +68,7 @@ def build_model(
         params, runtime, reader, schema, task, Progress(seed), components, optimizer_of, loss
     )
     for name, module in model.modules.items():
-        if any(p.is_floating_point() and p.element_size() < 4 for p in module.parameters()):
+        if any(p.is_floating_point() and p.dtype.itemsize < 4 for p in module.parameters()):
             warnings.warn(
                 f"{name} has half-precision weights, which train badly; its copy is upcast. For "
                 "half-precision speed, set precision='bf16-mixed'.",

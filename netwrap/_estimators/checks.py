@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from netwrap._components import check_keywords
 from netwrap._data.columns import is_frame
-from netwrap._data.inputs import Arrays, Stream
+from netwrap._data.inputs import Arrays, Items, Reader, Stream
 from netwrap._exceptions import did_you_mean
 from netwrap._params import named_parameters, with_prefix
 from netwrap._training.model import Model
@@ -122,6 +122,18 @@ def check_value(name: str, value: Any, rule: Rule) -> None:
     """Refuse a value that breaks `rule`."""
     if not rule[1](value):
         raise ValueError(f"{name} must be {rule[0]}, got {value!r}.")
+
+
+def read_inputs(net: Any, reader: Reader, X: Any, model: Model | None) -> Arrays | Items | Stream:
+    """Wrap `X`, and check it against `model`."""
+    try:
+        inputs = reader.read(X)
+    except ValueError:
+        if model is not None and is_frame(X):  # wrong columns are the likelier cause
+            validate_data(net, X, reset=False, skip_check_array=True)
+        raise
+    check_inputs(net, inputs, model)
+    return inputs
 
 
 def check_inputs(net: Any, inputs: Any, model: Model | None) -> None:

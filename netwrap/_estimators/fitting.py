@@ -22,7 +22,7 @@ from netwrap._data.schema import Schema
 from netwrap._data.source import Source, as_weights, check_aligned
 from netwrap._data.split import hold_out
 from netwrap._estimators import building
-from netwrap._estimators.checks import check_inputs, check_params
+from netwrap._estimators.checks import check_params, read_inputs
 from netwrap._estimators.watching import own_callbacks
 from netwrap._exceptions import NonFiniteLossError
 from netwrap._inference import ActivationMeter, call
@@ -37,7 +37,7 @@ from netwrap._training.validation import Validation, build_scorers
 from netwrap._workers import ALONE, Workers
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_MIN_EPOCHS, _MIN_STEPS = 20, 200  # for max_epochs="auto"
+_MIN_EPOCHS = 20  # for max_epochs="auto"
 _PROBE_ROWS = 8
 
 
@@ -61,6 +61,7 @@ def configure(net: Any) -> tuple[dict[str, Any], Runtime, Reader]:
     """Check the parameters, and settle those that need no data."""
     params = net.get_params()
     check_params(net, params, [*building.declared_components(net), *building.optimizer_names(net)])
+    params = net._settle(params)
     runtime = Runtime.resolve(params["device"], params["precision"], params["module"])
     loader = with_prefix(params, "loader")
     return params, runtime, Reader(runtime.dtype, params["allow_nan"], loader, net._generates)
@@ -85,8 +86,7 @@ def prepared(net: Any, data: FitCall, *, continued: bool) -> Iterator[Trainer]:
             seeds.seed_globals(seed, runtime.device)
             if model is None:
                 net._forget()
-            inputs, weight = reader.read(data.X), as_weights(data.sample_weight)
-            check_inputs(net, inputs, model)
+            inputs, weight = read_inputs(net, reader, data.X, model), as_weights(data.sample_weight)
             task = model.task if model else net._new_task(data.classes)
             first, targets = _learn(net, task, inputs, data, weight, model is None)
             source = Source(inputs, task, data.y, weight)
@@ -97,11 +97,13 @@ def prepared(net: Any, data: FitCall, *, continued: bool) -> Iterator[Trainer]:
                 schema = Schema.of(inputs, first.X)
                 model = building.build_model(net, params, runtime, reader, schema, task, seed)
                 net._attach(model)
-                _probe(net, model, source, first)
+                probe(net, model, source, first)
                 building.add_optimizers(model)
                 model.callbacks = building.build_callbacks(params)
             else:
                 building.continue_model(net, model, params, runtime, reader)
+                if not model.progress.step:  # `initialize` may have seen no rows
+                    probe(net, model, source)
             model.is_main = workers.rank == 0
             net._attach(model)
             callbacks = [*model.callbacks.values(), *own_callbacks(net)]
@@ -190,36 +192,38 @@ def _learn(
     """Show the task the targets. Return the first rows, and all targets if they are known."""
     size, y, first = net.batch_size, data.y, None
     balanced = isinstance(getattr(net, "class_weight", None), str) and not data.partial
-    if is_new:
-        first = _first_rows(inputs, size)
-        required = data.trains and net.__sklearn_tags__().target_tags.required
-        if y is None and first.y is None and required:
-            raise ValueError(
-                f"{type(net).__name__} requires y to be passed, but the target y is None."
-            )
     if y is not None:
         y = task.read(y)
         check_aligned(inputs, y, weight)
     elif not isinstance(inputs, Arrays) and (balanced or (is_new and task.needs_all_targets)):
-        y = task.read(_scan_targets(inputs, size, net.max_batches_per_epoch))
+        y = _scan_targets(inputs, task, size, net.max_batches_per_epoch)
     if is_new:
-        assert first is not None
+        first = _first_rows(inputs, size, scanned=y is not None)
         sample = y if y is not None or first.y is None else task.read(first.y)
+        if sample is None and data.trains and net.__sklearn_tags__().target_tags.required:
+            raise ValueError(
+                f"{type(net).__name__} requires y to be passed, but the target y is None."
+            )
         task.learn(sample, weight if y is not None else None)
     task.weigh_classes(getattr(net, "class_weight", None), None if data.partial else y, weight)
     return first, y
 
 
-def _first_rows(inputs: Any, size: int | None) -> Batch:
+def _first_rows(inputs: Any, size: int | None, scanned: bool = False) -> Batch:
     if not isinstance(inputs, Stream):
         return inputs.take(np.arange(min(len(inputs), size or _PROBE_ROWS, _PROBE_ROWS)))
     first = inputs.peek(size)
+    if first is None and scanned:
+        raise ValueError(
+            "The stream can be read only once, and a pass for its targets has used it up. Avoid "
+            "that pass: name a classifier's labels in `classes`, or set scale_target=False."
+        )
     if first is None:
         raise ValueError("X has no rows: the stream is empty.")
     return first
 
 
-def _scan_targets(inputs: Any, size: int | None, limit: int | None) -> np.ndarray:
+def _scan_targets(inputs: Any, task: Task, size: int | None, limit: int | None) -> Any:
     """Read a dataset once for its targets; a stream that may be endless, for one epoch."""
     batches: Iterator[Batch]
     if isinstance(inputs, Stream):
@@ -227,18 +231,18 @@ def _scan_targets(inputs: Any, size: int | None, limit: int | None) -> np.ndarra
         batches = itertools.islice(inputs.scan(size), limit if endless else None)
     else:
         batches = map(inputs.take, cut(np.arange(len(inputs)), size or 128))
-    parts = [to_numpy(batch.y) for batch in batches]
-    if not parts:
-        raise ValueError("The stream can be read only once, so name its labels in `classes`.")
-    return np.concatenate(parts)
+    labelled = itertools.takewhile(lambda batch: batch.y is not None, batches)
+    parts = [task.read(batch.y) for batch in labelled]
+    return np.concatenate(parts) if parts else None
 
 
-def _probe(net: Any, model: Model, source: Source, first: Batch) -> None:
+def probe(net: Any, model: Model, source: Source, first: Batch | None = None) -> None:
     """Run a few rows, to settle what the output means, its memory, and lazy modules."""
+    first = first or _first_rows(source.inputs, net.batch_size)
     rows = np.arange(first.n_rows)
     batch = source.encode(first) if isinstance(source.inputs, Stream) else source.take(rows)
     batch = model.runtime.place(batch)
-    with model.runtime.autocast():
+    with model.runtime.autocast(), torch.enable_grad():
         # An overridden step may call the module in its own way.
         if type(model.task) is not Task or not net._overrides("compute_loss", "train_step"):
             with ActivationMeter() as meter:
@@ -281,7 +285,7 @@ def _schedule(trainer: Trainer, source: Source, data: FitCall, workers: Workers)
     steps = trainer.steps_per_epoch = n_batches and math.ceil(n_batches / net.accumulate_batches)
     epochs = 1 if data.partial else net.max_epochs
     if epochs == "auto":
-        epochs = max(_MIN_EPOCHS, math.ceil(_MIN_STEPS / (steps or _MIN_STEPS)))
+        epochs = max(_MIN_EPOCHS, math.ceil(net._min_steps / (steps or net._min_steps)))
     trainer.last_epoch = epochs_done + epochs
     trainer.source = _resident(source, model.runtime)
     if valid is not None:
@@ -306,8 +310,7 @@ def _split(
 
 def validation_source(net: Any, model: Model, X: Any, y: Any, sample_weight: Any) -> Source:
     """Read rows to measure a fitted model on."""
-    inputs = model.reader.read(X)
-    check_inputs(net, inputs, model)
+    inputs = read_inputs(net, model.reader, X, model)
     if y is None and isinstance(inputs, Arrays) and net.__sklearn_tags__().target_tags.required:
         raise ValueError("These rows came without targets: pass y (or y_val beside X_val).")
     return Source(inputs, model.task, y, as_weights(sample_weight))

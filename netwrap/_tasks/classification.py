@@ -49,11 +49,14 @@ class Classification(Task):
         self.multilabel = False
         self.one_vs_rest = False
         self.label_dtype = "int64"
-        self.weight_of_class: np.ndarray | None = None
 
     @property
     def needs_all_targets(self) -> bool:
         return self.classes is None
+
+    @property
+    def is_settled(self) -> bool:
+        return self.output != "auto"
 
     def read(self, y: Any) -> Any:
         labels = to_numpy(y)
@@ -145,9 +148,6 @@ class Classification(Task):
             to_numpy(y).astype(self.label_dtype) if self.multilabel else self.classes[to_numpy(y)]
         )
 
-    def class_weights(self, encoded: Any) -> np.ndarray | None:
-        return None if self.weight_of_class is None else self.weight_of_class[encoded]
-
     def strata(self, encoded: Any) -> np.ndarray | None:
         return None if self.multilabel else encoded
 
@@ -198,6 +198,10 @@ class Classification(Task):
         if self.multilabel:
             return values if self.output == "probabilities" else values.sigmoid()
         return _softmax(self._logits(values))
+
+    def logits(self, output: Any) -> torch.Tensor:
+        """Turn a batch's output into one logit per class, without waiting for the device."""
+        return self._logits(_widened(self._columns(output)))
 
     def log_probabilities(self, output: Any) -> torch.Tensor:
         """Return the logarithm of `probabilities`, without its underflow."""

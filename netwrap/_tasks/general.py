@@ -18,6 +18,7 @@ class Task:
     """Leaves targets as they are. What a task learns is in plain attributes, which are stored."""
 
     plain_labels = False  # whether targets are never a criterion's `ignore_index`
+    weight_of_class: np.ndarray | None = None
 
     def __init__(self) -> None:
         self.out_features: int | None = None
@@ -27,6 +28,11 @@ class Task:
     def needs_all_targets(self) -> bool:
         """Whether `learn` needs a pass over a dataset's targets, not just its first batch."""
         return False
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether outputs can be interpreted without a call of `settle`."""
+        return True
 
     def read(self, y: Any) -> Any:
         """Turn the user's `y` into columns."""
@@ -54,7 +60,7 @@ class Task:
 
     def class_weights(self, encoded: Any) -> np.ndarray | None:
         """Return each row's class weight."""
-        return None
+        return None if self.weight_of_class is None else self.weight_of_class[encoded]
 
     def strata(self, encoded: Any) -> np.ndarray | None:
         """Return what a validation split keeps in proportion."""
@@ -98,12 +104,13 @@ class Task:
         return loss(_classes_second(output, target), target.long(), batch.weight)
 
 
-def without_nan(output: Any) -> torch.Tensor:
-    """Return the output that predictions come from; NaN in it would pass for an answer."""
+def without_nan(output: Any, finite: bool = False) -> torch.Tensor:
+    """Return the output that predictions come from. A logit may be minus infinity."""
     values = main_output(output)
-    if math.isnan(values.max().item()):
+    if not (values.abs() if finite else values).max().item() < math.inf:
         raise ValueError(
-            "The module returned NaN. Its training diverged, or it cannot handle this input."
+            "The module returned NaN or infinity. Its training diverged, or it cannot handle this "
+            "input."
         )
     return values
 

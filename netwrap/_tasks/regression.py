@@ -61,7 +61,7 @@ class Regression(Task):
 
     def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
         output = main_output(output)
-        if loss.kind is None:
+        if loss.kind is None and output.numel() >= batch.y.numel():  # may hold variances, say
             return loss(without_spare_axis(output, batch.y), batch.y, batch.weight)
         if output.ndim == 2 < batch.y.ndim and output.numel() == batch.y.numel():
             output = output.reshape(batch.y.shape)  # as from a module built with `out_features`
@@ -69,7 +69,7 @@ class Regression(Task):
 
     def predictions(self, output: Any) -> np.ndarray:
         """Turn a batch's output into targets, in the shape and units of `y`."""
-        values = without_nan(output)
+        values = without_nan(output, finite=True)
         if self.out_features is None:  # built by `initialize`, without targets
             return to_numpy(values)
         if math.prod(values.shape[1:]) != self.out_features:

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import collections
+import contextlib
 import itertools
 import math
 import time
@@ -56,19 +57,24 @@ class Trainer:
 
     def run(self) -> None:
         """Train until `last_epoch`, or until a callback stops."""
-        model, begun, done = self.model, [], len(self.model.history)
+        with self.running():
+            while self.has_epochs_left():
+                self.end_epoch(self.train(self.begin_epoch()))
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Open and close training; whatever happens inside, the model is left usable."""
+        model, begun = self.model, []
+        self._epochs_done = len(model.history)
         try:
+            self.stepper.begin()
             for callback in self.hooks.callbacks:
                 callback.on_train_begin(self.ctx)
                 begun.append(callback)
-            while len(model.history) < self.last_epoch and not self._stopped():
-                self._epoch()
-                done += 1
-                for hook in self.hooks.epoch_end:
-                    hook(self.ctx)
+            yield
         except BaseException:
             self.interrupted = True
-            del model.history[done:]
+            del model.history[self._epochs_done :]
             raise
         finally:
             try:
@@ -79,18 +85,29 @@ class Trainer:
                 for optimizer in model.optimizers.values():
                     optimizer.zero_grad()
 
-    def _epoch(self) -> None:
-        model, history, start = self.model, self.model.history, time.perf_counter()
-        history.append({"epoch": len(history) + 1})
-        rng = enter_stream(
-            model.progress.seed, len(history), model.runtime.device, self.workers.rank
-        )
+    def has_epochs_left(self) -> bool:
+        """Tell whether another epoch follows."""
+        return len(self.model.history) < self.last_epoch and not self._stopped()
+
+    def begin_epoch(self) -> np.random.Generator:
+        """Open an epoch, and return the generator that orders its rows."""
+        model, epoch, start = self.model, self.ctx.epoch + 1, time.perf_counter()
+        model.history.append({"epoch": epoch})
+        rng = enter_stream(model.progress.seed, epoch, model.runtime.device, self.workers.rank)
         model.train()
         for hook in self.hooks.epoch_begin:
             hook(self.ctx)
         lr = model.optimizers["optimizer"].param_groups[0].get("lr")
-        lr = None if lr is None else float(lr)  # a scheduler changes a tensor in place
-        summary = self.net.train_epoch(self._training_batches(rng))
+        self._began = (None if lr is None else float(lr), start)
+        return rng
+
+    def train(self, rng: np.random.Generator) -> dict[str, float]:
+        """Run an epoch's steps, and return their means."""
+        return self.net.train_epoch(self._training_batches(rng))
+
+    def end_epoch(self, summary: dict[str, float]) -> None:
+        """Validate and record an epoch."""
+        history, (lr, start) = self.model.history, self._began
         self._check(summary["loss"], "training")
         for name, value in summary.items():
             history.record(f"train_{name}", value)
@@ -98,6 +115,9 @@ class Trainer:
         for name, value in self._validate().items():
             history.record(name, value)
         history[-1].update(lr=lr, dur=time.perf_counter() - start)
+        self._epochs_done += 1
+        for hook in self.hooks.epoch_end:
+            hook(self.ctx)
 
     def _training_batches(self, rng: np.random.Generator) -> Iterator[Batch]:
         """Yield an epoch's batches; what happens between steps happens here."""
@@ -133,6 +153,7 @@ class Trainer:
             for hook in self.hooks.forward_end:
                 batch = hook(self.ctx, batch, y_pred) or batch
             self.stepper.replacement, self._unseen_forward = batch, []
+            batch = self.stepper.watched(batch)
         return batch
 
     def train_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:

@@ -81,46 +81,39 @@ def _can_fuse(modules: Sequence[nn.Module], settings: Mapping[str, Any]) -> bool
 
 def fast_step(optimizer: Optimizer) -> Callable[[], Any]:
     """Return the equivalent of `optimizer.step`."""
-    return _DirectAdam(optimizer) if type(optimizer) in (Adam, AdamW) else optimizer.step
+    if type(optimizer) not in (Adam, AdamW):
+        return optimizer.step
+    has_stepped = False
+
+    def step() -> None:
+        nonlocal has_stepped
+        # Schedulers warn unless they have seen one real step.
+        if not (has_stepped and _step_adam_directly(optimizer)):
+            optimizer.step()
+        has_stepped = True
+
+    return step
 
 
-class _DirectAdam:
-    """Calls the kernel of a fused Adam without `step`'s bookkeeping, which costs more than it.
+def _step_adam_directly(optimizer: Optimizer) -> bool:
+    """Call a fused Adam's kernel without `step`'s bookkeeping, which costs more than the kernel.
 
-    `step` itself still runs first, to create the state, and whenever the case is not plain.
+    Return `False`, having done nothing, if the case is not plain.
     """
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
-        self._state: Any = None
-        self._groups: list[tuple[dict[str, Any], list[Any], list[bool], list[list[Any]]]] = []
-
-    def __call__(self) -> None:
-        optimizer = self.optimizer
-        # `load_state_dict` replaces `state`; freezing changes which parameters have a gradient.
-        same = optimizer.state is self._state and len(optimizer.param_groups) == len(self._groups)
-        if same and not _has_step_hooks(optimizer):
-            gradients = [[p.grad for p in group[0]["params"]] for group in self._groups]
-            pairs = list(zip(self._groups, gradients, strict=True))
-            if all([g is not None for g in grads] == group[2] for group, grads in pairs):
-                for (options, parameters, _, moments), grads in pairs:
-                    if parameters:
-                        _fused_adam(
-                            parameters, [g for g in grads if g is not None], moments, options
-                        )
-                return
-        optimizer.step()
-        self._remember()
-
-    def _remember(self) -> None:
-        state, groups = self.optimizer.state, self.optimizer.param_groups
-        plain = all(group["fused"] and not group["amsgrad"] for group in groups)
-        self._state, self._groups = state if plain and state else None, []
-        for group in groups if plain else []:
-            active = [p.grad is not None for p in group["params"]]
-            parameters = [p for p in group["params"] if p.grad is not None]
-            moments = [[state[p][key] for p in parameters] for key in _ADAM_STATE]
-            self._groups.append((group, parameters, active, moments))
+    work, state = [], optimizer.state
+    for group in optimizer.param_groups:
+        parameters = [p for p in group["params"] if p.grad is not None]
+        states = [state[p] for p in parameters]
+        if not group["fused"] or group["amsgrad"] or not all(states):
+            return False
+        if parameters:
+            moments = [[each[key] for each in states] for key in _ADAM_STATE]
+            work.append((parameters, [p.grad for p in parameters], moments, group))
+    if _has_step_hooks(optimizer):
+        return False
+    for arguments in work:
+        _fused_adam(*arguments)
+    return True
 
 
 _ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")

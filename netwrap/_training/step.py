@@ -51,7 +51,8 @@ class Stepper:
         self.combines = model.params["accumulate_batches"] > 1 or workers.count > 1
         self.window_ends = True  # false while the loop has more batches for the same step
         self.replacement: Batch | None = None  # the batch that the loss got from `on_forward_end`
-        self.in_loss = False
+        self.in_loss: Slot | None = None  # whose training loss is being computed
+        self._watched: Any = None
         self._unit = model.params["batch_size"] or 1  # keeps scaled losses near their own size
         for slot in self.slots.values():
             if slot.needs_closure and (model.params["accumulate_batches"] > 1 or slot.scaler):
@@ -60,13 +61,14 @@ class Stepper:
                     "it works with neither accumulate_batches nor precision='16-mixed'."
                 )
 
+    def begin(self) -> None:
+        """Run before training, once the rows are split and a checkpoint is resumed."""
+
     def optimize(self, loss_fn: LossFunction, batch: Batch, name: str) -> dict[str, Any]:
         """Take a step of the optimizer `name`, or gather gradients for one."""
         if name not in self.slots:
             raise ValueError(f"There is no optimizer {name!r}.{did_you_mean(name, self.slots)}")
         slot = self.slots[name]
-        if batch.weight is not None and not slot.weights_checked:
-            loss_fn, slot.weights_checked = _insisting_on_weights(loss_fn), True
         if slot.needs_closure:
             output = self._step_with_closure(slot, loss_fn, batch)
         else:
@@ -86,7 +88,8 @@ class Stepper:
 
     def mass(self, batch: Batch) -> Any:
         """Return the share of the current training batch among others."""
-        return self.model.loss.mass(self.replacement or batch, self.model.task.plain_labels)
+        mass = self.model.loss.mass(self.replacement or batch, self.model.task.plain_labels)
+        return mass.to(self.model.runtime.dtype) if isinstance(mass, torch.Tensor) else mass
 
     def synchronize(self) -> None:
         """Bring the model's state up to date, before it is validated or stored."""
@@ -94,13 +97,29 @@ class Stepper:
             if slot.scaler is not None:
                 self.model.progress.scalers[name] = slot.scaler.state_dict()
 
+    def watched(self, batch: Batch) -> Batch:
+        """Return `batch` for the loss, so that ignoring its weights is noticed once."""
+        if self.in_loss is None or self.in_loss.weights_checked or batch.weight is None:
+            return batch
+        self._watched = _WatchedBatch(batch.X, batch.y, batch.weight, batch.n_rows)
+        return self._watched
+
     def _evaluate(self, slot: Slot, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
-        self.in_loss = True
+        self.in_loss, self._watched = slot, None
         try:
             with self.model.runtime.autocast():
-                return as_output(loss_fn(batch))
+                output = as_output(loss_fn(self.watched(batch)))
         finally:
-            self.in_loss = False
+            self.in_loss = None
+        if self._watched is not None:
+            slot.weights_checked = True
+            if not self._watched.weights_read:
+                raise ValueError(
+                    "The rows have weights (from sample_weight, class_weight or a callback), but "
+                    "the loss never reads batch.weight. Apply it in your get_loss, as in "
+                    "(losses * batch.weight).sum() / batch.weight.sum().clamp_min(1e-12)."
+                )
+        return output
 
     def _backward(self, slot: Slot, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
         if slot.mass is None:
@@ -177,22 +196,12 @@ def as_output(result: Any) -> dict[str, Any]:
     return output
 
 
-def _insisting_on_weights(loss_fn: LossFunction) -> LossFunction:
-    """Wrap `loss_fn` so that it fails if it never looks at the batch's weights."""
-    reads = []
+class _WatchedBatch(Batch):
+    """A batch that notes whether a loss looks at its weights."""
 
-    class WatchedBatch(Batch):
-        def __getattribute__(self, name: str) -> Any:
-            reads.append(name)
-            return super().__getattribute__(name)
+    weights_read = False
 
-    def checked(batch: Batch) -> Any:
-        result = loss_fn(WatchedBatch(batch.X, batch.y, batch.weight, batch.n_rows))
-        if "weight" not in reads:
-            raise ValueError(
-                "Sample or class weights were given, but the loss never reads batch.weight. Apply "
-                "it in your get_loss, as in (losses * batch.weight).sum() / batch.weight.sum()."
-            )
-        return result
-
-    return checked
+    def __getattribute__(self, name: str) -> Any:
+        if name == "weight":
+            object.__setattr__(self, "weights_read", True)
+        return super().__getattribute__(name)

@@ -1,10 +1,12 @@
 """One forward pass over held-out rows, whose outputs feed every scorer."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from sklearn import config_context
 
 from netwrap._accumulators import Collector
@@ -14,6 +16,7 @@ from netwrap._data.columns import to_numpy
 from netwrap._data.inputs import Arrays, Stream
 from netwrap._data.rows import map_fields, select
 from netwrap._data.source import Source
+from netwrap._tasks.general import Task
 from netwrap._training.model import Model
 from netwrap._workers import Workers
 
@@ -61,10 +64,15 @@ class Validation:
         size = self.model.schema.chunk_rows(
             self.source.inputs, net.predict_batch_size, net.batch_size
         )
-        for batch in in_order(self.source, size, self.model.runtime.place, self.workers):
+        source, task = self.source, self.model.task
+        # Scorers weigh rows by sample and not by class, so class weights come in afterwards.
+        collects = bool(self.scorers) and source.y is None
+        source = source.without_class_weights() if collects else source
+        for batch in in_order(source, size, self.model.runtime.place, self.workers):
             self._n_batches += 1
-            if self.scorers and self.source.y is None:
+            if collects:
                 self._targets.update((batch.y, batch.weight), batch.n_rows)
+                batch = _with_class_weights(batch, task, self.model.runtime.dtype)
             yield batch
         if not self._n_batches:
             raise ValueError("The validation data gave no rows.")
@@ -86,12 +94,8 @@ class Validation:
 
     def _collected_targets(self) -> tuple[Any, np.ndarray | None]:
         encoded, weight = self._targets.compute()
-        if encoded is None:
-            return None, None
-        by_class = self.model.task.class_weights(to_numpy(encoded)) if weight is not None else None
-        if weight is not None:  # scorers weigh by sample, not by class
-            weight = to_numpy(weight) / (1 if by_class is None else np.where(by_class, by_class, 1))
-        return self.model.task.decode(encoded), weight
+        y = None if encoded is None else self.model.task.decode(encoded)
+        return y, None if weight is None else to_numpy(weight)
 
     @functools.cached_property
     def _rows(self) -> tuple[Any, Any, np.ndarray | None]:
@@ -111,3 +115,12 @@ class Validation:
             else source
         )
         return X, held_out(y), held_out(source.sample_weight)
+
+
+def _with_class_weights(batch: Batch, task: Task, dtype: torch.dtype) -> Batch:
+    if task.weight_of_class is None:
+        return batch
+    weight = torch.as_tensor(task.weight_of_class, dtype=dtype, device=batch.y.device)[batch.y]
+    return dataclasses.replace(
+        batch, weight=weight if batch.weight is None else weight * batch.weight
+    )

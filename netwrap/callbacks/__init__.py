@@ -2,8 +2,31 @@
 
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
+from netwrap.callbacks._annealing import SignalAnnealing
+from netwrap.callbacks._averaging import WeightAveraging
+from netwrap.callbacks._checkpoint import Checkpoint
+from netwrap.callbacks._freezing import Freeze
+from netwrap.callbacks._loggers import TensorBoard, WandB
+from netwrap.callbacks._measuring import BatchHistory, Metric, PhaseTimer
+from netwrap.callbacks._mixup import Mixup
+from netwrap.callbacks._pseudo_label import PseudoLabel
+from netwrap.callbacks._scheduling import LRScheduler
+from netwrap.callbacks._stopping import EarlyStopping
 
 __all__ = [
+    "BatchHistory",
     "Callback",
+    "Checkpoint",
     "Context",
+    "EarlyStopping",
+    "Freeze",
+    "LRScheduler",
+    "Metric",
+    "Mixup",
+    "PhaseTimer",
+    "PseudoLabel",
+    "SignalAnnealing",
+    "TensorBoard",
+    "WandB",
+    "WeightAveraging",
 ]

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test test-slow lint bench notebooks docs
+
+demo: $(VENV)/.with-pandas
+	$(BIN)/python examples/demo.py
+
+test: lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+test-slow: $(VENV)/.with-test $(VENV)/.with-pretrained
+	$(BIN)/pytest -q -m slow
+
+lint: $(VENV)/.with-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.with-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+notebooks: $(VENV)/.with-test
+	$(BIN)/python notebooks/run.py
+
+docs: $(VENV)/.with-test
+	$(BIN)/mkdocs build --strict
+
+# torch goes in first, so that no other package picks its version.
+$(VENV)/.with-torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q "$(TORCH)"
+	touch $@
+
+$(VENV)/.with-%: setup.cfg $(VENV)/.with-torch
+	$(BIN)/pip install -q -e ".[$*]"
+	touch $@

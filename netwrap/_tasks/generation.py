@@ -1,0 +1,68 @@
+"""Rows to imitate, and how far samples lie from them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from netwrap._data.batch import Batch
+from netwrap._data.columns import to_numpy
+from netwrap._tasks.general import moments
+from netwrap._tasks.loss import Loss
+from netwrap._tasks.regression import Regression
+
+_DIRECTIONS = 128
+
+
+class Generation(Regression):
+    """The inputs as targets. There is no criterion unless the user gives one."""
+
+    def __init__(self, scaled: bool) -> None:
+        super().__init__(scaled)
+        self.constant = np.zeros((), bool)
+
+    def learn(self, y: Any, weight: np.ndarray | None) -> None:
+        super().learn(y, weight)
+        if self.scaled and y is not None:
+            self.constant = np.ptp(y if weight is None else y[weight > 0], axis=0) == 0
+
+    def default_criterion(self) -> Any:
+        return None
+
+    def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
+        if loss.criterion is None:
+            return batch.y.new_zeros(())
+        return super().loss(loss, output, batch)
+
+    def predictions(self, output: Any) -> np.ndarray:
+        # A constant column has no scale that could shrink the generator's error to its units.
+        rows = super().predictions(output)
+        return np.where(self.constant, self.mean, rows) if self.constant.any() else rows
+
+
+class SlicedWasserstein:
+    """The mean Wasserstein distance from `real` rows, along fixed random directions.
+
+    Nothing in it depends on the model, so it can compare models.
+    """
+
+    def __init__(self, real: np.ndarray, weight: np.ndarray | None) -> None:
+        self.weight = weight
+        directions = np.random.default_rng(0).normal(size=(real[0].size, _DIRECTIONS))
+        self.directions = directions / np.linalg.norm(directions, axis=0)
+        if real.ndim == 2:  # a table's columns each have their own units; an image's pixels do not
+            mean, variance = moments(real, weight)
+            scale = np.where(variance <= (1e-12 * mean) ** 2, 1.0, np.sqrt(variance))
+            self.directions /= scale[:, None]
+        self.real = self.project(real)
+
+    def project(self, rows: Any) -> np.ndarray:
+        """Return each row's position along each direction."""
+        return to_numpy(rows).reshape(len(rows), -1) @ self.directions
+
+    def distance(self, projected: np.ndarray) -> float:
+        """Return the distance of projected samples from the real rows."""
+        from scipy.stats import wasserstein_distance  # slow to import
+
+        pairs = zip(self.real.T, projected.T, strict=True)
+        return float(np.mean([wasserstein_distance(a, b, self.weight) for a, b in pairs]))
