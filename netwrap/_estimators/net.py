@@ -7,12 +7,12 @@ import torch
 from torch.optim import Adam
 
 from netwrap._data.columns import to_numpy
-from netwrap._estimators.base import BaseNet
+from netwrap._estimators.adversarial import AdversarialNet
 from netwrap._estimators.fitting import validation_source
 from netwrap._nested import map_tensors
 
 
-class NeuralNet(BaseNet):
+class NeuralNet(AdversarialNet):
     """A scikit-learn estimator for any PyTorch module, loss and output; the base to subclass.
 
     Parameters
@@ -27,7 +27,20 @@ class NeuralNet(BaseNet):
     optimizer : class, default=torch.optim.Adam
         Built with the ``optimizer__*`` parameters.
     lr : float, optional
-        The learning rate; by default the optimizer's own.
+        The learning rate; by default the optimizer's own. It also serves the critic, unless
+        ``critic_optimizer__lr`` is set.
+    critic : class, function or torch.nn.Module, optional
+        A network that learns to tell ``y`` from the module's outputs, by one unbounded score a
+        row. It is built as ``module`` is; its ``in_features`` is the number of targets.
+    distance : class or instance, optional
+        The losses of the critic and the adversarial term; see `netwrap.distances`. By default
+        ``Wasserstein``.
+    critic_optimizer : class, default=torch.optim.Adam
+        Built with the ``critic_optimizer__*`` parameters.
+    critic_steps : int, default=1
+        The critic's steps on each batch, before the module's step.
+    adversarial_weight : float, default=1.0
+        The module's loss gains this times the adversarial term.
     param_groups : list of (pattern, dict), optional
         Optimizer options by parameter name, as in ``[("*.bias", {"weight_decay": 0})]``. The
         first pattern that matches counts.
@@ -75,8 +88,9 @@ class NeuralNet(BaseNet):
     verbose : int, default=0
         1 prints a row per epoch; 2 adds a progress bar.
     **kwargs
-        Prefixed parameters: ``module__*``, ``criterion__*``, ``optimizer__*``, ``loader__*``
-        (arguments of ``DataLoader``) and ``callbacks__<name>__*``.
+        Prefixed parameters: ``module__*``, ``criterion__*``, ``optimizer__*``, ``critic__*``,
+        ``distance__*``, ``critic_optimizer__*``, ``loader__*`` (arguments of ``DataLoader``) and
+        ``callbacks__<name>__*``.
 
     Attributes
     ----------
@@ -84,6 +98,9 @@ class NeuralNet(BaseNet):
         The trained module, in eval mode.
     criterion_ : callable
     optimizer_ : torch.optim.Optimizer
+    critic_ : torch.nn.Module or None
+    distance_ : object or None
+    critic_optimizer_ : torch.optim.Optimizer or None
     callbacks_ : dict
         The fit's copies of the callbacks, by name.
     history_ : History
@@ -110,6 +127,11 @@ class NeuralNet(BaseNet):
         criterion: Any = None,
         optimizer: Any = Adam,
         lr: float | None = None,
+        critic: Any = None,
+        distance: Any = None,
+        critic_optimizer: Any = Adam,
+        critic_steps: int = 1,
+        adversarial_weight: float = 1.0,
         param_groups: Sequence[tuple[str, dict[str, Any]]] | None = None,
         max_epochs: int | str = "auto",
         batch_size: int | None = 128,
@@ -151,6 +173,8 @@ class NeuralNet(BaseNet):
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return minus the loss, so that higher is better.
 
+        A critic's adversarial term is left out, as it cannot be compared between fits.
+
         Parameters
         ----------
         X, y, sample_weight
@@ -161,4 +185,5 @@ class NeuralNet(BaseNet):
         float
         """
         source = validation_source(self, self._fitted(), X, y, sample_weight)
-        return -self._evaluate(source, {})["loss"]
+        means = self._evaluate(source, {})
+        return -(means["loss"] if self.critic_ is None else means.get("task_loss", means["loss"]))

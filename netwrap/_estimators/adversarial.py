@@ -1,0 +1,229 @@
+"""The critic: a second network that learns to tell targets from outputs."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from netwrap._components import Component
+from netwrap._data.batch import Batch
+from netwrap._data.schema import Schema
+from netwrap._estimators.base import BaseNet
+from netwrap._inference import call
+from netwrap._params import keywords
+from netwrap._tasks.general import Task
+from netwrap._tasks.loss import main_output
+from netwrap.distances import JensenShannon, Wasserstein
+
+_STOCK = (Wasserstein, JensenShannon)  # not their subclasses, which may override any method
+
+
+class AdversarialNet(BaseNet):
+    """An estimator that trains against its critic, if it has one."""
+
+    components: ClassVar[dict[str, Component]] = {
+        "critic": Component(optimizer="critic_optimizer"),
+        "distance": Component(optimizer=None),
+    }
+
+    critic: Any
+    distance: Any
+    critic_steps: int
+    adversarial_weight: float
+    critic_: Any
+    distance_: Any
+
+    _default_distance: ClassVar[type] = Wasserstein
+
+    def compute_loss(self, batch: Batch) -> dict[str, Any]:
+        """Run the module and `get_loss`, and add the critic's adversarial term if there is one.
+
+        An override must have no side effects.
+
+        Parameters
+        ----------
+        batch : Batch
+
+        Returns
+        -------
+        dict
+            ``"loss"``, ``"y_pred"`` and the other entries of `get_loss`.
+        """
+        output = super().compute_loss(batch)
+        if self.critic_ is None:
+            return output
+        trainer = self._trainer
+        if trainer is not None and trainer.hooks.forward_end and trainer.stepper.in_loss:
+            batch = trainer.stepper.replacement or batch
+        # `optimize` watches whether the loss reads the weights. This read must not vouch for a
+        # `get_loss` that ignores them, unless the adversarial term is all that sees the rows.
+        weight = batch.weight if self._generates else object.__getattribute__(batch, "weight")
+        term = self._ask("generator_loss", batch.y, output["y_pred"], weight)
+        if not self._generates:
+            output["task_loss"] = output["loss"]
+        output["loss"] = output["loss"].add(term, alpha=self.adversarial_weight)
+        return {**output, "adversarial_loss": term}
+
+    def train_step(self, batch: Batch) -> dict[str, Any]:
+        """Train on one batch: the critic's steps, then ``self.optimize(self.compute_loss, batch)``.
+
+        Parameters
+        ----------
+        batch : Batch
+
+        Returns
+        -------
+        dict
+            As from `compute_loss`; with a critic, also ``"critic_loss"`` and ``"distance"``.
+        """
+        if self.critic_ is None:
+            return self.optimize(self.compute_loss, batch)
+        for _ in range(self.critic_steps):
+            judged = self.optimize(self._critic_loss, batch, optimizer="critic_optimizer")
+        output = _with_term(self.optimize(self.compute_loss, batch))
+        return {**output, "critic_loss": judged["loss"], "distance": judged["distance"]}
+
+    def valid_step(self, batch: Batch) -> dict[str, Any]:
+        """Measure one batch, in eval mode and without gradients: ``self.compute_loss(batch)``.
+
+        Parameters
+        ----------
+        batch : Batch
+
+        Returns
+        -------
+        dict
+            As from `compute_loss`; with a critic, also ``"distance"``.
+        """
+        output = self.compute_loss(batch)
+        if self.critic_ is None or not _has_term(output):
+            return output
+        arguments = batch.y, output["y_pred"], batch.weight
+        if hasattr(self.distance_, "estimate"):
+            return {**output, "distance": self._ask("estimate", *arguments)}
+        with torch.enable_grad():  # for a gradient penalty
+            return {**output, "distance": -self._ask("critic_loss", *arguments).detach()}
+
+    def _critic_loss(self, batch: Batch) -> dict[str, Any]:
+        with torch.no_grad():
+            y_pred = call(self.module_, self._module_input(batch))
+        arguments = batch.y, y_pred, batch.weight
+        if type(self.distance_) in _STOCK:
+            pair = _real_and_fake(batch.y, y_pred)
+            loss, estimate = self.distance_._loss_and_estimate(self.critic_, *pair, batch.weight)
+            return {"loss": loss, "distance": estimate}
+        loss = self._ask("critic_loss", *arguments)
+        with torch.no_grad():
+            has_estimate = hasattr(self.distance_, "estimate")
+            estimate = self._ask("estimate", *arguments) if has_estimate else -loss
+        return {"loss": loss, "distance": estimate}
+
+    def _ask(self, name: str, y: Any, y_pred: Any, weight: torch.Tensor | None) -> torch.Tensor:
+        """Call a method of the distance."""
+        method, pair = getattr(self.distance_, name), _real_and_fake(y, y_pred)
+        if weight is None:
+            return method(self.critic_, *pair)
+        if type(self.distance_) in _STOCK or "weight" in keywords(method)[0]:
+            return method(self.critic_, *pair, weight=weight)
+        raise ValueError(
+            f"Sample weights were given, but {type(self.distance_).__name__}.{name} cannot apply "
+            "them. Give it the argument weight=None, and weigh its means over rows by it."
+        )
+
+    def _has_critic(self) -> bool:
+        return self._generates or self.critic is not None
+
+    def _settle(self, params: dict[str, Any]) -> dict[str, Any]:
+        if not self._has_critic():
+            unset = {"distance": None, "critic_steps": 1, "adversarial_weight": 1}
+            idle = [name for name, default in unset.items() if params[name] != default]
+            idle += [
+                name for name in params if name.startswith(("distance__", "critic_optimizer__"))
+            ]
+            if idle:
+                raise ValueError(f"{idle[0]} is set, but critic is None, so it would do nothing.")
+        elif params["critic_steps"] > 1 and params["accumulate_batches"] > 1:
+            raise ValueError(
+                "critic_steps repeats the critic's step on one batch, so it cannot be combined "
+                "with accumulate_batches. Set one of them to 1."
+            )
+        return params
+
+    def _recipe(self, name: str, task: Task) -> tuple[Any, dict[str, Any]]:
+        spec, settings = super()._recipe(name, task)
+        if name == "distance" and spec is None and self._has_critic():
+            spec = self._default_distance
+        return spec, settings
+
+    def _sizes(self, name: str, spec: Any, schema: Schema, task: Task) -> dict[str, int | None]:
+        if name == "critic":
+            return {"in_features": task.out_features, "out_features": 1}
+        return super()._sizes(name, spec, schema, task)
+
+    def _attach(self, model: Any) -> None:
+        critic, distance = model.components.get("critic"), model.components.get("distance")
+        if critic is not None:
+            _check_parts(critic, distance, model.loss.sums)
+        super()._attach(model)
+
+    def _has_default_loss(self) -> bool:
+        return not self._has_critic() and super()._has_default_loss()
+
+    def _step_names(self) -> tuple[list[str], list[str]] | None:
+        names = super()._step_names()
+        if names is None or not self._has_critic():
+            return names
+        both = [*([] if self._generates else ["task_loss"]), "adversarial_loss", "distance"]
+        return [*names[0], *both, "critic_loss"], [*names[1], *both]
+
+
+def _check_parts(critic: Any, distance: Any, criterion_sums: bool) -> None:
+    if not isinstance(critic, nn.Module):
+        raise TypeError(
+            "critic must be a torch.nn.Module, its class or a function that returns one; got "
+            f"{critic!r}."
+        )
+    if not (hasattr(distance, "critic_loss") and hasattr(distance, "generator_loss")):
+        raise TypeError(
+            "distance must have the methods critic_loss and generator_loss, as "
+            f"netwrap.distances.Wasserstein has; got {distance!r}."
+        )
+    if criterion_sums:
+        raise ValueError(
+            "The adversarial term is a mean over rows, so the criterion must be one too. Use "
+            "reduction='mean', and set their balance with adversarial_weight."
+        )
+
+
+def _has_term(output: Any) -> bool:
+    return isinstance(output, dict) and "adversarial_loss" in output and "y_pred" in output
+
+
+def _with_term(output: dict[str, Any]) -> dict[str, Any]:
+    if not _has_term(output):
+        raise ValueError(
+            "The overridden compute_loss leaves out the critic's adversarial term. Override "
+            "get_loss instead, or start from super().compute_loss(batch) and keep its entries."
+        )
+    return output
+
+
+def _real_and_fake(y: Any, y_pred: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Give targets and outputs one shape and type, so that only their values tell them apart."""
+    if not isinstance(y, torch.Tensor):
+        got = "None" if y is None else f"a {type(y).__name__}"
+        raise ValueError(f"The critic compares outputs with one array of targets, but y is {got}.")
+    real, fake = (y if y.ndim > 1 else y[:, None]), main_output(y_pred)
+    if fake.shape != real.shape:
+        same_axes = [n for n in fake.shape if n != 1] == [n for n in real.shape if n != 1]
+        if not same_axes and fake.shape != real.flatten(1).shape:
+            raise ValueError(
+                f"The critic compares real rows of shape {tuple(y.shape[1:])} with the module's "
+                f"rows of shape {tuple(fake.shape[1:])}. Make the module return the real rows' "
+                "shape; one-hot encode class labels."
+            )
+        fake = fake.reshape(real.shape)
+    if fake.dtype != real.dtype:
+        dtype = torch.promote_types(fake.dtype, torch.float32)
+        real, fake = real.to(dtype), fake.to(dtype)
+    return real, fake

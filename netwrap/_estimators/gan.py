@@ -1,0 +1,309 @@
+"""The generative adversarial network."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.optim import Adam
+from torch.utils.data import DataLoader, Dataset
+
+from netwrap import _inference
+from netwrap._data.batch import Batch
+from netwrap._data.batches import in_order
+from netwrap._data.columns import to_numpy
+from netwrap._data.inputs import Arrays
+from netwrap._data.rows import Rows
+from netwrap._data.schema import Schema
+from netwrap._data.source import Source
+from netwrap._estimators import fitting
+from netwrap._estimators.adversarial import AdversarialNet
+from netwrap._estimators.checks import COUNT, check_value
+from netwrap._mlp import MLP
+from netwrap._tasks.general import Task
+from netwrap._tasks.generation import Generation, SlicedWasserstein
+from netwrap._training import seeds
+from netwrap.distances import JensenShannon
+
+_DEFAULT_MLP = {"hidden": (128, 128), "activation": "leaky_relu"}
+_DEFAULT_BETAS = (0.5, 0.9)
+_SCORED_SAMPLES = 4096
+
+
+class NeuralNetGAN(AdversarialNet):
+    """A generative adversarial network: learns to draw new rows like those of ``X``.
+
+    It takes the parameters of `NeuralNet` and has its attributes. These differ:
+
+    Parameters
+    ----------
+    module : class, function or torch.nn.Module, optional
+        The generator, which maps standard normal noise of shape ``(n, latent_dim)`` to rows. Its
+        ``in_features`` is ``latent_dim``, and its ``out_features`` the numbers in a row. By
+        default an `MLP` with two leaky layers of 128, which trains on standardized columns.
+    critic : class, function or torch.nn.Module, optional
+        Gives each row one unbounded score. By default an `MLP` like the generator.
+    latent_dim : int, default=16
+        The width of the noise.
+    distance : class or instance, optional
+        See `netwrap.distances`. By default ``JensenShannon``.
+    optimizer, critic_optimizer : class, optional
+        By default Adam with ``betas=(0.5, 0.9)``. A class that is named keeps its own defaults.
+    criterion : class, instance or function, optional
+        A further loss of the generator, ``criterion(fake, real)``. The rows are not paired.
+    max_epochs : int or "auto", default="auto"
+        ``"auto"`` is 20, or as many as give 3000 steps.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> gan = NeuralNetGAN(max_epochs=20, random_state=0).fit(load_iris().data)
+    >>> gan.sample(100).shape
+    (100, 4)
+    """
+
+    latent_dim: int
+
+    _fixed_parameters = ("latent_dim",)
+    _generates = True
+    _min_steps = 3000
+    _default_distance = JensenShannon
+
+    def __init__(
+        self,
+        module: Any = None,
+        *,
+        critic: Any = None,
+        latent_dim: int = 16,
+        distance: Any = None,
+        criterion: Any = None,
+        optimizer: Any = None,
+        lr: float | None = None,
+        critic_optimizer: Any = None,
+        critic_steps: int = 1,
+        adversarial_weight: float = 1.0,
+        param_groups: Sequence[tuple[str, dict[str, Any]]] | None = None,
+        max_epochs: int | str = "auto",
+        batch_size: int | None = 128,
+        shuffle: bool = True,
+        predict_batch_size: int | str | None = "auto",
+        max_batches_per_epoch: int | None = None,
+        valid_split: Any = "auto",
+        validate_every_steps: int | None = None,
+        scoring: Any = None,
+        callbacks: Sequence[Any] | None = None,
+        accumulate_batches: int = 1,
+        clip_grad_norm: float | None = None,
+        device: str | torch.device = "auto",
+        precision: str = "auto",
+        input_dtype: str = "auto",
+        allow_nan: bool = False,
+        compile: bool = False,
+        distributed: bool = False,
+        random_state: Any = None,
+        warm_start: bool = False,
+        verbose: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        self._store(locals())
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+        groups: Any = None,
+    ) -> Self:
+        """Train the generator and the critic. With ``warm_start``, train the last ones further.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, frame, Dataset or DataLoader
+            The rows to imitate. A dataset's labels are ignored.
+        y, y_val
+            Ignored.
+        sample_weight, X_val, sample_weight_val, groups
+            As for `NeuralNet.fit`.
+
+        Returns
+        -------
+        self
+        """
+        valid = {"X_val": X_val, "y_val": _targets(X_val), "sample_weight_val": sample_weight_val}
+        return super().fit(X, _targets(X), sample_weight, groups=groups, **valid)
+
+    def partial_fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+        groups: Any = None,
+    ) -> Self:
+        """Train for one more epoch, on these rows.
+
+        Parameters
+        ----------
+        X, y, sample_weight, X_val, y_val, sample_weight_val, groups
+            As for `fit`.
+
+        Returns
+        -------
+        self
+        """
+        valid = {"X_val": X_val, "y_val": _targets(X_val), "sample_weight_val": sample_weight_val}
+        return super().partial_fit(X, _targets(X), sample_weight, groups=groups, **valid)
+
+    def initialize(self, X: Any = None, y: Any = None) -> Self:
+        """Build the components without training, as for a generator that is already trained.
+
+        Parameters
+        ----------
+        X, y : optional
+            As for `fit`. ``X`` is needed where sizes come from the data.
+
+        Returns
+        -------
+        self
+        """
+        return super().initialize(X, _targets(X))
+
+    def evaluate(self, X: Any, y: Any = None, sample_weight: Any = None) -> dict[str, float]:
+        """Measure the losses, the critic's distance and the ``scoring`` scores, on fixed noise.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As for `fit`.
+
+        Returns
+        -------
+        dict
+        """
+        return super().evaluate(X, _targets(X), sample_weight)
+
+    def sample(self, n_samples: int = 1, *, random_state: Any = None) -> np.ndarray:
+        """Draw new rows.
+
+        Parameters
+        ----------
+        n_samples : int, default=1
+        random_state : int, RandomState or None, default=None
+            Fixes the noise. With ``None`` each call draws anew, from torch's global generator.
+
+        Returns
+        -------
+        ndarray
+            In the row shape and the units of ``X``.
+        """
+        check_value("n_samples", n_samples, COUNT)
+        model: Any = self._fitted()
+        with model.evaluating():
+            return self._predict(self._noise(n_samples, random_state), model.task.predictions)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Return minus the sliced Wasserstein distance between ``X`` and samples; 0 is best.
+
+        It needs no critic and draws fixed noise, so it compares any two GANs on the same ``X``.
+        The columns of a table count in units of their standard deviation in ``X``.
+
+        Parameters
+        ----------
+        X, y, sample_weight
+            As for `fit`.
+
+        Returns
+        -------
+        float
+        """
+        model: Any = self._fitted()
+        if not isinstance(X, Source):
+            X, sample_weight = (
+                fitting.validation_source(self, model, X, _targets(X), sample_weight),
+                None,
+            )
+        real, weights = zip(*((b.y, b.weight) for b in in_order(X, 1024, lambda b: b)), strict=True)
+        weight = None if weights[0] is None else to_numpy(torch.cat(weights))
+        sliced = SlicedWasserstein(model.task.decode(torch.cat(real)), weight)
+        with model.evaluating():
+            projected = self._predict(
+                self._noise(_SCORED_SAMPLES, 0),
+                lambda output: sliced.project(model.task.predictions(output)),
+            )
+        return -sliced.distance(projected)
+
+    def valid_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """Run `valid_step` over the validation rows, on the same noise each time.
+
+        Parameters
+        ----------
+        batches : iterable of Batch
+
+        Returns
+        -------
+        dict
+            The mean of each entry of the steps, which the history gets as ``valid_<name>``.
+        """
+        device = self._fitted().runtime.device
+        with seeds.preserved_generators(device):
+            seeds.seed_globals(self._running().workers.rank, device)
+            return super().valid_epoch(batches)
+
+    def _noise(self, n_rows: int, random_state: Any) -> torch.Tensor:
+        model = self._fitted()
+        generator = torch.Generator().manual_seed(seeds.draw_seed(random_state))
+        shape = n_rows, model.params["latent_dim"]
+        return torch.randn(shape, generator=generator, dtype=model.runtime.dtype, device="cpu")
+
+    def _module_input(self, batch: Batch) -> torch.Tensor:
+        shape = len(batch.y), self._fitted().params["latent_dim"]
+        return torch.randn(shape, dtype=batch.y.dtype, device=batch.y.device)
+
+    def _outputs(self, X: Any) -> tuple[Iterable[tuple[Any, int]], int | None]:
+        """Run the generator on noise, which is what `forward` takes here."""
+        model = self._fitted()
+        noise, width = model.reader.read(X), model.params["latent_dim"]
+        if not isinstance(noise, Arrays) or noise.row_shapes != [(width,)]:
+            raise ValueError(
+                f"A GAN's forward takes an array of noise, of shape (n, latent_dim={width}). "
+                "To draw rows, call sample."
+            )
+        noise.collate = None  # it is for the real rows
+        schema = dataclasses.replace(model.schema, probed_shapes=noise.row_shapes)
+        size = schema.chunk_rows(noise, self.predict_batch_size, self.batch_size)
+        return _inference.outputs(self.module_, noise, size, model.runtime), len(noise)
+
+    def _new_task(self, classes: Any) -> Generation:
+        return Generation(scaled=self.module is None)
+
+    def _settle(self, params: dict[str, Any]) -> dict[str, Any]:
+        for name in ("optimizer", "critic_optimizer"):
+            if params[name] is None:
+                params = {f"{name}__betas": _DEFAULT_BETAS, **params, name: Adam}
+        return super()._settle(params)
+
+    def _recipe(self, name: str, task: Task) -> tuple[Any, dict[str, Any]]:
+        spec, settings = super()._recipe(name, task)
+        if name in ("module", "critic") and getattr(self, name) is None:
+            return MLP, _DEFAULT_MLP | settings
+        return spec, settings
+
+    def _sizes(self, name: str, spec: Any, schema: Schema, task: Task) -> dict[str, int | None]:
+        sizes = super()._sizes(name, spec, schema, task)
+        return sizes | {"in_features": self.latent_dim} if name == "module" else sizes
+
+
+def _targets(X: Any) -> Any:
+    """Return the rows of `X` as targets; a dataset gives them batch by batch instead."""
+    data = X.data if isinstance(X, Rows) else X
+    if isinstance(data, Mapping | tuple):
+        raise TypeError(f"A GAN imitates one array of rows, but X is a {type(data).__name__}.")
+    return None if isinstance(data, Dataset | DataLoader) else data

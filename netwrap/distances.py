@@ -1,0 +1,243 @@
+"""Distances: the losses of a critic, and of the module that it judges.
+
+A distance is any object with ``critic_loss(critic, real, fake)`` and
+``generator_loss(critic, real, fake)``, which return scalars to minimize. To apply sample weights,
+both also take ``weight``. An optional ``estimate(critic, real, fake)`` gives the distance that the
+history records; without one that is minus the critic's loss.
+"""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+__all__ = ["JensenShannon", "Wasserstein"]
+
+_Critic = Callable[[Tensor], Tensor]
+_RESHAPES = ("View", "Squeeze", "Unsqueeze", "Reshape", "UnsafeView")
+
+
+class _Distance:
+    def critic_loss(
+        self, critic: _Critic, real: Tensor, fake: Tensor, weight: Tensor | None = None
+    ) -> Tensor:
+        """Return what the critic minimizes.
+
+        Parameters
+        ----------
+        critic : callable
+            Maps rows to unbounded scores, high for real rows. Several scores a row are averaged.
+        real, fake : tensor
+            Rows of the same shape.
+        weight : tensor of shape (n_rows,), optional
+            Makes each mean over rows a weighted one.
+
+        Returns
+        -------
+        tensor
+            A scalar.
+        """
+        return self._loss_and_estimate(critic, real, fake, weight)[0]
+
+    def _loss_and_estimate(
+        self, critic: _Critic, real: Tensor, fake: Tensor, weight: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return `critic_loss` and `estimate`, from the same passes through the critic."""
+        raise NotImplementedError
+
+
+class Wasserstein(_Distance):
+    """The Wasserstein distance, with a gradient penalty that keeps the critic 1-Lipschitz.
+
+    For a critic ``c``, the estimate is ``mean(c(real)) - mean(c(fake))``. The critic minimizes
+    ``penalty_weight * gradient_penalty - estimate``, and the generator ``-mean(c(fake))``.
+
+    The penalty treats each row alone, so the critic should hold no batch normalization.
+
+    Parameters
+    ----------
+    penalty_weight : float, default=10.0
+        The weight of the gradient penalty. With 0, the critic must bound its own slope, as by
+        spectral normalization.
+
+    Examples
+    --------
+    >>> import torch
+    >>> real, fake = torch.full((4, 1), 3.0), torch.full((4, 1), 1.0)
+    >>> Wasserstein().estimate(lambda x: x, real, fake)
+    tensor(2.)
+    """
+
+    def __init__(self, penalty_weight: float = 10.0) -> None:
+        if not isinstance(penalty_weight, Real) or not 0 <= penalty_weight < math.inf:
+            raise ValueError(
+                f"penalty_weight must be a number of 0 or more, got {penalty_weight!r}."
+            )
+        self.penalty_weight = penalty_weight
+
+    def generator_loss(
+        self, critic: _Critic, real: Tensor, fake: Tensor, weight: Tensor | None = None
+    ) -> Tensor:
+        """Return ``-mean(critic(fake))``.
+
+        Parameters
+        ----------
+        critic, real, fake, weight
+            As for `critic_loss`.
+
+        Returns
+        -------
+        tensor
+        """
+        return -_mean(_scores(critic, fake), weight)
+
+    def estimate(
+        self, critic: _Critic, real: Tensor, fake: Tensor, weight: Tensor | None = None
+    ) -> Tensor:
+        """Return ``mean(critic(real)) - mean(critic(fake))``.
+
+        Parameters
+        ----------
+        critic, real, fake, weight
+            As for `critic_loss`.
+
+        Returns
+        -------
+        tensor
+        """
+        return _mean(_scores(critic, real) - _scores(critic, fake), weight)
+
+    def gradient_penalty(
+        self, critic: _Critic, real: Tensor, fake: Tensor, weight: Tensor | None = None
+    ) -> Tensor:
+        """Return the mean of ``(norm(gradient) - 1) ** 2``, not yet times ``penalty_weight``.
+
+        The critic's gradient is taken at one uniformly drawn point between each real row and its
+        fake one, and its norm over all axes but the first.
+
+        Parameters
+        ----------
+        critic, real, fake, weight
+            As for `critic_loss`.
+
+        Returns
+        -------
+        tensor
+        """
+        share = torch.rand(
+            (len(real), *[1] * (real.ndim - 1)), dtype=real.dtype, device=real.device
+        )
+        mixed = torch.lerp(real.detach(), fake.detach().to(real.dtype), share).requires_grad_()
+        differentiable = torch.is_grad_enabled()
+        with torch.enable_grad():
+            scores = _scores(critic, mixed)
+            total = scores.sum() if scores.numel() == len(real) else _by_row(scores).sum()
+            (gradient,) = torch.autograd.grad(total, mixed, create_graph=differentiable)
+        norms = torch.linalg.vector_norm(gradient.reshape(len(real), -1), dim=1)
+        return _mean((norms - 1).square(), weight)
+
+    def _loss_and_estimate(
+        self, critic: _Critic, real: Tensor, fake: Tensor, weight: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        estimate = Wasserstein.estimate(self, critic, real, fake, weight)
+        if not self.penalty_weight:
+            return -estimate, estimate
+        penalty = self.gradient_penalty(critic, real, fake, weight)
+        return self.penalty_weight * penalty - estimate, estimate
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(penalty_weight={self.penalty_weight!r})"
+
+
+class JensenShannon(_Distance):
+    """The Jensen-Shannon divergence: the classic GAN loss, computed on logits.
+
+    For a critic ``c``, the critic minimizes ``mean(softplus(-c(real))) + mean(softplus(c(fake)))``
+    and the generator the non-saturating ``mean(softplus(-c(fake)))``.
+
+    Examples
+    --------
+    >>> import torch
+    >>> real, fake = torch.full((4, 1), 50.0), torch.full((4, 1), -50.0)
+    >>> JensenShannon().estimate(lambda x: x, real, fake)
+    tensor(0.6931)
+    """
+
+    def generator_loss(
+        self, critic: _Critic, real: Tensor, fake: Tensor, weight: Tensor | None = None
+    ) -> Tensor:
+        """Return ``mean(softplus(-critic(fake)))``.
+
+        Parameters
+        ----------
+        critic, real, fake, weight
+            As for `critic_loss`.
+
+        Returns
+        -------
+        tensor
+        """
+        return _mean(F.softplus(-_scores(critic, fake)), weight)
+
+    def estimate(
+        self, critic: _Critic, real: Tensor, fake: Tensor, weight: Tensor | None = None
+    ) -> Tensor:
+        """Return ``log(2) - critic_loss / 2``, a lower bound of the divergence in nats.
+
+        Parameters
+        ----------
+        critic, real, fake, weight
+            As for `critic_loss`.
+
+        Returns
+        -------
+        tensor
+        """
+        return self._loss_and_estimate(critic, real, fake, weight)[1]
+
+    def _loss_and_estimate(
+        self, critic: _Critic, real: Tensor, fake: Tensor, weight: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        loss = _mean(F.softplus(-_scores(critic, real)) + F.softplus(_scores(critic, fake)), weight)
+        return loss, torch.rsub(loss, math.log(2), alpha=0.5)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+def _scores(critic: _Critic, rows: Tensor) -> Tensor:
+    scores = critic(rows)
+    if not isinstance(scores, Tensor) or (scores.shape[:1] or (1,)) != rows.shape[:1]:
+        got = (
+            f"shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else type(scores).__name__
+        )
+        raise ValueError(
+            f"The critic must return a tensor with a score for each of {len(rows)} rows; got {got}."
+        )
+    if not torch.compiler.is_compiling() and _is_squashed(scores):
+        raise ValueError(
+            "The critic ends in a sigmoid or softmax, but a distance takes unbounded scores "
+            "(logits). Remove that last layer."
+        )
+    return scores.float() if scores.element_size() < 4 else scores
+
+
+def _is_squashed(scores: Tensor) -> bool:
+    node = scores.grad_fn
+    while node is not None and node.name().startswith(_RESHAPES):
+        node = node.next_functions[0][0]
+    return node is not None and node.name().startswith(("Sigmoid", "Softmax"))
+
+
+def _by_row(values: Tensor) -> Tensor:
+    return values.flatten(1).mean(1) if values.ndim > 1 else values
+
+
+def _mean(values: Tensor, weight: Tensor | None) -> Tensor:
+    if weight is None:
+        return values.mean()
+    mass = weight.sum()
+    return (_by_row(values) * weight).sum() / torch.where(mass > 0, mass, 1)
