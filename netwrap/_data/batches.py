@@ -133,6 +133,18 @@ def _load(
         counts = [count for _, count in shares]
     row_size = source.row_size if len(plan) > 1 else None
     step = max(1, _BLOCK_SIZE // (row_size * len(plan[0]))) if row_size else 1
+    if step == 1 and workers.count == 1:
+        return map(place, _fetch(source, iter(plan)))
+    return _load_blocks(source, plan, counts, step, place)
+
+
+def _load_blocks(
+    source: Source,
+    plan: list[np.ndarray],
+    counts: list[int],
+    step: int,
+    place: Callable[[Batch], Batch],
+) -> Iterator[Batch]:
     starts = range(0, len(plan), step)
     blocks = _fetch(source, (np.concatenate(plan[start : start + step]) for start in starts))
     for start, block in zip(starts, map(place, blocks), strict=True):

@@ -51,7 +51,10 @@ class Regression(Task):
                 f"{self.row_shape}."
             )
         values = values.reshape(len(values), *self.row_shape)
-        return (values - self.mean) / self.scale if self.scaled else values
+        if self.scaled:
+            values = values - self.mean
+            values /= self.scale
+        return values
 
     def decode(self, y: Any) -> Any:
         return to_numpy(y) * self.scale + self.mean if self.scaled else to_numpy(y)

@@ -90,6 +90,9 @@ class Callback(Parameters):
     def _on_loss_computed(self, ctx: Context) -> None:
         """Run between a training loss and its backward pass."""
 
+    def _on_pause(self, ctx: Context) -> None:
+        """Run when steps pause: after an epoch's last one, and before a validation within it."""
+
     def _on_valid_batch(self, ctx: Context, batch: Batch, output: dict[str, Any]) -> None:
         """Run after a validation step."""
 
@@ -124,6 +127,7 @@ class Hooks:
         self.built = bound("_on_built")
         self.epoch_begin = bound("on_epoch_begin")
         self.epoch_end = bound("on_epoch_end")
+        self.pause = bound("_on_pause")
         self.valid_batch = bound("_on_valid_batch")
         self.valid_end = bound("on_valid_end")
         self.batch_begin = bound("on_batch_begin")

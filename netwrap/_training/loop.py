@@ -201,6 +201,8 @@ class Trainer:
         return value.float().mean() if value.ndim else value
 
     def _validate(self) -> dict[str, float]:
+        for hook in self.hooks.pause:
+            hook(self.ctx)
         if self.validation is None:
             return {}
         step, scores = self._validated

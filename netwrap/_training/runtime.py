@@ -75,6 +75,8 @@ class Runtime:
     def place_inputs(self, X: Any) -> Any:
         """Put a module's input on the device, and cast its integers."""
         X, rule = self._move(X), self.integers
+        if isinstance(X, torch.Tensor) and X.is_floating_point():
+            return X
         if rule == "fields":
             rule = "float" if isinstance(X, torch.Tensor | PackedSequence) else "keep"
 

@@ -30,9 +30,6 @@ class Slot:
         self.scaler = None
         if model.runtime.mixed_dtype == torch.float16:
             self.scaler = torch.amp.GradScaler(model.runtime.device.type)
-            self.scaler.load_state_dict(
-                model.progress.scalers.get(name) or self.scaler.state_dict()
-            )
         self.mass: Any = None  # of the batches gathered; `None` between steps
         self.weights_checked = False
 
@@ -63,6 +60,9 @@ class Stepper:
 
     def begin(self) -> None:
         """Run before training, once the rows are split and a checkpoint is resumed."""
+        for name, slot in self.slots.items():
+            if slot.scaler is not None and name in self.model.progress.scalers:
+                slot.scaler.load_state_dict(self.model.progress.scalers[name])
 
     def optimize(self, loss_fn: LossFunction, batch: Batch, name: str) -> dict[str, Any]:
         """Take a step of the optimizer `name`, or gather gradients for one."""
@@ -142,7 +142,7 @@ class Stepper:
         # With several optimizers, one's loss must leave no gradient on another's parameters.
         own = [p for p in slot.parameters() if p.requires_grad] if len(self.slots) > 1 else None
         if own != []:
-            loss.backward(inputs=own)
+            _backward(loss, own)
         return {key: map_tensors(torch.Tensor.detach, value) for key, value in output.items()}
 
     def _finish_gradients(self, slot: Slot) -> None:
@@ -182,6 +182,24 @@ class Stepper:
 
         slot.optimizer.step(closure)
         return outputs[0]
+
+
+def _backward(loss: torch.Tensor, inputs: list[torch.Tensor] | None) -> None:
+    """`loss.backward(inputs=inputs)`, through torch's private engine where that is the same.
+
+    The public call spends a tenth of a small network's step on checking its arguments.
+    """
+    if type(loss) is not torch.Tensor or not loss.is_cpu:
+        return loss.backward(inputs=inputs)
+    torch.autograd.Variable._execution_engine.run_backward(
+        (loss,),
+        (torch.ones_like(loss),),
+        False,
+        False,
+        tuple(inputs or ()),
+        allow_unreachable=True,
+        accumulate_grad=True,
+    )
 
 
 def as_output(result: Any) -> dict[str, Any]:
