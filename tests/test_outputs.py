@@ -200,3 +200,17 @@ def test_prediction_chunks_grow_only_for_small_activations(blobs):
         for width in (16, 20_000)
     ]
     assert sizes == [3000, 128]
+
+
+@pytest.mark.parametrize(
+    ("last", "width"), [(nn.Softmax(0), 2), (nn.LogSoftmax(0), 2), (nn.Softmax(1), 1)]
+)
+def test_a_softmax_over_the_wrong_axis_is_refused(last, width, blobs):
+    with pytest.raises(ValueError, match="dim=1"):
+        classifier(stack(last, out_features=width)).fit(blobs[0], blobs[1] == 0)
+
+
+def test_a_compiled_module_is_unwrapped(blobs):
+    with pytest.warns(UserWarning, match="compile=True"):
+        net = classifier(torch.compile(stack(), backend="eager")).fit(*blobs)
+    assert type(net.module_) is nn.Sequential

@@ -85,7 +85,19 @@ def _build(name: str, spec: Any, settings: dict[str, Any], sizes: dict[str, Any]
     if name == "criterion" and is_function:
         check_keywords(name, spec, settings)
         return functools.partial(spec, **settings) if settings else copy.deepcopy(spec)
-    return build(name, spec, settings, sizes)
+    if isinstance(spec, str):
+        raise ValueError(f"{name} must be a class, a function or an instance, got {spec!r}.")
+    return _uncompiled(name, build(name, spec, settings, sizes))
+
+
+def _uncompiled(name: str, part: Any) -> Any:
+    """Take a module out of `torch.compile`'s private wrapper, which renames its weights."""
+    if not hasattr(part, "_orig_mod"):
+        return part
+    warnings.warn(
+        f"{name} is used without its torch.compile wrapper. Set compile=True.", stacklevel=2
+    )
+    return part._orig_mod
 
 
 def add_optimizers(model: Model) -> None:

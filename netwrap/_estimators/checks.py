@@ -165,7 +165,7 @@ def check_inputs(net: Any, inputs: Any, model: Model | None) -> None:
     if model.params["module"] is None or (len(shape) == 1 and model.runtime.integers != "index"):
         raise ValueError(
             f"X has {math.prod(shape)} features, but {type(net).__name__} is expecting "
-            f"{math.prod(fitted)} features as input (rows of shape {fitted})."
+            f"{math.prod(fitted)} features as input (rows of shape {fitted}, not {shape})."
         )
 
 

@@ -275,10 +275,16 @@ def _are_probabilities(values: torch.Tensor) -> bool:
     node = values.grad_fn
     while node is not None and node.name().startswith(_REARRANGING):
         node = node.next_functions[0][0]
-    if node is not None and node.name().startswith(("Sigmoid", "Softmax")):
-        return True
-    if node is not None and node.name().startswith("Addmm"):
-        return False  # a linear layer's outputs can sum to 1 only by chance
+    last = "" if node is None else node.name()
+    rows = _widened(values.exp() if last.startswith("LogSoftmax") else values)
     tolerance = max(1e-4, 4 * torch.finfo(values.dtype).eps)
-    sums_to_one = ((_widened(values).sum(1) - 1).abs() < tolerance).all()
-    return values.shape[1] > 1 and bool((values >= 0).all() and sums_to_one)
+    sum_to_one = bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() < tolerance).all())
+    misdirected = not sum_to_one if values.shape[1] > 1 else bool((rows == 1).all())
+    if last.startswith(("Softmax", "LogSoftmax")) and misdirected:
+        raise ValueError(
+            "The module ends in a softmax that does not run over the classes of each row. Give it "
+            "dim=1 and one column per class; or, if this is meant, set `output`."
+        )
+    if last.startswith(("Sigmoid", "Softmax", "LogSoftmax", "Addmm")):
+        return last.startswith(("Sigmoid", "Softmax"))  # a linear layer sums to 1 only by chance
+    return values.shape[1] > 1 and sum_to_one
