@@ -1,0 +1,226 @@
+"""Members whose steps are taken together, as those of one batched model."""
+
+import contextlib
+import itertools
+import math
+import pickle
+import random
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.func import vmap
+
+from netwrap._data.batch import Batch
+from netwrap._nested import concatenate, map_tensors
+from netwrap._training.seeds import preserved_generators
+from netwrap.model_selection._eligibility import code_state, describe
+from netwrap.model_selection._fits import Unpackable
+from netwrap.model_selection._forward import Tensors, batched_forward
+from netwrap.model_selection._member import Member
+from netwrap.model_selection._updates import Update, scatter, take_steps
+
+
+def train(members: Sequence[Member]) -> None:
+    """Train members of one kind to their ends. If this raises, none of them is of use."""
+    members = sorted(members, key=lambda member: len(member.trainer.source.rows()))
+    device, table = members[0].model.runtime.device, None
+    with preserved_generators(device), torch.enable_grad(), contextlib.ExitStack() as stack:
+        for member in members:
+            stack.callback(member.close)
+            member.start()
+        while True:
+            for member in members:
+                member.deliver()
+            members = [member for member in members if member.unfinished]
+            if len(members) > 1:
+                table = table or _Table(members)
+                Pack(members, table).train_until_one_is_due()
+            elif members:
+                trainer = members[0].trainer
+                with members[0].on_its_own():
+                    trainer.end_epoch(trainer.train(trainer.begin_epoch()))
+            else:
+                return
+
+
+class _Table:
+    """The rows of all members, each fold once."""
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        parts: list[Batch] = []
+        starts: dict[Any, int] = {}
+        self.start_of = {}
+        for member in members:
+            key = id(member.data), describe(vars(member.model.task))
+            if key not in starts:
+                source, starts[key] = member.trainer.source, sum(part.n_rows for part in parts)
+                rows = np.arange(len(source.inputs))  # type: ignore[arg-type]
+                parts.append(member.model.runtime.place(source.take(rows)))
+            self.start_of[member] = starts[key]
+        self.X, self.y, self.weight = concatenate([(p.X, p.y, p.weight) for p in parts])
+
+    def take(self, rows: torch.Tensor) -> Any:
+        """Return inputs, targets and weights for a matrix of rows."""
+        flat = rows.flatten()
+        return [
+            map_tensors(lambda x: x.index_select(0, flat).unflatten(0, rows.shape), columns)
+            for columns in (self.X, self.y, self.weight)
+        ]
+
+
+class Pack:
+    """Holds the weights of `members` as the rows of one matrix, of which their own are views.
+
+    So each member's callbacks, optimizer and validation work on it as in a fit of its own.
+    No batch is padded: at each step, neighbours whose batches have one size go together.
+    """
+
+    def __init__(self, members: Sequence[Member], table: _Table) -> None:
+        self.members, self.table, self.first = members, table, members[0]
+        self.device = self.first.model.runtime.device
+        self.forward = batched_forward(self.first.module, table.X)
+        self.generators = [torch.Generator(self.device) for _ in members]
+        self._tensors = [
+            {**dict(each.module.named_parameters()), **dict(each.module.named_buffers())}
+            for each in members
+        ]
+        self.trained = [name for name, tensor in self._tensors[0].items() if tensor.requires_grad]
+        if not self.trained:
+            raise Unpackable("the module has nothing to train")
+        with torch.no_grad():
+            self._stack()
+        clips = [member.trainer.stepper.clip for member in members]
+        limits = [math.inf if clip is None else clip for clip in clips]
+        self.clips = self.weights.new_tensor(limits) if any(clips) else None
+        self._slices: dict[tuple[int, int], tuple[Tensors, list[torch.Tensor]]] = {}
+
+    def _stack(self) -> None:
+        trained = [[own[name] for name in self.trained] for own in self._tensors]
+        flat = torch.cat([parameter.flatten() for own in trained for parameter in own])
+        self.weights = flat.view(len(trained), -1)
+        self.grads = torch.zeros_like(self.weights)
+        self.updates = []
+        for member, own, row, grads in zip(
+            self.members, trained, self.weights, self.grads, strict=True
+        ):
+            for parameter, view, grad in zip(
+                own, scatter(row, own), scatter(grads, own), strict=True
+            ):
+                parameter.data, parameter.grad = view, grad
+            self.updates.append(Update(member.optimizer, own, row, grads))
+        self.fixed = {}
+        for name in self._tensors[0].keys() - self.trained:
+            self.fixed[name] = torch.stack([own[name] for own in self._tensors])
+            for own, view in zip(self._tensors, self.fixed[name], strict=True):
+                own[name].data = view
+
+    def train_until_one_is_due(self) -> None:
+        """Train for whole epochs, then give the members their own tensors back."""
+        with warnings.catch_warnings():
+            # vmap runs an operation that it cannot batch in a loop, which gains nothing.
+            warnings.filterwarnings("error", "There is a performance drop")
+            while not any(member.is_due for member in self.members):
+                self._epoch()
+        for update, own in zip(self.updates, self._tensors, strict=True):
+            update.release()
+            for tensor in own.values():
+                tensor.data, tensor.grad = tensor.data.clone(), None
+
+    def _epoch(self) -> None:
+        plans = []
+        for member, generator in zip(self.members, self.generators, strict=True):
+            trainer = member.trainer
+            plans.append(trainer.batching.plan(trainer.source, trainer.begin_epoch()))
+            generator.manual_seed(torch.initial_seed())
+        if not all(plans):
+            raise Unpackable("an epoch has no batch")
+        rows = np.zeros((len(plans), max(sum(map(len, plan)) for plan in plans)), np.int64)
+        for member, plan, own in zip(self.members, plans, rows, strict=True):
+            order = np.concatenate(plan)
+            own[: len(order)] = order + self.table.start_of[member]
+        with self._without_side_effects():
+            means = self._steps(plans, torch.from_numpy(rows).to(self.device))
+        for member, mean in zip(self.members, means, strict=True):
+            with member.on_its_own():
+                member.trainer.end_epoch({"loss": mean})
+
+    def _steps(self, plans: list[list[np.ndarray]], rows: torch.Tensor) -> list[float]:
+        """Take an epoch's steps, and return each member's mean loss."""
+        sizes_by_step = list(itertools.zip_longest(*[map(len, p) for p in plans], fillvalue=0))
+        losses, masses = self.weights.new_zeros(2, len(sizes_by_step), len(plans))
+        start = 0
+        for step, sizes in enumerate(sizes_by_step):
+            a = 0
+            for size, run in itertools.groupby(sizes):
+                b = a + len(list(run))
+                if size:
+                    batch = rows[a:b, start : start + size]
+                    losses[step, a:b], masses[step, a:b] = self._backward(a, b, batch)
+                a = b
+            active = [position for position, size in enumerate(sizes) if size]
+            take_steps([self.updates[position] for position in active])
+            for position in active:
+                self.members[position].trainer.stepper.count_step("optimizer")
+            start += self.first.trainer.batching.size or 0
+        losses, masses = losses.cpu().double(), masses.cpu().double()
+        totals = (losses if self.first.model.loss.sums else losses * masses).sum(0)
+        mass = masses.sum(0)
+        return (totals / (mass + (mass == 0))).tolist()
+
+    def _backward(self, a: int, b: int, rows: torch.Tensor) -> tuple[torch.Tensor, Any]:
+        """Put the gradients of the members from `a` to `b` in place; return losses and masses."""
+        tensors, leaves = self._slice(a, b)
+        X, y, weight = self.table.take(rows)
+        losses, masses = self._loss(self.forward(tensors, X, self.generators[a:b]), y, weight, rows)
+        grads = torch.autograd.grad(losses.sum(), leaves, allow_unused=True)
+        if any(grad is None for grad in grads):
+            raise Unpackable("the loss does not depend on all trainable parameters")
+        joined = torch.cat([grad.reshape(b - a, -1) for grad in grads], 1, out=self.grads[a:b])
+        if self.clips is not None:  # as `clip_grad_norm_` does
+            joined.mul_((self.clips[a:b] / (joined.norm(dim=1) + 1e-6)).clamp(max=1)[:, None])
+        return losses.detach(), masses
+
+    def _loss(self, output: Any, y: Any, weight: Any, rows: torch.Tensor) -> Any:
+        model, n_rows = self.first.model, rows.shape[1]
+
+        def one(output: Any, y: Any, weight: Any) -> Any:
+            batch = Batch(None, y, weight, n_rows)
+            mass = model.loss.mass(batch, model.task.plain_labels)
+            return model.task.loss(model.loss, output, batch), torch.as_tensor(mass)
+
+        axes = [None if part is None else 0 for part in (output, y, weight)]
+        return vmap(one, tuple(axes))(output, y, weight)
+
+    def _slice(self, a: int, b: int) -> tuple[Tensors, list[torch.Tensor]]:
+        """Return the tensors of some members by name, and those that need gradients."""
+        if (a, b) not in self._slices:
+            like = [self._tensors[0][name] for name in self.trained]
+            parts = self.weights[a:b].split([tensor.numel() for tensor in like], 1)
+            leaves = [
+                part.view(b - a, *tensor.shape).detach().requires_grad_()
+                for part, tensor in zip(parts, like, strict=True)
+            ]
+            fixed = {name: tensor[a:b] for name, tensor in self.fixed.items()}
+            self._slices[a, b] = fixed | dict(zip(self.trained, leaves, strict=True)), leaves
+        return self._slices[a, b]
+
+    @contextlib.contextmanager
+    def _without_side_effects(self) -> Iterator[None]:
+        """Refuse what only the first member's Python objects would see, or all would share."""
+
+        def generators() -> Any:
+            return (
+                pickle.dumps(np.random.get_state()),
+                random.getstate(),
+                torch.get_rng_state().numpy().tobytes(),
+            )
+
+        state, drawn = code_state(self.first.trainer), generators()
+        yield
+        if code_state(self.first.trainer) != state:
+            raise Unpackable("the module or the criterion changes its attributes while it runs")
+        if generators() != drawn:
+            raise Unpackable("training draws from a global random generator")
