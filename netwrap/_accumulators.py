@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -70,10 +70,10 @@ class Accumulator:
             raise TypeError(f"An Accumulator takes numbers or tensors, got {type(value).__name__}.")
         if n_rows is None:
             n_rows = len(value) if isinstance(value, torch.Tensor) and value.ndim else 1
-        if n_rows < 0:
-            raise ValueError(f"n_rows cannot be negative, got {n_rows}.")
+        if not isinstance(n_rows, Integral) or n_rows < 0:
+            raise ValueError(f"n_rows must be an integer of at least 0, got {n_rows!r}.")
         if n_rows:
-            self._fold(value, n_rows)
+            self._fold(value, int(n_rows))
 
     def compute(self) -> tuple[Any, int]:
         """Return the accumulated value and the number of rows.
@@ -84,7 +84,11 @@ class Accumulator:
         n_rows : int
         """
         values, counts = self._gather()
-        return functools.reduce(self.op, values), sum(counts)
+        value = functools.reduce(self.op, values)
+        if isinstance(value, torch.Tensor):
+            # A copy, which later updates cannot change. Workers exchange values on the CPU.
+            value = value.to(getattr(self._value, "device", self.device), copy=True)
+        return value, sum(counts)
 
     def _fold(self, value: Any, n_rows: int) -> None:
         self._value = value if self._value is None else self.op(self._value, value)
@@ -99,40 +103,41 @@ class Accumulator:
 
 
 class WeightedMean:
-    """The weighted mean of scalar tensors, read from the device only at the end."""
+    """The weighted mean of scalar tensors, over all workers."""
 
-    _FOLD_EVERY = 256
+    _READ_EVERY = 256  # reading a value waits for an accelerator, so many are read at once
 
     def __init__(self) -> None:
-        self._sums = Accumulator(operator.add)
-        # Folding many values at once costs far less than two tensor operations a batch.
-        self._values: list[torch.Tensor] = []
-        self._weights: list[Any] = []
+        self._total = self._weight = 0.0
+        self._unread: list[tuple[torch.Tensor, Any]] = []
 
     def update(self, value: torch.Tensor, weight: float | torch.Tensor) -> None:
         """Add a detached scalar."""
-        if len(self._values) == self._FOLD_EVERY:
-            self._flush()
-        self._values.append(value)
-        self._weights.append(weight)
+        if value.is_cpu:
+            self._add(value.item(), float(weight))
+            return
+        self._unread.append((value.clone(), weight))  # it may be a parameter or a reused buffer
+        if len(self._unread) == self._READ_EVERY:
+            self._read()
 
     def compute(self) -> float:
         """Return the mean; 0 if nothing had any weight, unless a value was not finite."""
-        self._flush()
-        total, weight = self._sums.compute()[0].tolist()
+        if self._unread:
+            self._read()
+        sums = Accumulator(lambda a, b: (a[0] + b[0], a[1] + b[1]))
+        sums._fold((self._total, self._weight), 1)
+        (total, weight), _ = sums.compute()
         return total / weight if weight else total
 
-    def _flush(self) -> None:
-        values = torch.stack(self._values)
-        if any(isinstance(weight, torch.Tensor) for weight in self._weights):
-            weights = torch.stack([torch.as_tensor(w, device=values.device) for w in self._weights])
-        else:
-            weights = torch.tensor(self._weights)
-        # Apple's GPUs have no float64.
-        dtype = torch.float32 if values.is_mps else torch.float64
-        weights = weights.to(values.device, dtype, non_blocking=True)
-        self._sums.update(torch.stack([values.to(dtype) @ weights, weights.sum()]), len(values))
-        self._values, self._weights = [], []
+    def _add(self, value: float, weight: float) -> None:
+        self._total += value * weight
+        self._weight += weight
+
+    def _read(self) -> None:
+        values, weights = zip(*self._unread, strict=True)
+        for value, weight in zip(torch.stack(values).tolist(), weights, strict=True):
+            self._add(value, float(weight))
+        self._unread = []
 
 
 class Collector:
