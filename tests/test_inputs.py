@@ -263,6 +263,15 @@ def test_datasets_and_streams_give_the_model_of_the_arrays(wrap, blobs):
     assert net.score(wrap(*blobs)) == net.history_[-1, "valid_accuracy"] == expected.score(*blobs)
 
 
+def test_a_datasets_own_weights_count_like_sample_weights(blobs):
+    weight = 1.0 + 4 * blobs[1]
+    net = classifier(class_weight="balanced")
+    expected = net.fit(*blobs, weight).predict_proba(blobs[0])
+    np.testing.assert_allclose(
+        net.fit(Pairs(*blobs, weight)).predict_proba(blobs[0]), expected, atol=1e-5
+    )
+
+
 def test_a_dataset_is_read_afresh_each_epoch(blobs):
     rows = list(zip(*blobs, strict=True))
     dataset = td.Subset(rows, list(range(100)))

@@ -73,11 +73,17 @@ class Source:
         columns = (inputs.columns, self.y, self.weight)
         if not all(isinstance(x, np.ndarray | torch.Tensor) for x in leaves(columns)):
             return self
-        if sum(x.nbytes for x in leaves(columns)) > room:
+        if inputs.on_disk or sum(x.nbytes for x in leaves(columns)) > room:
             return self
         twin, inputs = copy.copy(self), copy.copy(inputs)
         moved = to_device(self._take(columns, slice(None)), device)
         twin.inputs, (inputs.columns, twin.y, twin.weight) = inputs, moved
+        return twin
+
+    def on_columns_of(self, other: "Source") -> Self:
+        """Read these rows from `other`, a resident twin of the source that both were split from."""
+        twin = copy.copy(self)
+        twin.inputs, twin.y, twin.weight = other.inputs, other.y, other.weight
         return twin
 
     def rows(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""What all estimators share: the public methods, and the steps that subclasses override."""
+"""What all estimators share: fitting, outputs, storage and scikit-learn's protocols."""
 
 import copy
 import dataclasses
@@ -8,18 +8,17 @@ from typing import Any, ClassVar, Self
 
 import torch
 from sklearn.base import BaseEstimator
-from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 from torch import nn
 
 from netwrap import _inference, _storage
 from netwrap._components import Component, copy_instance
-from netwrap._data.batch import Batch
 from netwrap._data.schema import Schema
 from netwrap._data.source import Source
 from netwrap._estimators import building, fitting, state
 from netwrap._estimators.checks import read_inputs
 from netwrap._estimators.fitting import FitCall
+from netwrap._estimators.steps import Steps
 from netwrap._estimators.watching import CallbackSupport
 from netwrap._history import History
 from netwrap._mlp import MLP
@@ -27,14 +26,13 @@ from netwrap._params import Parameters, named_parameters, with_prefix
 from netwrap._tasks.general import Task
 from netwrap._training.loop import Trainer
 from netwrap._training.model import Model
-from netwrap._training.step import as_output
 from netwrap._training.validation import Scorers, Validation, build_scorers
 from netwrap._workers import ALONE
 
 _ROUTED = {"X_val": True, "y_val": True, "sample_weight_val": True, "groups": True}
 
 
-class BaseNet(Parameters, CallbackSupport, BaseEstimator):
+class BaseNet(Parameters, Steps, CallbackSupport, BaseEstimator):
     """The methods that every netwrap estimator has."""
 
     components: ClassVar[dict[str, Component]] = {"module": Component(), "criterion": Component()}
@@ -46,7 +44,6 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
     scoring: Any
     warm_start: bool
     verbose: int
-    module_: nn.Module
     history_: History
 
     __metadata_request__fit = _ROUTED
@@ -55,8 +52,6 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
     _fixed_parameters: ClassVar[tuple[str, ...]] = ()  # that a continued fit cannot change
     _min_steps: ClassVar[int] = 200  # for max_epochs="auto"
     _generates: ClassVar[bool] = False  # whether the inputs are the targets
-    _model: Model | None = None
-    _trainer: Trainer | None = None  # only while `fit` runs
     _cached: tuple[Any, list[tuple[Any, int]]] | None = None  # only on the copy that scorers get
 
     def fit(
@@ -213,117 +208,6 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
         state.load(self, path)
         return self
 
-    def get_loss(self, y_pred: Any, batch: Batch) -> Any:
-        """Compute a batch's loss from the module's output. Override it for a loss of your own.
-
-        Parameters
-        ----------
-        y_pred : object
-            What the module returned.
-        batch : Batch
-
-        Returns
-        -------
-        tensor or dict
-            A scalar, or a dict with ``"loss"`` whose other entries go to the history.
-        """
-        model = self._fitted()
-        return model.task.loss(model.loss, y_pred, batch)
-
-    def compute_loss(self, batch: Batch) -> dict[str, Any]:
-        """Run the module and `get_loss`. An override must have no side effects.
-
-        Parameters
-        ----------
-        batch : Batch
-
-        Returns
-        -------
-        dict
-            ``"loss"``, ``"y_pred"`` and the other entries of `get_loss`.
-        """
-        y_pred = _inference.call(self.module_, self._module_input(batch))
-        if self._trainer is not None:
-            batch = self._trainer.forward_ended(batch, y_pred)
-        return {**as_output(self.get_loss(y_pred, batch)), "y_pred": y_pred}
-
-    def optimize(
-        self, loss_fn: Callable[[Batch], Any], batch: Batch, *, optimizer: str = "optimizer"
-    ) -> dict[str, Any]:
-        """Take one optimizer step, with autocast, accumulation, clipping and the hooks.
-
-        Parameters
-        ----------
-        loss_fn : callable
-            ``loss_fn(batch)`` returns a loss, or a dict with ``"loss"``. Optimizers such as
-            L-BFGS call it several times.
-        batch : Batch
-        optimizer : str, default="optimizer"
-            The name of the optimizer to step. Only its parameters get gradients.
-
-        Returns
-        -------
-        dict
-            What ``loss_fn`` returned, detached.
-        """
-        return self._running().stepper.optimize(loss_fn, batch, optimizer)
-
-    def train_step(self, batch: Batch) -> dict[str, Any]:
-        """Train on one batch: ``self.optimize(self.compute_loss, batch)``.
-
-        Parameters
-        ----------
-        batch : Batch
-
-        Returns
-        -------
-        dict
-            As from `compute_loss`.
-        """
-        return self.optimize(self.compute_loss, batch)
-
-    def valid_step(self, batch: Batch) -> dict[str, Any]:
-        """Measure one batch, in eval mode and without gradients: ``self.compute_loss(batch)``.
-
-        Parameters
-        ----------
-        batch : Batch
-
-        Returns
-        -------
-        dict
-            As from `compute_loss`.
-        """
-        return self.compute_loss(batch)
-
-    def train_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:
-        """Run `train_step` and the ``on_batch_end`` hooks over one epoch.
-
-        Parameters
-        ----------
-        batches : iterable of Batch
-
-        Returns
-        -------
-        dict
-            The mean of each entry of the steps, which the history gets as ``train_<name>``.
-        """
-        return self._running().train_epoch(batches)
-
-    def valid_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:
-        """Run `valid_step` over the validation rows, and keep its outputs for the scorers.
-
-        Parameters
-        ----------
-        batches : iterable of Batch
-
-        Returns
-        -------
-        dict
-            The mean of each entry of the steps, which the history gets as ``valid_<name>``.
-        """
-        return self._running().valid_epoch(batches)
-
     @property
     def n_iter_(self) -> int:
         """The number of epochs trained."""
@@ -349,39 +233,16 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
         flattens = getattr(spec, "func", spec) is MLP
         return {"in_features": schema.in_features(flattens), "out_features": task.out_features}
 
-    def _module_input(self, batch: Batch) -> Any:
-        return batch.X
-
     def _has_default_loss(self) -> bool:
         params = self.get_params()
         configured = self.criterion is not None or with_prefix(params, "criterion")
         return not configured and not self._overrides("get_loss", "compute_loss", "train_step")
 
-    def _step_names(self) -> tuple[list[str], list[str]] | None:
-        """Name the means of a training and a validation epoch; `None` if user code sets them."""
-        return None if self._overrides(*_STEPS) else (["loss"], ["loss"])
-
     # Plumbing.
-
-    def _overrides(self, *methods: str) -> bool:
-        """Tell whether user code replaces any of `methods`."""
-        homes = (getattr(getattr(self, method), "__module__", "") for method in methods)
-        return not all(home.startswith("netwrap.") for home in homes)
 
     def _own_parameters(self) -> tuple[str, ...]:
         own = next(base for base in type(self).__mro__ if base.__module__.startswith("netwrap."))
         return named_parameters(own)
-
-    def _fitted(self) -> Model:
-        if self._model is None:
-            raise NotFittedError(
-                f"This {type(self).__name__} instance is not fitted yet. Call 'fit', 'load' or "
-                "'initialize' first."
-            )
-        return self._model
-
-    def _running(self) -> Trainer:
-        return self._trainer or Trainer(self, self._fitted())
 
     def _attach(self, model: Model) -> None:
         self._model, self.history_, self.callbacks_ = model, model.history, model.callbacks
@@ -462,6 +323,3 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
             model = attributes["_model"]
             model.move(dataclasses.replace(model.runtime, device=torch.device("cpu")))
         return attributes
-
-
-_STEPS = ("get_loss", "compute_loss", "train_step", "valid_step", "train_epoch", "valid_epoch")

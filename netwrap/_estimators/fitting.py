@@ -196,7 +196,8 @@ def _learn(
         y = task.read(y)
         check_aligned(inputs, y, weight)
     elif not isinstance(inputs, Arrays) and (balanced or (is_new and task.needs_all_targets)):
-        y = _scan_targets(inputs, task, size, net.max_batches_per_epoch)
+        y, own = _scan_targets(inputs, task, size, net.max_batches_per_epoch)
+        weight = own if weight is None else weight if own is None else weight * own
     if is_new:
         first = _first_rows(inputs, size, scanned=y is not None)
         sample = y if y is not None or first.y is None else task.read(first.y)
@@ -224,7 +225,7 @@ def _first_rows(inputs: Any, size: int | None, scanned: bool = False) -> Batch:
 
 
 def _scan_targets(inputs: Any, task: Task, size: int | None, limit: int | None) -> Any:
-    """Read a dataset once for its targets; a stream that may be endless, for one epoch."""
+    """Read a dataset once for its targets and weights; a stream that may be endless, for one epoch."""
     batches: Iterator[Batch]
     if isinstance(inputs, Stream):
         endless = inputs.n_batches(size) is None
@@ -232,8 +233,12 @@ def _scan_targets(inputs: Any, task: Task, size: int | None, limit: int | None) 
     else:
         batches = map(inputs.take, cut(np.arange(len(inputs)), size or 128))
     labelled = itertools.takewhile(lambda batch: batch.y is not None, batches)
-    parts = [task.read(batch.y) for batch in labelled]
-    return np.concatenate(parts) if parts else None
+    parts = [(task.read(b.y), as_weights(b.weight, all_zero_ok=True)) for b in labelled]
+    if not parts:
+        return None, None
+    return tuple(
+        None if field[0] is None else np.concatenate(field) for field in zip(*parts, strict=True)
+    )
 
 
 def probe(net: Any, model: Model, source: Source, first: Batch | None = None) -> None:
@@ -262,6 +267,7 @@ def _schedule(trainer: Trainer, source: Source, data: FitCall, workers: Workers)
     net, model = trainer.net, trainer.model
     scorers, epochs_done = build_scorers(net.scoring), len(model.history)
     trainer.arguments = vars(data)
+    model.history._score_names = [f"valid_{name}" for name in scorers]
     for hook in trainer.hooks.built:  # a resumed fit gets its seed back before it is used
         hook(trainer.ctx)
     needs = ["scoring"] * bool(scorers) + ["validate_every_steps"] * bool(net.validate_every_steps)
@@ -289,7 +295,11 @@ def _schedule(trainer: Trainer, source: Source, data: FitCall, workers: Workers)
     trainer.last_epoch = epochs_done + epochs
     trainer.source = _resident(source, model.runtime)
     if valid is not None:
-        trainer.validation = Validation(model, _resident(valid, model.runtime), scorers, workers)
+        was_split = data.X_val is None
+        valid = (
+            valid.on_columns_of(trainer.source) if was_split else _resident(valid, model.runtime)
+        )
+        trainer.validation = Validation(model, valid, scorers, workers)
 
 
 def _split(

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 import torch
 from torch import nn
 
@@ -44,7 +45,7 @@ class Task:
         """Look at the columns of the first fit's targets."""
         if y is None or not hasattr(y, "shape"):
             return
-        self.class_targets = isinstance(y, np.ndarray) and y.dtype.kind in "iu"
+        self.class_targets = not sp.issparse(y) and to_numpy(y[:0]).dtype.kind in "iu"
         self.out_features = int(y.max()) + 1 if self.class_targets else math.prod(y.shape[1:])
 
     def weigh_classes(self, class_weight: Any, y: Any, weight: np.ndarray | None) -> None:

@@ -46,6 +46,9 @@ class Loss:
 
     def __call__(self, output: Any, target: Any, weight: torch.Tensor | None) -> torch.Tensor:
         """Return the weighted mean over rows (their sum, if the criterion sums)."""
+        if self.kind == "binary_probabilities" and torch.is_autocast_enabled(output.device.type):
+            with torch.autocast(output.device.type, enabled=False):  # CUDA's refuses this loss
+                return self(output.float(), target, weight)
         if weight is None:
             value = self.criterion(output, target)
             return value.mean() if getattr(value, "ndim", 0) else value

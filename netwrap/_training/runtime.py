@@ -91,16 +91,18 @@ class Runtime:
         return X if rule == "keep" else map_leaves(cast, X)
 
     def _move(self, data: Any) -> Any:
+        if data is None or (isinstance(data, torch.Tensor) and data.device == self.device):
+            return data
         if self.device.type != "cuda":
-            return (
-                data
-                if self.device.type == "cpu" and _on_cpu(data)
-                else to_device(data, self.device)
-            )
+            return to_device(data, self.device)
         # From pinned memory the copy overlaps with the steps that are still running.
-        pinned = map_leaves(lambda x: x.pin_memory() if _on_cpu(x) and x is not None else x, data)
-        return to_device(pinned, self.device, non_blocking=True)
+        return to_device(map_leaves(_pinned, data), self.device, non_blocking=True)
 
 
-def _on_cpu(data: Any) -> bool:
-    return data is None or (isinstance(data, torch.Tensor) and data.is_cpu)
+def _pinned(leaf: Any) -> Any:
+    dense = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+    return (
+        leaf.pin_memory()
+        if (dense or isinstance(leaf, PackedSequence)) and leaf.data.is_cpu
+        else leaf
+    )

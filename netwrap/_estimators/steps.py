@@ -1,0 +1,158 @@
+"""The steps and epochs that subclasses override."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from sklearn.exceptions import NotFittedError
+from torch import nn
+
+from netwrap import _inference
+from netwrap._data.batch import Batch
+from netwrap._training.loop import Trainer
+from netwrap._training.model import Model
+from netwrap._training.step import as_output
+
+_STEPS = ("get_loss", "compute_loss", "train_step", "valid_step", "train_epoch", "valid_epoch")
+
+
+class Steps:
+    """A pure loss, one impure call, and the epochs that run them."""
+
+    module_: nn.Module
+
+    _model: Model | None = None
+    _trainer: Trainer | None = None  # only while `fit` runs
+
+    def get_loss(self, y_pred: Any, batch: Batch) -> Any:
+        """Compute a batch's loss from the module's output. Override it for a loss of your own.
+
+        Parameters
+        ----------
+        y_pred : object
+            What the module returned.
+        batch : Batch
+
+        Returns
+        -------
+        tensor or dict
+            A scalar, or a dict with ``"loss"`` whose other entries go to the history.
+        """
+        model = self._fitted()
+        return model.task.loss(model.loss, y_pred, batch)
+
+    def compute_loss(self, batch: Batch) -> dict[str, Any]:
+        """Run the module and `get_loss`. An override must have no side effects.
+
+        Parameters
+        ----------
+        batch : Batch
+
+        Returns
+        -------
+        dict
+            ``"loss"``, ``"y_pred"`` and the other entries of `get_loss`.
+        """
+        y_pred = _inference.call(self.module_, self._module_input(batch))
+        if self._trainer is not None:
+            batch = self._trainer.forward_ended(batch, y_pred)
+        return {**as_output(self.get_loss(y_pred, batch)), "y_pred": y_pred}
+
+    def optimize(
+        self, loss_fn: Callable[[Batch], Any], batch: Batch, *, optimizer: str = "optimizer"
+    ) -> dict[str, Any]:
+        """Take one optimizer step, with autocast, accumulation, clipping and the hooks.
+
+        Parameters
+        ----------
+        loss_fn : callable
+            ``loss_fn(batch)`` returns a loss, or a dict with ``"loss"``. Optimizers such as
+            L-BFGS call it several times.
+        batch : Batch
+        optimizer : str, default="optimizer"
+            The name of the optimizer to step. Only its parameters get gradients.
+
+        Returns
+        -------
+        dict
+            What ``loss_fn`` returned, detached.
+        """
+        return self._running().stepper.optimize(loss_fn, batch, optimizer)
+
+    def train_step(self, batch: Batch) -> dict[str, Any]:
+        """Train on one batch: ``self.optimize(self.compute_loss, batch)``.
+
+        Parameters
+        ----------
+        batch : Batch
+
+        Returns
+        -------
+        dict
+            As from `compute_loss`.
+        """
+        return self.optimize(self.compute_loss, batch)
+
+    def valid_step(self, batch: Batch) -> dict[str, Any]:
+        """Measure one batch, in eval mode and without gradients: ``self.compute_loss(batch)``.
+
+        Parameters
+        ----------
+        batch : Batch
+
+        Returns
+        -------
+        dict
+            As from `compute_loss`.
+        """
+        return self.compute_loss(batch)
+
+    def train_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """Run `train_step` and the ``on_batch_end`` hooks over one epoch.
+
+        Parameters
+        ----------
+        batches : iterable of Batch
+
+        Returns
+        -------
+        dict
+            The mean of each entry of the steps, which the history gets as ``train_<name>``.
+        """
+        return self._running().train_epoch(batches)
+
+    def valid_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """Run `valid_step` over the validation rows, and keep its outputs for the scorers.
+
+        Parameters
+        ----------
+        batches : iterable of Batch
+
+        Returns
+        -------
+        dict
+            The mean of each entry of the steps, which the history gets as ``valid_<name>``.
+        """
+        return self._running().valid_epoch(batches)
+
+    def _module_input(self, batch: Batch) -> Any:
+        return batch.X
+
+    def _step_names(self) -> tuple[list[str], list[str]] | None:
+        """Name the means of a training and a validation epoch; `None` if user code sets them."""
+        return None if self._overrides(*_STEPS) else (["loss"], ["loss"])
+
+    def _overrides(self, *methods: str) -> bool:
+        """Tell whether user code replaces any of `methods`."""
+        homes = (getattr(getattr(self, method), "__module__", "") for method in methods)
+        return not all(home.startswith("netwrap.") for home in homes)
+
+    def _fitted(self) -> Model:
+        if self._model is None:
+            raise NotFittedError(
+                f"This {type(self).__name__} instance is not fitted yet. Call 'fit', 'load' or "
+                "'initialize' first."
+            )
+        return self._model
+
+    def _running(self) -> Trainer:
+        return self._trainer or Trainer(self, self._fitted())
