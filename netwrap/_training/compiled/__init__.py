@@ -1,0 +1,11 @@
+"""`compile=True`: forward, loss, backward and update as one compiled graph.
+
+An ordinary step is recorded as a `tape` of tensor operations, while an `observer` notes the Python
+code that runs. A `program` is that tape and the `update`, compiled. The `stepper` runs it in place
+of the Python code for as long as the `call` looks the same and the `guard` finds that nothing the
+code can read has changed; otherwise it records again.
+"""
+
+from netwrap._training.compiled.stepper import CompiledStepper
+
+__all__ = ["CompiledStepper"]

@@ -1,0 +1,177 @@
+"""Telling, in a few microseconds, whether the Python state behind a tape has changed."""
+
+import collections
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from netwrap._training.compiled.observer import DRAWS, is_library
+from netwrap._training.compiled.tape import PLAIN
+from netwrap._training.step import Stepper
+
+_MISSING = object()
+_MAX_VALUES, _MAX_ARRAY_BYTES = 100_000, 2**20
+# Code that uses these may read an attribute that it does not name.
+_REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "get_params"}
+_TENSOR = ("requires_grad", "dtype", "_backward_hooks", "_post_accumulate_grad_hooks")
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget",),
+}
+
+
+class Guard:
+    """A snapshot of what some code can reach from `roots` and from its globals.
+
+    Containers are watched whole. Of other objects, it watches the attributes that the code names,
+    which leaves out the history and the step count unless the loss uses them.
+    """
+
+    def __init__(
+        self,
+        roots: Iterable[Any],
+        code: Mapping[CodeType, dict[str, Any]],
+        tensor_attributes: Iterable[str] = _TENSOR,
+    ) -> None:
+        self._tensor_attributes = tensor_attributes
+        self.tensors: dict[int, torch.Tensor] = {}
+        self.problem: str | None = None
+        self._names: set[str] = {"__wrapped__", *(each.co_name for each in code)}
+        self._own_names: set[str] = set()  # in code that is not a library's
+        # By way of reading: holders, keys, and the values found. Reading them all is then a `map`.
+        self._watched: dict[Callable[..., Any], tuple[list[Any], list[Any], list[Any]]] = {}
+        self._sized: list[Any] = []
+        self._copied: list[tuple[Callable[[], Any], Any]] = []
+        self._pending = list(roots)
+        for each, namespace in code.items():
+            self._visit_code(each, namespace)
+        self._all_names = bool(self._own_names & _REFLECTION)
+        seen: dict[int, Any] = {}
+        while self._pending and not self.problem:
+            value = self._pending.pop()
+            if type(value) not in PLAIN and id(value) not in seen:
+                seen[id(value)] = value
+                self._visit(value)
+        if sum(len(keys) for _, keys, _ in self._watched.values()) > _MAX_VALUES:
+            self.problem = f"the loss can read more than {_MAX_VALUES} Python values"
+        self._sizes = list(map(len, self._sized))
+
+    def change(self) -> str | None:
+        """Name something that differs from the snapshot, if anything does."""
+        if list(map(len, self._sized)) != self._sizes:
+            return "the number of items or attributes of an object"
+        try:
+            for read, (holders, keys, values) in self._watched.items():
+                if not all(map(operator.is_, map(read, holders, keys), values)):
+                    for key, old, new in zip(keys, values, map(read, holders, keys), strict=True):
+                        if not same(old, new):
+                            named = isinstance(key, str) and key != "cell_contents"
+                            return repr(key) if named else "an item or a captured variable"
+        except (LookupError, AttributeError, ValueError):
+            return "a name that is deleted"
+        for copy, old in self._copied:
+            if copy() != old:
+                return "an array or a set"
+        return None
+
+    def _watch(self, read: Callable[[Any, Any], Any], holder: Any, keys: Iterable[Any]) -> None:
+        holders, known, values = self._watched.setdefault(read, ([], [], []))
+        for key in keys:
+            holders.append(holder)
+            known.append(key)
+            values.append(read(holder, key))
+            self._pending.append(values[-1])
+
+    def _visit_code(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        names = {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
+        self._names |= names
+        module = namespace.get("__name__")
+        if not is_library(module):
+            self._own_names |= names
+            self._watch(dict.get, namespace, code.co_names)
+        elif module == torch.nn.Module.__module__:  # the tables of hooks on all modules
+            self._pending += [x for x in map(namespace.get, code.co_names) if isinstance(x, dict)]
+
+    def _visit(self, value: Any) -> None:
+        if isinstance(value, Stepper):
+            return
+        if isinstance(value, ModuleType):
+            if not is_library(value.__name__):
+                self._watch(dict.get, vars(value), self._names & vars(value).keys())
+            return
+        if isinstance(value, type):
+            if not is_library(value.__module__):
+                self._watch(operator.getitem, vars(value), self._named(vars(value)))
+                self._pending += value.__bases__
+            return
+        self._visit_contents(value)
+        self._pending.append(type(value))
+        attributes = getattr(value, "__dict__", None)
+        if isinstance(attributes, dict):
+            self._sized.append(attributes)
+            self._watch(dict.get, attributes, self._named(attributes))
+        if hasattr(type(value), "__slots__"):
+            for base in type(value).__mro__:
+                slots = [k for k, v in vars(base).items() if isinstance(v, MemberDescriptorType)]
+                self._watch(_slot, value, self._named(slots))
+
+    def _visit_contents(self, value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            self.tensors[id(value)] = value
+            self._watch(getattr, value, self._tensor_attributes)
+        elif isinstance(value, dict):
+            self._sized.append(value)
+            self._watch(dict.get, value, dict.keys(value))
+        elif isinstance(value, list | collections.deque):
+            self._sized.append(value)
+            read = list.__getitem__ if isinstance(value, list) else operator.getitem
+            self._watch(read, value, range(len(value)))
+        elif isinstance(value, tuple | frozenset):
+            self._pending += value
+        elif isinstance(value, set):
+            self._copied.append((value.copy, value.copy()))
+            self._pending += value
+        elif isinstance(value, np.ndarray) and value.nbytes <= _MAX_ARRAY_BYTES:
+            self._copied.append((value.tobytes, value.tobytes()))
+        elif isinstance(value, FunctionType):
+            self._pending += [value.__defaults__, value.__kwdefaults__]
+            for cell in value.__closure__ or ():
+                self._watch(_slot, cell, ["cell_contents"])
+        elif isinstance(value, np.random.Generator | np.random.RandomState):
+            if self._own_names & _sampling_methods():
+                self.problem = DRAWS
+        elif isinstance(value, Iterator) and self._own_names & {"next", "__next__", "send"}:
+            self.problem = "the loss takes values from an iterator"
+        else:
+            self._pending += [getattr(value, name) for name in _WRAPPERS.get(type(value), ())]
+
+    def _named(self, names: Iterable[str]) -> list[str]:
+        if self._all_names:
+            return [name for name in names if name in self._names or not name.startswith("_")]
+        return [name for name in names if name in self._names]
+
+
+def same(old: Any, new: Any) -> bool:
+    """Tell whether a value is the same object, or an equal number or text."""
+    comparable = type(old) is type(new) and isinstance(old, (*PLAIN, np.generic))
+    return old is new or (comparable and bool(old == new))
+
+
+def _slot(holder: Any, name: str) -> Any:
+    try:
+        return getattr(holder, name)
+    except (AttributeError, ValueError):  # an empty slot or cell
+        return _MISSING
+
+
+@functools.cache
+def _sampling_methods() -> set[str]:
+    return {n for n in dir(np.random.Generator) + dir(np.random.RandomState) if n[0] != "_"}

@@ -1,0 +1,74 @@
+"""Noting which Python code a step runs, and what it does that no graph could repeat."""
+
+import contextlib
+import gc
+import random
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+_LIBRARIES = sys.stdlib_module_names | {"netwrap", "numpy", "torch"}
+# These read a tensor's values without an operation that a tape would see.
+_READERS = {"tolist", "numpy", "item", "apply_", "_pack_padded_sequence", "ctc_loss"}
+READS_VALUES = "the loss reads a tensor's values in Python or has shapes that depend on them"
+DRAWS = "the loss uses random numbers that are not from torch's global generator, or reseeds it"
+
+
+def is_library(module_name: Any) -> bool:
+    """Tell whether a module's globals and classes can be taken as constant."""
+    return str(module_name).partition(".")[0] in _LIBRARIES
+
+
+class Observer:
+    """Collects the functions that run, each with its globals."""
+
+    def __init__(self) -> None:
+        self.code: dict[CodeType, dict[str, Any]] = {}
+        self.problem: str | None = None
+
+    def object(self, problem: str) -> None:
+        """Keep the first reason why the step cannot be replayed."""
+        self.problem = self.problem or problem
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        """Observe this thread."""
+        previous: Any = sys.getprofile()
+        numpy_state, collects = _numpy_state(), gc.isenabled()
+        gc.disable()  # finalizers would pass for the step's own code
+        sys.setprofile(self.notice)
+        try:
+            yield
+        finally:
+            if hasattr(previous, "enable"):  # cProfile is no profile function
+                previous.enable()
+            else:
+                sys.setprofile(previous)
+            if collects:
+                gc.enable()
+        if _numpy_state() != numpy_state:
+            self.object(DRAWS)
+
+    def notice(self, frame: FrameType, event: str, function: Any) -> None:
+        """Take one event of `sys.setprofile`."""
+        if event == "call":
+            self.code[frame.f_code] = frame.f_globals
+        elif event == "c_call":
+            owner, name = function.__self__, function.__name__
+            if issubclass(type(owner), random.Random | torch.Generator):
+                self.object(DRAWS)
+            elif name in _READERS and (owner is None or isinstance(owner, torch.Tensor)):
+                self.object(f"{READS_VALUES} ({name})")
+            elif function.__module__ == "time" or name in ("print", "write", "open"):
+                if not is_library(frame.f_globals.get("__name__")):
+                    self.object(f"the loss calls {name}()")
+
+
+def _numpy_state() -> bytes:
+    state: Any = np.random.get_state(legacy=False)
+    parts = [*state.pop("state").values(), *state.values()]
+    return b"".join(x.tobytes() if isinstance(x, np.ndarray) else repr(x).encode() for x in parts)

@@ -1,0 +1,222 @@
+"""Deciding, step by step, between the compiled program, a new recording and an ordinary step."""
+
+import operator
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from netwrap._data.batch import Batch
+from netwrap._nested import map_tensors
+from netwrap._training.compiled.call import Call
+from netwrap._training.compiled.guard import Guard
+from netwrap._training.compiled.plan import Plan
+from netwrap._training.compiled.program import program_for
+from netwrap._training.compiled.tape import Recorder
+from netwrap._training.compiled.update import OPTIMIZERS, Update
+from netwrap._training.optimizers import _has_step_hooks
+from netwrap._training.step import LossFunction, Slot, Stepper
+
+_AUDIT_EVERY = 500  # steps between recordings that look for what the guard cannot see
+_MAX_RECORDINGS = 12  # in a row
+_MAX_PROGRAMS = 6  # for one optimizer in one fit
+_MAX_PLANS = 16
+_ADVICE = "keep a value that changes in a buffer, and change that in place"
+
+
+@dataclass
+class _Track:
+    """What has been captured for one optimizer."""
+
+    plans: dict[Any, Plan] = field(default_factory=dict)  # by the signature of the call
+    keys: set[Any] = field(default_factory=set)
+    recordings: int = 0
+    abandoned: bool = False
+
+
+class CompiledStepper(Stepper):
+    """Runs full batches through compiled code.
+
+    A recording is undone and then replayed by its program. So a step's rounding does not depend on
+    whether it was recorded, and a split run equals an unbroken one.
+    """
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._tracks = {name: _Track() for name in self.slots}
+        self._sizes: list[int] = []  # of the batches; the first is the one that is compiled
+        self._updated = False  # whether the program has already clipped and updated
+        self._warned: set[str] = set()
+
+    def _backward(self, slot: Slot, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
+        self._updated, track, parameters = False, self._tracks[slot.name], slot.parameters()
+        if not self._applies(slot, track, batch, parameters):
+            return super()._backward(slot, loss_fn, batch)
+        gathered = None if slot.mass is None else [parameter.grad for parameter in parameters]
+        for parameter in parameters:
+            parameter.grad = None
+        call, whole = Call(loss_fn, batch), self._can_update(slot)
+        plan = track.plans.get(call.signature)
+        if plan is not None and plan.steps_left > 1 and _fits(plan, parameters, whole):
+            plan.steps_left -= 1
+            track.recordings, self._updated = 0, whole
+            output = plan.run(call)
+        else:
+            output = self._record(slot, loss_fn, batch, call, whole)
+        if self.combines:
+            self._gather(slot, batch, gathered)
+        return output
+
+    def _finish_gradients(self, slot: Slot) -> None:
+        if not self._updated:
+            super()._finish_gradients(slot)
+
+    def _update(self, slot: Slot) -> None:
+        if not self._updated:
+            super()._update(slot)
+
+    def _applies(self, slot: Slot, track: _Track, batch: Batch, parameters: list[Any]) -> bool:
+        if track.abandoned:
+            return False
+        if self.hooks.forward_end or self.hooks.loss_computed:
+            hook: Any = (self.hooks.forward_end or self.hooks.loss_computed)[0]
+            self._abandon(slot, f"{type(hook.__self__).__name__} runs in the middle of the step")
+        elif slot.scaler is not None:
+            self._abandon(slot, "precision='16-mixed' scales the loss; 'bf16-mixed' compiles")
+        elif batch.n_rows not in self._sizes[:3]:
+            self._sizes = [*self._sizes[:2], batch.n_rows]
+            if len(self._sizes) == 3:
+                self._warn("compiles only batches of the first size", "the batch size varies")
+        full = not track.abandoned and batch.n_rows == self._sizes[0]
+        return full and any(map(_requires_grad, parameters))
+
+    def _can_update(self, slot: Slot) -> bool:
+        """Tell whether clipping and the update can be part of the program."""
+        if type(slot.optimizer) not in OPTIMIZERS:
+            reason = f"{type(slot.optimizer).__name__} is not SGD, Adam or AdamW"
+        elif self.combines:
+            reason = "accumulate_batches gathers gradients over several batches"
+        elif self.hooks.grad_computed:
+            reason = "a callback has on_grad_computed"
+        elif _has_step_hooks(slot.optimizer):
+            reason = "the optimizer has step hooks"
+        else:
+            return True
+        self._warn("compiles the forward and backward passes, but not the update", reason)
+        return False
+
+    def _record(
+        self, slot: Slot, loss_fn: LossFunction, batch: Batch, call: Call, whole: bool
+    ) -> dict[str, Any]:
+        """Run the Python code. If it proves fit to be compiled, take the step with its program."""
+        track, parameters = self._tracks[slot.name], slot.parameters()
+        last = track.plans.pop(call.signature, None)
+        unchanged = last is not None and not last.guard.change()
+        before = last and (last.guard if unchanged else Guard(call.objects, last.code))
+        addresses = _addresses(before)
+        recorder = Recorder(self.model.runtime.device)
+        with recorder.recording():
+            output = self._evaluate(slot, loss_fn, batch)
+            if output["loss"].requires_grad:
+                own = list(filter(_requires_grad, parameters)) if len(self.slots) > 1 else None
+                output["loss"].backward(inputs=own)
+        if not output["loss"].requires_grad:
+            return super()._backward(slot, lambda _: output, batch)  # which says what is wrong
+        plan = Plan(recorder, call, output, parameters)
+        output = {key: map_tensors(torch.Tensor.detach, value) for key, value in output.items()}
+
+        problem = plan.problem or _side_effect(before, addresses, call, Call(loss_fn, batch))
+        familiar = last is not None and plan.code.keys() <= last.code.keys()
+        if not problem:
+            guard = before if before and familiar else Guard(call.objects, plan.code)
+            plan.protect(guard, call, batch)
+            problem = plan.problem
+        track.recordings += 1
+        if last is not None and not problem:
+            if plan.repeats(last):
+                plan.steps_left = _AUDIT_EVERY if familiar else 0
+            elif unchanged and last.steps_left and _are(plan.parameters, last.parameters):
+                problem = (
+                    "the loss depends on something that changed unnoticed, so up to "
+                    f"{_AUDIT_EVERY} steps used its old value. Fit again with compile=False"
+                )
+        if track.recordings > _MAX_RECORDINGS:
+            problem = problem or f"its shapes or Python values change at every step; {_ADVICE}"
+        if not problem and plan.trained:
+            track.plans[call.signature] = plan
+            if len(track.plans) > _MAX_PLANS:
+                del track.plans[next(iter(track.plans))]
+            plan.update = Update(slot.optimizer, plan.trained, self.clip) if whole else None
+            if plan.update and not plan.update.is_ready:
+                plan.steps_left = 0
+                return output
+            problem = self._compile(track, plan, call)
+            if not problem:
+                recorder.undo()
+                self._updated = whole
+                return plan.run(call)
+        if problem:
+            self._abandon(slot, problem)
+        return output
+
+    def _compile(self, track: _Track, plan: Plan, call: Call) -> str | None:
+        """Give `plan` its program, or say why there is none."""
+        key, rule = plan.key(), plan.update.rule if plan.update else None
+        track.keys.add(key)
+        if len(track.keys) > _MAX_PROGRAMS:
+            return f"changing shapes or Python values gave {_MAX_PROGRAMS} graphs; {_ADVICE}"
+        program = program_for(key, plan.tape, rule, plan.inputs(call), self.model.runtime.device)
+        if isinstance(program, str):
+            return program
+        plan.program = program
+        return None
+
+    def _gather(self, slot: Slot, batch: Batch, gathered: list[Any] | None) -> None:
+        """Weigh a batch's gradients by its share, and add those of the batches before it."""
+        share = min(batch.n_rows, 1) if self.model.loss.sums else self.mass(batch) / self._unit
+        slot.mass = share if slot.mass is None else slot.mass + share
+        for index, parameter in enumerate(slot.parameters()):
+            earlier = gathered[index] if gathered else None
+            if parameter.grad is None:
+                parameter.grad = earlier
+            else:
+                weighed = parameter.grad * share
+                parameter.grad = weighed if earlier is None else earlier.add_(weighed)
+
+    def _abandon(self, slot: Slot, reason: str) -> None:
+        self._tracks[slot.name] = _Track(abandoned=True)
+        self._warn(f"runs the steps of {slot.name!r} uncompiled", reason)
+
+    def _warn(self, outcome: str, reason: str) -> None:
+        if outcome not in self._warned:
+            self._warned.add(outcome)
+            warnings.warn(f"compile=True {outcome}: {reason}.", stacklevel=2)
+
+
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+def _fits(plan: Plan, parameters: list[Any], whole: bool) -> bool:
+    if plan.guard.change() or not _are(parameters, plan.parameters):
+        return False
+    return whole and plan.update.refresh() if plan.update else not whole
+
+
+def _are(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def _addresses(guard: Guard | None) -> list[int]:
+    tensors = guard.tensors.values() if guard else ()
+    return [tensor.data_ptr() for tensor in tensors if tensor.layout is torch.strided]
+
+
+def _side_effect(before: Guard | None, addresses: list[int], call: Call, after: Call) -> str | None:
+    """Say what the loss has done to Python state, which a program would leave undone."""
+    change = before.change() if before else None
+    if call.signature != after.signature or not _are(call.tensors, after.tensors):
+        change = "its batch or a captured variable"
+    elif addresses != _addresses(before):
+        change = change or "a tensor's .data"
+    return change and f"the loss has a side effect (it changes {change})"

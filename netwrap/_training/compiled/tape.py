@@ -1,0 +1,199 @@
+"""Recording the tensor operations of a real forward and backward pass."""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from netwrap._training.compiled.observer import DRAWS, READS_VALUES, Observer
+
+aten = torch.ops.aten
+
+PLAIN = (type(None), bool, int, float, complex, str)
+_OPTIONS = (*PLAIN, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
+# Their backward pass needs a workspace that they only fill under autograd.
+_RECURRENT = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_lstm_mps")
+_MAX_OPERATIONS = 5000
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Ref:
+    """A tensor on a tape: one of its inputs, or one of the results so far."""
+
+    is_input: bool
+    index: int
+
+    def __repr__(self) -> str:
+        return f"{'in' if self.is_input else '%'}{self.index}"
+
+
+@dataclass
+class Tape:
+    """Operations in order. It holds no tensor, so equal steps of any two nets have equal tapes."""
+
+    inputs: list[tuple[Any, ...]] = field(default_factory=list)  # as `layout` describes them
+    operations: list[tuple[Any, list[Any], dict[str, Any]]] = field(default_factory=list)
+    outputs: list[Ref] = field(default_factory=list)
+    gradients: list[tuple[Ref, Ref]] = field(default_factory=list)  # parameter and gradient
+
+    def replay(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """Run the operations. Return the outputs, the parameters and their gradients."""
+        results: list[Any] = []
+
+        def read(value: Any) -> Any:
+            if isinstance(value, Ref):
+                return (inputs if value.is_input else results)[value.index]
+            return [read(each) for each in value] if isinstance(value, list) else value
+
+        for operation, args, kwargs in self.operations:
+            options = {name: read(value) for name, value in kwargs.items()}
+            results += _flat(operation(*_with_checked_indices(operation, read(args)), **options))
+        parameters = [read(parameter) for parameter, _ in self.gradients]
+        return read(self.outputs), parameters, [read(gradient) for _, gradient in self.gradients]
+
+
+def layout(tensor: Tensor) -> tuple[Any, ...]:
+    """Describe all that compiled code assumes of a tensor."""
+    strides = tensor.stride() if tensor.layout is torch.strided else None
+    return tensor.shape, strides, tensor.dtype, tensor.device
+
+
+class Recorder(TorchDispatchMode):
+    """Writes a tape while the operations run as usual. Its base class is private to torch.
+
+    It sits below autograd and autocast, so a tape also has the casts, and the work of custom
+    backward functions. A tensor that no operation made becomes an input.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.tape, self.observer, self.device = Tape(), Observer(), device
+        self.inputs: list[Tensor] = []
+        self.constants: dict[int, Any] = {}  # inputs made from Python values, by position
+        self._before: list[Tensor] = []
+        self._known: dict[int, tuple[weakref.ref[Tensor], int, Ref]] = {}
+        self._n_results = 0
+        self._generator: Any = torch if device.type == "cpu" else torch.get_device_module(device)
+        self._place = () if device.type == "cpu" else (device,)
+        self._random_states = torch.get_rng_state(), self._generator.get_rng_state(*self._place)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Record, with the backward pass kept on this thread for the observer to see."""
+        with torch.autograd.set_multithreading_enabled(False), self, self.observer.active():
+            yield
+
+    def undo(self) -> None:
+        """Take back what the operations did: running statistics, and random draws."""
+        with torch.no_grad():
+            for tensor, before in reversed(list(zip(self.inputs, self._before, strict=True))):
+                if not torch.equal(tensor, before):
+                    tensor.copy_(before)
+        torch.set_rng_state(self._random_states[0])
+        self._generator.set_rng_state(self._random_states[1], *self._place)
+
+    def refer(self, value: Any) -> Any:
+        """Replace the tensors in an argument by their places on the tape."""
+        if isinstance(value, list | tuple):
+            return [self.refer(each) for each in value]
+        if not isinstance(value, Tensor):
+            if not isinstance(value, _OPTIONS):
+                kind = f"an operation takes a {type(value).__name__}"
+                self.observer.object(DRAWS if isinstance(value, torch.Generator) else kind)
+            return value
+        if not self._is_ordinary(value):
+            return None
+        alive, address, ref = self._known.get(id(value), (None, 0, None))
+        if alive is None or alive() is not value:
+            ref = self._add_input(value)
+            self._known[id(value)] = weakref.ref(value), value.data_ptr(), ref
+        elif address != value.data_ptr():
+            self.observer.object("the loss assigns to a tensor's .data")
+        return ref
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        profile = sys.getprofile()
+        sys.setprofile(None)  # what follows is not the step's own code
+        try:
+            if self.observer.problem:
+                return func(*args, **(kwargs or {}))
+            return self._record(func, args, kwargs or {})
+        finally:
+            sys.setprofile(profile)
+
+    def _record(self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self._screen(operation, args)
+        if operation is aten.lift_fresh.default:  # as from `torch.tensor`
+            written, refs = aten.clone.default, [self._add_constant(args[0].clone())]
+        else:
+            written, refs = operation, self.refer(args)
+        options = {name: self.refer(value) for name, value in kwargs.items()}
+        result = operation(*args, **kwargs)
+        # A factor such as the weight of a penalty becomes an input, so that it can be annealed.
+        if operation in _ARITHMETIC and type(args[1]) is float and result.dtype.itemsize >= 4:
+            factor = torch.tensor(args[1], dtype=result.dtype, device=result.device)
+            refs[1] = self._add_constant(factor)
+        self.tape.operations.append((written, refs, options))
+        for value in _flat(result):
+            if isinstance(value, Tensor) and self._is_ordinary(value):
+                ref = Ref(False, self._n_results)
+                self._known[id(value)] = weakref.ref(value), value.data_ptr(), ref
+            self._n_results += 1
+        return result
+
+    def _screen(self, operation: Any, args: Sequence[Any]) -> None:
+        name, tags = operation.overloadpacket.__name__, operation.tags
+        by_position = operation is aten.index.Tensor and all(
+            index is None or index.dtype.itemsize > 1 for index in args[1]
+        )
+        if torch.Tag.data_dependent_output in tags:
+            self.observer.object(f"{READS_VALUES} (as by item() or an if)")
+        elif torch.Tag.dynamic_output_shape in tags and not by_position:
+            self.observer.object(f"{READS_VALUES} ({name})")
+        elif name in _RECURRENT:
+            self.observer.object("torch cannot compile its fused recurrent layers")
+        elif len(self.tape.operations) >= _MAX_OPERATIONS:
+            self.observer.object(f"the step has more than {_MAX_OPERATIONS} operations")
+
+    def _is_ordinary(self, tensor: Tensor) -> bool:
+        dense = tensor.layout is torch.strided and not tensor.is_nested
+        if dense and type(tensor) in (Tensor, nn.Parameter) and not tensor.is_complex():
+            return True
+        self.observer.object("the step has a tensor that is sparse, nested, complex or a subclass")
+        return False
+
+    def _add_input(self, tensor: Tensor) -> Ref:
+        self.inputs.append(tensor)
+        self._before.append(tensor.detach().clone())
+        self.tape.inputs.append(layout(tensor))
+        return Ref(True, len(self.inputs) - 1)
+
+    def _add_constant(self, tensor: Tensor) -> Ref:
+        self.constants[len(self.inputs)] = tensor.tolist()
+        return self._add_input(tensor)
+
+
+def _flat(result: Any) -> list[Any]:
+    if isinstance(result, list | tuple):
+        return [value for part in result for value in _flat(part)]
+    return [result]
+
+
+def _with_checked_indices(operation: Any, args: list[Any]) -> list[Any]:
+    """Refuse a label or token out of range, as torch does; compiled code wraps negative ones."""
+    if operation is aten.embedding.default:
+        size, ignored = args[0].shape[0], 0
+    elif operation in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
+        size, ignored = args[0].shape[min(1, args[0].ndim - 1)], args[4]
+    else:
+        return args
+    valid = ((args[1] >= 0) & (args[1] < size)) | (args[1] == ignored)
+    aten._assert_async.msg(valid.all(), f"A class label or an index is outside 0 to {size - 1}.")
+    return [args[0], torch.where(valid, args[1], 0), *args[2:]]
