@@ -1,0 +1,208 @@
+"""The epoch table, the bar, and scikit-learn's callbacks."""
+
+import copy
+import functools
+import pickle
+import re
+import sys
+
+import numpy as np
+import pytest
+import sklearn
+import torch
+import tqdm
+from sklearn.metrics import accuracy_score, log_loss
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from netwrap import model_selection
+from netwrap.callbacks import Callback, EarlyStopping
+from tests.support import classifier, weights
+
+
+class Script(Callback):
+    """Records given values, one an epoch."""
+
+    def __init__(self, **columns):
+        self.columns = columns
+
+    def on_epoch_end(self, ctx):
+        for name, values in self.columns.items():
+            if values[ctx.epoch - 1] is not ...:
+                ctx.history.record(name, values[ctx.epoch - 1])
+
+
+class Interrupt(Callback):
+    def on_batch_end(self, ctx, batch, output):
+        if ctx.epoch == 2:
+            raise KeyboardInterrupt
+
+
+def table(text):
+    header, *rows = (line.split() for line in text.splitlines())
+    return dict(zip(header, map(list, zip(*rows, strict=True)), strict=True))
+
+
+def screen(text):
+    """The lines that a terminal is left with."""
+
+    def overwrite(old, new):
+        return new + old[len(new) :]
+
+    lines = (functools.reduce(overwrite, line.split("\r")) for line in text.split("\n"))
+    return [line.rstrip() for line in lines if line.strip()]
+
+
+def test_a_fit_is_silent_by_default(blobs, capsys):
+    classifier().fit(*blobs)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_the_table_stars_each_best_so_far(blobs, capsys):
+    script = Script(my_loss=[3.0, 4.0, 2.0, 2.0], other=[1.0, 2e-7, 3e7, 0.0])
+    net = classifier(verbose=1, max_epochs=4, scoring="neg_log_loss", callbacks=[script])
+    history, out = net.fit(*blobs).history_, capsys.readouterr().out
+    shown = table(out)
+    assert shown["epoch"] == ["1", "2", "3", "4"]
+    assert shown["my_loss"] == ["3.0000*", "4.0000", "2.0000*", "2.0000"]
+    assert shown["other"] == ["1.0000", "2.00e-07", "3.00e+07", "0.0000"]
+    for name in ("train_loss", "valid_neg_log_loss"):  # both improve in every epoch
+        assert shown[name] == [f"{value:.4f}*" for value in history[:, name]]
+    ends = {tuple(m.end() for m in re.finditer(r"[^ *]+", line)) for line in out.splitlines()}
+    assert len(ends) == 1
+
+
+def test_partial_fits_share_a_header_and_their_best(blobs, capsys):
+    net = classifier(verbose=1, callbacks=[Script(my_loss=[1.0, 2.0, 0.5])])
+    for _ in range(3):
+        net.partial_fit(*blobs)
+    assert table(capsys.readouterr().out)["my_loss"] == ["1.0000*", "2.0000", "0.5000*"]
+
+
+def test_a_late_column_gets_a_header_and_text_stays_on_its_line(blobs, capsys):
+    script = Script(note=[..., "a\nb\x1b[0m", ...], rows=[[1], [2], [3]])
+    classifier(verbose=1, max_epochs=3, callbacks=[script]).fit(*blobs)
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in lines] == ["epoch", "1", "epoch", "2", "3"]
+    assert lines[2].split() == ["epoch", "train_loss", "note", "lr", "dur"]
+    assert r"a\nb\x1b[0m" in lines[3]
+
+
+@pytest.mark.parametrize(("accumulate", "steps"), [(1, 9), (2, 6)])
+def test_the_bar_stays_under_the_table(blobs, capsys, monkeypatch, accumulate, steps):
+    monkeypatch.setattr(tqdm, "tqdm", functools.partial(tqdm.tqdm, mininterval=0))
+    net = classifier(verbose=2, max_epochs=3, accumulate_batches=accumulate).fit(*blobs)
+    out = capsys.readouterr().out
+    *rows, bar = screen(out)
+    assert table("\n".join(rows))["epoch"] == ["1", "2", "3"]
+    assert bar.startswith("epoch 3/3: 100%") and f" {steps}/{steps} " in bar
+    assert bar.endswith(f"loss={net.history_[-1, 'train_loss']:.4f}]")
+    assert re.search(rf" 1/{steps} \[\d+:\d+<\d+:\d+, +[\d.]+(step/s|s/step), loss=\d", out)
+
+
+def test_the_bar_learns_the_length_of_a_stream(blobs, capsys):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return zip(*blobs, strict=True)
+
+    classifier(verbose=2, max_epochs=2).fit(Stream())
+    assert " 3/6 " in capsys.readouterr().out
+
+
+def test_an_interrupt_closes_the_bar(blobs, capsys):
+    net = classifier(verbose=2, callbacks=[Interrupt()])
+    with pytest.raises(KeyboardInterrupt):
+        net.fit(*blobs)
+    assert capsys.readouterr().out.endswith("]\n")
+    assert pickle.loads(pickle.dumps(net)).n_iter_ == 1
+
+
+def test_the_bar_names_its_extra(blobs, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tqdm", None)
+    with pytest.raises(ImportError, match=r"\[progress\]"):
+        classifier(verbose=2).fit(*blobs)
+
+
+def test_set_callbacks_on_an_older_scikit_learn(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn.callback", None)
+    with pytest.raises(ImportError, match=f"1.9 or newer; this is {sklearn.__version__}"):
+        classifier().set_callbacks()
+
+
+def test_set_callbacks_points_to_the_parameter():
+    with pytest.raises(TypeError, match="Pass EarlyStopping in the callbacks parameter"):
+        classifier().set_callbacks(EarlyStopping())
+
+
+@pytest.fixture
+def protocol():
+    return pytest.importorskip("sklearn.callback")
+
+
+class Listener:
+    def __init__(self, stop_after=None):
+        self.events, self.fitted, self.stop_after = [], [], stop_after
+
+    def setup(self, estimator, context):
+        self.events.append("setup")
+
+    def teardown(self, estimator, context):
+        self.events.append("teardown")
+
+    def on_fit_task_begin(self, estimator, context):
+        self.events.append(f"<{context.task_name}")
+
+    def on_fit_task_end(self, estimator, context, *, fitted_estimator=None):
+        self.events.append(f"{context.task_name}>")
+        self.fitted.append(fitted_estimator)
+        return len(self.fitted) == self.stop_after
+
+
+def test_each_epoch_is_a_task_that_can_stop_the_fit(blobs, protocol):
+    listener = Listener(stop_after=2)
+    net = classifier(module__dropout=0.5).set_callbacks(listener).fit(*blobs)
+    assert listener.events == ["setup", "<fit", *["<epoch", "epoch>"] * 2, "fit>", "teardown"]
+    assert net.n_iter_ == 2
+    for fitted, epochs in zip(listener.fitted, [1, 2, 2], strict=True):
+        expected = classifier(module__dropout=0.5, max_epochs=epochs).fit(*blobs)
+        np.testing.assert_array_equal(*(n.predict_proba(blobs[0]) for n in (fitted, expected)))
+        np.testing.assert_array_equal(weights(fitted.module_), weights(expected.module_))
+    assert copy.deepcopy(net).set_callbacks().partial_fit(*blobs).n_iter_ == 3
+
+
+def test_callbacks_are_torn_down_after_an_error(blobs, protocol):
+    class Failing(Listener):
+        def on_fit_task_begin(self, estimator, context):
+            raise OSError("full")
+
+    listener, failing = Listener(), Failing()
+    with pytest.raises(KeyboardInterrupt):
+        classifier(callbacks=[Interrupt()]).set_callbacks(listener).fit(*blobs)
+    assert listener.events[-3:] == ["epoch>", "<epoch", "teardown"]
+    with pytest.raises(OSError, match="full"):
+        classifier().set_callbacks(failing).fit(*blobs)
+    assert failing.events == ["setup", "teardown"]
+
+
+def test_scoring_monitor(blobs, protocol):
+    (X, y), weight = blobs, np.linspace(0.1, 2, 300)
+    monitor = protocol.ScoringMonitor(scoring=["accuracy", "neg_log_loss"])
+    classifier(max_epochs=2, module__dropout=0.5).set_callbacks(monitor).fit(X, y, weight)
+    logged = [row for row in monitor.get_logs().data if row["task_name"] == "epoch"]
+    for epochs, row in zip([1, 2], logged, strict=True):
+        net = classifier(max_epochs=epochs, module__dropout=0.5).fit(X, y, weight)
+        assert row["accuracy"] == accuracy_score(y, net.predict(X), sample_weight=weight)
+        assert row["neg_log_loss"] == -log_loss(y, net.predict_proba(X), sample_weight=weight)
+
+
+@pytest.mark.parametrize("search", [GridSearchCV, model_selection.GridSearchCV])
+def test_inside_a_pipeline_inside_a_search(blobs, protocol, capsys, monkeypatch, search):
+    monkeypatch.setenv("COLUMNS", "160")
+    monitor = protocol.ScoringMonitor(scoring="accuracy")
+    pipeline = make_pipeline(StandardScaler(), classifier(max_epochs=3).set_callbacks(monitor))
+    grid = search(pipeline, {"neuralnetclassifier__lr": [0.01, 0.03]}, cv=2)
+    grid.set_callbacks(protocol.ProgressBar(max_propagation_depth=None)).fit(*blobs)
+    assert len(re.findall(r"NeuralNetClassifier - fit.*100%", capsys.readouterr().out)) == 5
+    assert [row["task_name"] for row in monitor.get_logs().data].count("epoch") == 5 * 3
+    assert grid.best_score_ > 0.9
