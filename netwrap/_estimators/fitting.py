@@ -108,6 +108,7 @@ def prepared(net: Any, data: FitCall, *, continued: bool) -> Iterator[Trainer]:
             net._attach(model)
             callbacks = [*model.callbacks.values(), *own_callbacks(net)]
             net._trainer = trainer = Trainer(net, model, callbacks, workers, stepper)
+            trainer.continued = model is before.get("_model")
             if data.trains:
                 _schedule(trainer, source, data, workers)
             yield trainer

@@ -47,6 +47,7 @@ class Trainer:
         self.hooks, self.ctx = Hooks(callbacks), Context(self)
         self.stepper = stepper(model, self.hooks, self.ctx, workers)
         self.arguments: dict[str, Any] = {}  # the data, as it was passed to `fit`
+        self.continued = False  # whether the model was built before this call
         self.interrupted = False
         self._validated: tuple[int, dict[str, float]] = (-1, {})
         self._unseen_forward = [
