@@ -115,8 +115,8 @@ class CheckpointEnsemble(BaseEstimator):
         if _classifies(self):
             learned["classes_"] = _all_classes(nets)
         for name in (*_FEATURES, "classes_"):
-            vars(self).pop(name, None)
-        vars(self).update(learned)
+            self.__dict__.pop(name, None)
+        self.__dict__.update(learned)
         self.estimators_, self.paths_, self.weights_ = nets, list(members), weights / weights.sum()
         return self
 

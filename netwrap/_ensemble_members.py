@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
+from netwrap._direction import infer_mode
 from netwrap._training.validation import build_scorers
 from netwrap.callbacks._stopping import EarlyStopping
 
@@ -90,9 +91,7 @@ def _direction(monitor: str, member: Any) -> str | None:
     from sklearn.metrics import get_scorer_names  # slow to import
 
     scorers = [*build_scorers(member.scoring), *get_scorer_names()]
-    if monitor in (f"valid_{name}" for name in scorers):
-        return "max"
-    return "min" if monitor.endswith("loss") and "neg" not in monitor.split("_") else None
+    return infer_mode(monitor, [f"valid_{name}" for name in scorers])
 
 
 def epoch_of(member: Any) -> int:

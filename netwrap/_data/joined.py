@@ -41,8 +41,8 @@ class Joined(Source):
         weight = None
         if a.weight is not None or b.weight is not None:
             ones = torch.ones(len(rows), dtype=self.inputs.reader.dtype)
-            weights = (ones[: x.n_rows] if x.weight is None else x.weight for x in (a, b))
-            weight = _interleave(*weights, order)
+            w_a, w_b = (ones[: x.n_rows] if x.weight is None else x.weight for x in (a, b))
+            weight = _interleave(w_a, w_b, order)
         arrays = [(s.inputs, own) for s, own in parts if isinstance(s.inputs, Arrays)]
         collate = self.inputs.reader.loader.get("collate_fn")
         if collate and len(arrays) == 2:  # sequences are padded or packed together

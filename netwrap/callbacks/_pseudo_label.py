@@ -75,7 +75,8 @@ class PseudoLabel(Callback):
         except (ValueError, TypeError) as error:
             raise ValueError(f"PseudoLabel cannot use X_unlabeled. {error}") from error
         _warn_of_other_scale(trainer.source, unlabeled)
-        self._held_out = _copies(trainer.validation and trainer.validation.source, unlabeled)
+        valid = trainer.validation.source if trainer.validation else None
+        self._held_out = _copies(valid, unlabeled)
         self._labelled, self._inputs = trainer.source, inputs
 
     def on_epoch_begin(self, ctx: Context) -> None:
