@@ -24,6 +24,7 @@ from netwrap.callbacks import (
     EarlyStopping,
     LRScheduler,
     Metric,
+    Mixup,
     PhaseTimer,
     _measuring,
 )
@@ -208,6 +209,12 @@ def test_early_stopping_sees_a_metric_listed_after_it(blobs):
 def test_metric_refuses(blobs, metric, error, message):
     with pytest.raises(error, match=message):
         classifier(callbacks=[metric]).fit(*blobs)
+
+
+def test_metric_names_batches_that_cannot_be_joined(blobs):
+    callbacks = [Mixup(1.0, p=0.5), Metric("acc", accuracy, on="train")]
+    with pytest.raises(ValueError, match="shapes differ between batches"):
+        classifier(callbacks=callbacks, batch_size=10).fit(*blobs)
 
 
 def test_metric_needs_the_steps_outputs(blobs):

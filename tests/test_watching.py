@@ -114,7 +114,8 @@ def test_an_interrupt_closes_the_bar(blobs, capsys):
     net = classifier(verbose=2, callbacks=[Interrupt()])
     with pytest.raises(KeyboardInterrupt):
         net.fit(*blobs)
-    assert capsys.readouterr().out.endswith("]\n")
+    out = capsys.readouterr().out
+    assert out.endswith("\n") and screen(out)[-1].startswith("epoch 2/8")
     assert pickle.loads(pickle.dumps(net)).n_iter_ == 1
 
 
