@@ -7,7 +7,8 @@ from netwrap.callbacks._averaging import WeightAveraging
 from netwrap.callbacks._checkpoint import Checkpoint
 from netwrap.callbacks._freezing import Freeze
 from netwrap.callbacks._loggers import TensorBoard, WandB
-from netwrap.callbacks._measuring import BatchHistory, Metric, PhaseTimer
+from netwrap.callbacks._measuring import BatchHistory, PhaseTimer
+from netwrap.callbacks._metric import Metric
 from netwrap.callbacks._mixup import Mixup
 from netwrap.callbacks._pseudo_label import PseudoLabel
 from netwrap.callbacks._scheduling import LRScheduler

@@ -11,7 +11,6 @@ import torch
 from netwrap._data.batch import Batch
 from netwrap._training.callback import MEASURE, Callback
 from netwrap._training.context import Context
-from netwrap.callbacks._metric import Metric as Metric
 
 
 class BatchHistory(Callback):
