@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import reprlib
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,10 @@ from netwrap._nested import leaves
 from netwrap._training.model import Model, Progress
 from netwrap._training.seeds import preserved_generators
 
+_ENTRIES = (
+    *("task", "schema", "features", "dtype", "layers", "components"),
+    *("optimizers", "callbacks", "progress", "history"),
+)
 _FEATURES = ("n_features_in_", "feature_names_in_")
 _PLAIN = int | float | str | np.number
 _NOT_ARCHITECTURE = ("Dropout", "Identity", "Sequential", "Module", "Parameter")
@@ -35,6 +40,7 @@ def collect(net: Any, model: Model) -> dict[str, Any]:
             name: {
                 "kind": type(optimizer).__name__,
                 "settings": _plain_settings(model.params, name),
+                "groups": _groups(model, name),
                 "state": optimizer.state_dict(),
             }
             for name, optimizer in model.optimizers.items()
@@ -48,6 +54,8 @@ def collect(net: Any, model: Model) -> dict[str, Any]:
 def load(net: Any, path: str | os.PathLike[str]) -> None:
     """Fill `net` from a file; on any error it stays as it was."""
     state = _storage.read(path)
+    if missing := [name for name in _ENTRIES if name not in state]:
+        raise ValueError(f"{path} is damaged: it lacks the entries {missing}.")
     twin = net._twin()
     twin._forget()
     params, runtime, reader = configure(twin)
@@ -61,8 +69,8 @@ def load(net: Any, path: str | os.PathLike[str]) -> None:
         model = building.build_model(
             twin, params, runtime, reader, Schema(**state["schema"]), task, 0
         )
-    model.callbacks = building.build_callbacks(params)
-    restore(model, state, path)
+        model.callbacks = building.build_callbacks(params)
+        restore(model, state, path)
     vars(twin).update(state["features"])
     twin._attach(model)
     vars(net).clear()
@@ -100,10 +108,11 @@ def _restore_optimizers(model: Model, stored: dict[str, Any], path: Any) -> None
     if kinds != stored_kinds:
         raise _mismatch(path, f"it was trained with {stored_kinds}, but this net has {kinds}")
     for name, optimizer in model.optimizers.items():
-        try:
-            optimizer.load_state_dict(stored[name]["state"])
-        except ValueError as error:
-            raise _mismatch(path, f"its param_groups differ ({error})") from error
+        # torch goes by position, and would hand one parameter the moments of another.
+        if stored[name]["groups"] != _groups(model, name):
+            groups = reprlib.repr(stored[name]["groups"])
+            raise _mismatch(path, f"the parameters or param_groups of its {name} differ: {groups}")
+        optimizer.load_state_dict(stored[name]["state"])
         # As in a continued fit, a setting that this estimator gives otherwise takes over.
         now = building.optimizer_settings(model.params, name)
         before = {
@@ -115,6 +124,17 @@ def _restore_optimizers(model: Model, stored: dict[str, Any], path: Any) -> None
 def _plain_settings(params: dict[str, Any], name: str) -> dict[str, Any]:
     settings = building.optimizer_settings(params, name)
     return {k: v for k, v in settings.items() if all(isinstance(x, _PLAIN) for x in leaves(v))}
+
+
+def _groups(model: Model, optimizer: str) -> list[list[str]]:
+    """Name the parameters in each of an optimizer's groups."""
+    names = {
+        parameter: f"{component}.{name}"
+        for component, module in model.modules.items()
+        for name, parameter in module.named_parameters()
+    }
+    groups = model.optimizers[optimizer].param_groups
+    return [[names.get(parameter, "") for parameter in group["params"]] for group in groups]
 
 
 def _layers(model: Model) -> dict[str, list[str]]:

@@ -116,17 +116,19 @@ class Checkpoint(Callback):
     def _resume(self, ctx: Context) -> None:
         limit = ctx._model.params["max_epochs"]
         usable = [path for n, path in self._epochs() if limit == "auto" or n <= limit]
-        path = ctx._trainer.workers.from_main(usable[-1] if usable else None)
-        if path is None:
-            return
-        key = self._key
-        try:
-            ctx._trainer.net._resume(path)
-        except ValueError as error:
-            raise ValueError(
-                f"Cannot resume: {error} Delete that file to do without it."
-            ) from error
-        self.resumed_from_, self._key = path, key
+        workers, key = ctx._trainer.workers, self._key
+        for path in reversed(workers.from_main(usable)):
+            try:
+                ctx._trainer.net._resume(path)
+            except FileNotFoundError:  # a parallel run with another max_epochs has pruned it
+                if workers.count > 1:
+                    raise
+            except ValueError as error:
+                hint = "Delete that file to do without it."
+                raise ValueError(f"Cannot resume: {error} {hint}") from error
+            else:
+                self.resumed_from_, self._key = path, key
+                return
 
     def on_train_begin(self, ctx: Context) -> None:
         self._monitor = watched = None

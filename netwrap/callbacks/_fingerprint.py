@@ -43,18 +43,22 @@ def fingerprint(value: Any) -> str:
 
 
 class _Hasher:
-    def __init__(self, *, in_dataset: bool = False) -> None:
+    def __init__(self, outer: "_Hasher | None" = None, *, in_dataset: bool = False) -> None:
         self.in_dataset = in_dataset
+        self.open: set[int] = set() if outer is None else outer.open  # what is being hashed
         self.known: dict[int, tuple[Any, bytes]] = {}  # holding each object keeps its id unique
 
     def digest(self, value: Any) -> bytes:
         if type(value) in _PLAIN:
             return hashlib.sha256(repr(value).encode()).digest()
+        if id(value) in self.open:
+            return b"cycle"
         if id(value) not in self.known:
-            self.known[id(value)] = (value, b"cycle")
+            self.open.add(id(value))
             total = hashlib.sha256()
             for part in self.parts(value):
                 total.update(part if isinstance(part, memoryview) else self.digest(part))
+            self.open.remove(id(value))
             self.known[id(value)] = (value, total.digest())
         return self.known[id(value)][1]
 
@@ -82,7 +86,7 @@ class _Hasher:
         ):
             return [type(value)]
         if isinstance(value, Dataset):
-            return _dataset_parts(value)
+            return _dataset_parts(value, self)
         if isinstance(value, DataLoader):
             names = ("dataset", "batch_size", "sampler", "batch_sampler", "collate_fn", "drop_last")
             return [getattr(value, name) for name in names]
@@ -104,7 +108,12 @@ def _array_parts(value: Any) -> Iterable[Any] | None:
     if is_frame(value):
         columns = value.items() if hasattr(value, "items") else value.to_dict().items()
         return [(str(name), np.asarray(column)) for name, column in columns]
-    return _chunks(np.asarray(value)) if hasattr(type(value), "__array__") else None
+    if not hasattr(type(value), "__array__"):
+        return None
+    on_disk = hasattr(value, "chunks") and isinstance(
+        getattr(value, "dtype", None), np.dtype
+    )  # HDF5, Zarr and their like
+    return _chunks(value if on_disk and value.shape else np.asarray(value))
 
 
 def _tensor_parts(tensor: torch.Tensor) -> Iterator[Any]:
@@ -123,32 +132,30 @@ def _tensor_parts(tensor: torch.Tensor) -> Iterator[Any]:
         yield dense.view(torch.uint8).numpy().data
 
 
-def _chunks(array: np.ndarray) -> Iterator[Any]:
+def _chunks(array: Any) -> Iterator[Any]:
     yield from (str(array.dtype), array.shape)
     if array.dtype.hasobject:
-        yield array.tolist()
+        yield np.asarray(array).tolist()
     elif array.size:
-        array = np.atleast_1d(array)
-        step = max(1, _CHUNK * len(array) // array.size)
-        for start in range(0, len(array), step):
+        array = array if array.shape else array.reshape(1)
+        step = max(1, _CHUNK * array.shape[0] // array.size)
+        for start in range(0, array.shape[0], step):
             yield np.ascontiguousarray(array[start : start + step]).reshape(-1).view(np.uint8).data
 
 
-def _dataset_parts(dataset: Any) -> list[Any]:
+def _dataset_parts(dataset: Any, outer: _Hasher) -> list[Any]:
     """Describe a dataset by its items; where they do not tell all, by its attributes too."""
     indexed = not isinstance(dataset, IterableDataset) and hasattr(dataset, "__len__")
     n_rows = len(dataset) if indexed else None
 
     def attributes() -> bytes:
-        hasher = _Hasher(in_dataset=True)
-        hasher.known[id(dataset)] = (dataset, b"cycle")
-        return hasher.digest(_object_parts(dataset))
+        return _Hasher(outer, in_dataset=True).digest(_object_parts(dataset))
 
     def items() -> list[bytes]:
         rows = np.linspace(0, len(dataset) - 1, min(len(dataset), SAMPLED_ITEMS), dtype=int)
         with preserved_generators(_CPU):
             seed_globals(0, _CPU)  # makes random augmentation repeatable
-            return [_Hasher().digest(dataset[row]) for row in rows.tolist()]
+            return [_Hasher(outer).digest(dataset[row]) for row in rows.tolist()]
 
     if n_rows is None:
         return [attributes()]

@@ -1,6 +1,7 @@
 """Holding parameters still, as for fine-tuning."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
@@ -50,7 +51,8 @@ class Freeze(Callback):
 
     def on_train_begin(self, ctx: Context) -> None:
         check_count("Freeze", "until_epoch", self.until_epoch, none_ok=True)
-        patterns = self.patterns if isinstance(self.patterns, list | tuple) else [self.patterns]
+        given: Any = self.patterns
+        patterns = given if isinstance(given, list | tuple) else [given]
         if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
             raise ValueError(f"Freeze's patterns must be one or more str, got {self.patterns!r}.")
         self._matched = [p for each in patterns for p in match_parameters(ctx.modules, each)]

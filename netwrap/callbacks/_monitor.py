@@ -4,6 +4,7 @@ import math
 from numbers import Integral, Real
 from typing import Any
 
+from netwrap._direction import infer_mode
 from netwrap._exceptions import did_you_mean
 from netwrap._training.context import Context
 
@@ -58,11 +59,8 @@ class Monitor:
             ) from error
 
     def _direction(self, ctx: Context) -> str:
-        if self.name in _score_names(ctx):  # scikit-learn's scorers, "neg_log_loss" included
-            return "max"
-        words = self.name.split("_")
-        if words[-1] == "loss" and "neg" not in words:
-            return "min"
+        if found := infer_mode(self.name, _score_names(ctx)):
+            return found
         raise ValueError(
             f"{self.owner} cannot tell whether a lower or a higher {self.name!r} is better. "
             "Pass mode='min' or mode='max'."

@@ -1,0 +1,137 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from netwrap import NonFiniteLossError
+from netwrap.callbacks import Callback, Checkpoint, EarlyStopping, LRScheduler, Metric
+from tests.support import classifier, weights
+
+X = np.random.default_rng(0).normal(size=(60, 5)).astype(np.float32)
+y = (X[:, 0] > 0).astype(int)
+
+
+class Script(Callback):
+    """Records given values as "value", and keeps each epoch's weights."""
+
+    def __init__(self, values=(), error=None):
+        self.values, self.error, self.weights = values, error, []
+
+    def on_epoch_end(self, ctx):
+        if ctx.epoch > len(self.values):
+            raise self.error
+        ctx.history.record("value", self.values[ctx.epoch - 1])
+        self.weights.append(weights(ctx.modules["module"]))
+
+
+@given(
+    values=st.lists(st.sampled_from([0, 1, 2, 3, 5, np.nan]), min_size=1, max_size=8),
+    patience=st.integers(1, 3),
+    min_delta=st.sampled_from([0, 1]),
+    sign=st.sampled_from([1, -1]),
+)
+def test_stops_and_restores_as_a_plain_loop_would(values, patience, min_delta, sign):
+    best, best_epoch, last = np.inf, 0, 0
+    while last < len(values) and last - best_epoch < patience:
+        last += 1
+        if sign * values[last - 1] < best - min_delta:
+            best, best_epoch = sign * values[last - 1], last
+    stopping = EarlyStopping("value", patience, min_delta, "min" if sign == 1 else "max")
+    net = classifier(callbacks=[stopping, Script(values)], max_epochs=len(values)).fit(X, y)
+    assert net.n_iter_ == last
+    assert net.callbacks_["EarlyStopping"].best_epoch_ == (best_epoch or None)
+    assert np.array_equal(weights(net.module_), net.callbacks_["Script"].weights[best_epoch - 1])
+
+
+@pytest.mark.parametrize("scorer", ["accuracy", "neg_log_loss"])
+def test_scores_are_maximized(blobs, scorer):
+    X, y = blobs
+    stopping = EarlyStopping(f"valid_{scorer}", patience=3)
+    net = classifier(scoring=scorer, callbacks=[stopping], lr=0.005, max_epochs=20)
+    scores = net.fit(X[:200], y[:200], X_val=X[200:], y_val=y[200:]).history_[:, f"valid_{scorer}"]
+    assert max(scores) > scores[0]
+    assert net.evaluate(X[200:], y[200:])[scorer] == pytest.approx(max(scores))
+
+
+def test_an_unknown_direction_is_asked_for():
+    callbacks = [Metric("spread", lambda a, b: 0.0), EarlyStopping("valid_spread")]
+    with pytest.raises(ValueError, match="mode='min' or mode='max'"):
+        classifier(callbacks=callbacks).fit(X, y)
+
+
+@pytest.mark.parametrize("kind", ["stopping", "plateau", "checkpoint"])
+def test_a_name_that_will_never_exist_is_refused_before_training(kind, tmp_path):
+    callback = {
+        "stopping": EarlyStopping("valid_acc"),
+        "plateau": LRScheduler("ReduceLROnPlateau", monitor="valid_acc"),
+        "checkpoint": Checkpoint(tmp_path, monitor="valid_acc"),
+    }[kind]
+    net = classifier(scoring="accuracy", callbacks=[callback])
+    with pytest.raises(ValueError, match="train_loss, valid_loss, valid_accuracy.*Did you mean"):
+        net.fit(X, y)
+    assert not hasattr(net, "history_")
+
+
+def test_beside_user_code_a_missing_name_is_refused_after_one_epoch():
+    net = classifier(callbacks=[Script([1] * 8), EarlyStopping("valeu", mode="min")])
+    with pytest.raises(ValueError, match="Did you mean 'value'"):
+        net.fit(X, y)
+    assert net.n_iter_ == 1
+
+
+@pytest.mark.parametrize(
+    "params", [{"patience": 0}, {"min_delta": -1}, {"mode": "lowest"}, {"monitor": None}]
+)
+def test_bad_parameters(params):
+    with pytest.raises(ValueError, match=f"EarlyStopping's {next(iter(params))}"):
+        classifier(callbacks=[EarlyStopping(**params)]).fit(X, y)
+
+
+def test_a_training_value_holds_out_no_rows():
+    net = classifier(callbacks=[EarlyStopping("train_loss")]).fit(X, y)
+    assert "valid_loss" not in net.history_[-1]
+
+
+def test_validations_inside_an_epoch_count(blobs):
+    X, y = blobs
+    wrong = (y + 1) % 3  # the better the fit, the worse this loss
+    net = classifier(callbacks=[EarlyStopping(patience=2)], validate_every_steps=3, batch_size=10)
+    checks = net.fit(X, y, X_val=X, y_val=wrong).history_[-1, "validations"]
+    losses = [check["valid_loss"] for check in checks]
+    assert net.n_iter_ == 1 and checks[-1]["step"] < 30
+    assert np.argmin(losses) == len(losses) - 3
+    assert net.evaluate(X, wrong)["loss"] == pytest.approx(min(losses))
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, NonFiniteLossError])
+def test_an_interrupted_fit_has_the_best_weights(error):
+    net = classifier(callbacks=[Script([3, 1, 2], error), EarlyStopping("value", mode="min")])
+    with pytest.raises(error):
+        net.fit(X, y)
+    assert np.array_equal(weights(net.module_), net.callbacks_["Script"].weights[1])
+
+
+def test_without_restoring_a_warm_start_keeps_count_and_a_stop_renews_patience():
+    callbacks = [Script([1] + [2] * 9), EarlyStopping("value", 3, mode="min", restore_best=False)]
+    net = classifier(callbacks=callbacks, max_epochs=2, warm_start=True).fit(X, y)
+    assert net.set_params(max_epochs=5).fit(X, y).n_iter_ == 4
+    assert np.array_equal(weights(net.module_), net.callbacks_["Script"].weights[-1])
+    assert net.fit(X, y).n_iter_ == 7
+
+
+def test_an_old_best_does_not_undo_training_on_new_data(blobs):
+    X, y = blobs
+    net = classifier(callbacks=[EarlyStopping()], warm_start=True, max_epochs=15).fit(X, y)
+    new = (y + 1) % 3
+    net.fit(X, new)
+    assert min(net.history_[15:, "valid_loss"]) > min(net.history_[:15, "valid_loss"])
+    assert net.score(X, new) > 0.9
+
+
+@pytest.mark.cuda
+def test_a_gpu_fit_resumes_on_the_cpu(tmp_path):
+    callbacks = [EarlyStopping(), Checkpoint(tmp_path, resume=True)]
+    net = classifier(callbacks=callbacks, device="cuda").fit(X, y)
+    again = classifier(callbacks=callbacks, device="cpu").fit(X, y)
+    assert torch.equal(next(net.module_.parameters()).cpu(), next(again.module_.parameters()))
