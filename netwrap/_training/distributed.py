@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from netwrap._data.batch import Batch
 from netwrap._nested import to_device
+from netwrap._training.agreement import require_agreement
 from netwrap._training.step import LossFunction, Slot, Stepper
 from netwrap._workers import Workers
 
@@ -28,9 +29,17 @@ def worker_device(device: torch.device) -> torch.device:
             "distributed=True needs a launcher that starts the workers. Run the script with: "
             f"torchrun --standalone --nproc-per-node=2 {script}"
         )
+    if device.type == "mps":  # DDP has no backend for it
+        device = torch.device("cpu")
     if device.type != "cpu":
-        device = torch.device(device.type, int(os.environ.get("LOCAL_RANK", device.index)))
-        torch.accelerator.set_device_index(device.index)
+        index = int(os.environ.get("LOCAL_RANK", device.index))
+        if index >= (n_devices := torch.accelerator.device_count()):
+            raise ValueError(
+                f"Each worker needs a {device.type} device of its own, and this machine has "
+                f"{n_devices}. Use --nproc-per-node={n_devices}, or device='cpu'."
+            )
+        device = torch.device(device.type, index)
+        torch.accelerator.set_device_index(index)
     if not dist.is_initialized():
         store, rank, count = next(dist.rendezvous("env://"))
         # The launcher's store outlives a restart, and still holds the dead workers' addresses.
@@ -73,12 +82,23 @@ class Group(Workers):
         return summed
 
 
+def _take_from_main(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors:
+        dense = tensor.detach().contiguous()  # NCCL sends no other layout
+        dist.broadcast(dense, src=0)
+        if not tensor.is_contiguous() and not torch.equal(dense, tensor):
+            tensor.detach().copy_(dense)
+
+
 class _Holder(nn.Module):
     """Runs a loss as its forward pass: DDP exchanges gradients only for what runs inside it."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         super().__init__()
         self.parts = nn.ModuleList(modules)
+        # Any module may skip parameters, so DDP has to look for them. When it finds none it prints
+        # a warning, from C++ and past all filters, that users could do nothing about.
+        self.never_used = nn.Parameter(next(self.parts.parameters()).new_zeros(1))
 
     def forward(self, compute: Any) -> Any:
         return compute()
@@ -91,11 +111,16 @@ class DistributedStepper(Stepper):
         super().__init__(*args)
         self._wrappers: dict[str, tuple[list[bool], DistributedDataParallel | None]] = {}
 
+    def begin(self) -> None:
+        super().begin()
+        require_agreement(self.ctx._trainer)
+        for module in self.model.modules.values():
+            _take_from_main([*module.parameters(), *module.buffers()])
+
     def synchronize(self) -> None:
         super().synchronize()
         for module in self.model.modules.values():
-            for buffer in module.buffers():
-                dist.broadcast(buffer, src=0)
+            _take_from_main(module.buffers())
 
     def _wrapper(self, slot: Slot) -> DistributedDataParallel | None:
         # DDP fixes the set of trained parameters when it is built, and `Freeze` changes it.
@@ -104,7 +129,7 @@ class DistributedStepper(Stepper):
             self._wrappers.pop(slot.name, None)
             holder = _Holder(self.model.trained_by(slot.name).values())
             ddp = (
-                DistributedDataParallel(holder, find_unused_parameters=True)
+                DistributedDataParallel(holder, init_sync=False, find_unused_parameters=True)
                 if any(trained)
                 else None
             )
