@@ -219,3 +219,12 @@ def test_what_makes_another_fit(blobs, tmp_path):
         folder(callbacks=[EarlyStopping()], callbacks__EarlyStopping__patience=3),
     ]
     assert len({same, *others}) == len(others) + 1
+
+
+def test_weights_set_after_initialize_count(blobs, tmp_path):
+    def resumes(bias):
+        net = classifier(callbacks=[Checkpoint(tmp_path, resume=True)], warm_start=True)
+        next(net.initialize(*blobs).module_.parameters()).data[0] = bias
+        return net.fit(*blobs).callbacks_["Checkpoint"].resumed_from_ is not None
+
+    assert [resumes(bias) for bias in (1, 2, 1)] == [False, False, True]

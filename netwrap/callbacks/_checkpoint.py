@@ -105,7 +105,7 @@ class Checkpoint(Callback):
             key = workers.from_main(_fit_key(ctx) if ctx.is_main else "")
             if ctx.history and key != self._key:
                 # No fresh fit leads to these weights, so none may find them and resume.
-                origin = (key, ctx.history, [part.state_dict() for part in ctx.modules.values()])
+                origin = (key, ctx.history, _weights(ctx))
                 self._branch = workers.from_main(f"continued-{fingerprint(origin)}")
                 self.best_score_ = None
             self._key = None if self._branch else key
@@ -228,4 +228,10 @@ def _fit_key(ctx: Context) -> str:
             callbacks.append((name, callback))
     if params["random_state"] is not None:
         params["random_state"] = model.progress.seed  # a RandomState moves on as it is used
+    if trainer.continued and not ctx.history:  # the user may have set them after `initialize`
+        params["first weights"] = _weights(ctx)
     return fingerprint((type(trainer.net), sorted(params.items()), callbacks, trainer.arguments))
+
+
+def _weights(ctx: Context) -> list[Any]:
+    return [list(module.state_dict().items()) for module in ctx.modules.values()]
