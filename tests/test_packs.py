@@ -17,7 +17,7 @@ from torch.optim import SGD, Adam, AdamW, RMSprop
 
 from netwrap import NeuralNet, NeuralNetClassifier, NeuralNetRegressor, NonFiniteLossError, Rows
 from netwrap.callbacks import Callback, EarlyStopping, LRScheduler
-from netwrap.model_selection import GridSearchCV, cross_validate
+from netwrap.model_selection import GridSearchCV, _eligibility, cross_validate
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -26,6 +26,12 @@ Y = RNG.permutation(np.arange(70) % 3)
 X = 2 * np.eye(3, 6)[Y] + RNG.normal(size=(70, 6))
 # 49 rows end in a lone one, and 33 rows take fewer steps than the others.
 UNEQUAL = [(np.arange(n), np.arange(55, 70)) for n in (49, 33, 52)]
+
+
+@pytest.fixture(autouse=True)
+def packs_of_two(monkeypatch):
+    monkeypatch.setattr(_eligibility, "_FEWEST_IN_STACK", 2)
+    monkeypatch.setattr(_eligibility, "_FEWEST_MAPPED", 2)
 
 
 def classifier(module=None, estimator=NeuralNetClassifier, **params):
@@ -78,6 +84,12 @@ class Residual(nn.Module):
         return self.last(x), x
 
 
+def plain_stack():
+    frozen = nn.Sequential(nn.Linear(6, 5).requires_grad_(False), nn.ELU(inplace=True), nn.ReLU())
+    last = [nn.Linear(5, 4, bias=False), nn.Dropout(0.3), nn.ReLU(), nn.Linear(4, 3), nn.Sigmoid()]
+    return nn.Sequential(nn.Dropout(0.2), nn.Linear(6, 6), nn.BatchNorm1d(6), frozen, *last)
+
+
 def random_searches(test):
     options = st.fixed_dictionaries(
         {"lr": st.lists(st.floats(1e-3, 0.1), min_size=1, max_size=2)},
@@ -94,7 +106,7 @@ def random_searches(test):
         sizes=st.lists(st.integers(12, 55), min_size=2, max_size=3),
         batch_size=st.sampled_from([7, 16, 30, None]),
         optimizer=st.sampled_from([SGD, Adam, AdamW]),
-        module=st.sampled_from([None, Residual]),
+        module=st.sampled_from([None, Residual, plain_stack]),
     )(test)
 
 
@@ -130,7 +142,8 @@ def test_many_random_grids_and_fold_sizes(grid, sizes, batch_size, optimizer, mo
         ({"optimizer": RMSprop}, {}),
         ({"module__dropout": 0.3, "module__activation": "gelu"}, {"random_state": [0, 1]}),
         ({}, {"class_weight": ["balanced", {0: 3, 1: 1, 2: 0}]}),
-        ({"criterion__weight": torch.tensor([1.0, 2, 3]), "criterion__label_smoothing": 0.1}, {}),
+        ({"criterion__weight": torch.tensor([1.0, 2, 3])}, {}),
+        ({"criterion__label_smoothing": 0.1}, {}),
         ({"criterion__reduction": "sum"}, {}),
         ({"criterion": nn.BCEWithLogitsLoss}, {}),
         ({"criterion": nn.NLLLoss}, {}),
@@ -204,7 +217,9 @@ def repeated_layer():
     return nn.Sequential(layer, nn.ReLU(inplace=True), layer, nn.Linear(6, 3))
 
 
-@pytest.mark.parametrize("module", [Tied, convolutional, repeated_layer, Residual(0.5)])
+@pytest.mark.parametrize(
+    "module", [Tied, convolutional, repeated_layer, plain_stack, Residual(0.5)]
+)
 def test_users_modules(module):
     assert_one_pack(compare(classifier(module), {"optimizer__weight_decay": [0.1]}))
 
@@ -402,6 +417,25 @@ def test_what_cannot_be_packed_runs_one_by_one(net, why):
     assert all(fit["how"] == "one by one" and why in fit["why"] for fit in search.plan_), (
         search.plan_
     )
+
+
+def test_a_random_state_instance_gives_every_fit_the_same_seed():
+    net = classifier(Plain, random_state=np.random.RandomState(0))
+    search = compare(net, {"module": [Plain, Counting]})
+    assert [fit["how"] for fit in search.plan_[::3]] == ["packed", "one by one"]
+
+
+class AlwaysDropping(nn.Linear):
+    def forward(self, x):
+        return super().forward(F.dropout(x, 0.5))
+
+
+def test_validation_draws_from_the_members_own_generator():
+    net = classifier(AlwaysDropping, valid_split=0.3)
+    options = {"cv": UNEQUAL, "scoring": lambda net, X, y: net.history_[-1, "valid_loss"]}
+    packed = cross_validate(net, X, Y, return_plan=True, **options)
+    assert packed["plan"][0]["how"] == "packed"
+    np.testing.assert_allclose(packed["test_score"], plain.cross_val_score(net, X, Y, **options))
 
 
 def test_an_attribute_that_depends_on_the_seed_is_not_taken_from_another_member():

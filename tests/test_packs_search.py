@@ -24,7 +24,7 @@ from netwrap import model_selection
 from netwrap.callbacks import EarlyStopping
 from netwrap.model_selection import GridSearchCV, RandomizedSearchCV, cross_validate
 from netwrap.model_selection._sklearn import with_parallel
-from tests.test_packs import X, Y, classifier
+from tests.test_packs import Residual, X, Y, classifier, packs_of_two  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -228,6 +228,15 @@ def test_packs_keep_to_the_working_memory():
     assert "working_memory" in sizes(0.001)[1]
 
 
+def test_too_few_fits_are_not_packed(monkeypatch):
+    monkeypatch.undo()
+    plans = [
+        cross_validate(classifier(module, max_epochs=1), X, Y, cv=cv, return_plan=True)["plan"]
+        for module, cv in [(None, 2), (None, 3), (Residual, 4), (Residual, 5)]
+    ]
+    assert [plan[0]["how"] for plan in plans] == ["one by one", "packed"] * 2
+
+
 def test_progress_bar_and_verbose_lines_cover_all_fits(capsys):
     GridSearchCV(classifier(max_epochs=1), RATES, cv=2, progress=True, verbose=2).fit(X, Y)
     printed = capsys.readouterr()
@@ -235,7 +244,35 @@ def test_progress_bar_and_verbose_lines_cover_all_fits(capsys):
     assert printed.out.count("lr=0.003; total time") == 2
 
 
+@pytest.mark.skipif(
+    not hasattr(plain.GridSearchCV, "set_callbacks"), reason="needs scikit-learn 1.9"
+)
+def test_scikit_learn_callbacks_see_every_epoch():
+    class Counter:
+        max_propagation_depth, epochs = None, 0
+
+        def setup(self, estimator, context):
+            pass
+
+        def teardown(self, estimator, context):
+            pass
+
+        def on_fit_task_begin(self, estimator, context):
+            Counter.epochs += context.task_name == "epoch"
+
+        def on_fit_task_end(self, estimator, context):
+            pass
+
+    search = GridSearchCV(classifier(), RATES, cv=2, refit=False).set_callbacks(Counter())
+    assert ways(search.fit(X, Y)) == {"one by one"}
+    assert Counter.epochs == 2 * 2 * 3
+
+
 def test_two_processes():
     pipeline = Pipeline([("scale", StandardScaler()), ("net", classifier())])
-    grid = {"net__lr": [0.01, 0.1], "net__accumulate_batches": [1, 2], "net__max_epochs": [1, 2]}
+    grid = {
+        "net__lr": [0.01, 0.03, 0.1],
+        "net__accumulate_batches": [1, 2],
+        "net__max_epochs": [1, 2],
+    }
     assert ways(compare(pipeline, grid, n_jobs=2)) == {"packed", "shared", "one by one"}

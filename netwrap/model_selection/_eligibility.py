@@ -14,15 +14,19 @@ from torch import nn
 
 from netwrap._data.inputs import Arrays
 from netwrap._estimators import building
-from netwrap._estimators.base import _STEPS, BaseNet
+from netwrap._estimators.base import BaseNet
+from netwrap._estimators.steps import _STEPS
 from netwrap._estimators.watching import own_callbacks
 from netwrap._params import with_prefix
 from netwrap._training.loop import Trainer
 from netwrap.callbacks import EarlyStopping, LRScheduler
 from netwrap.model_selection._fits import Unpackable
+from netwrap.model_selection._gradients import plain_layers
 
 # A CPU gains from a pack only while one step's tensors stay in its cache.
 _CACHE_BYTES = 12 * 2**20
+# Below these sizes a pack's own overhead is more than it saves.
+_FEWEST_IN_STACK, _FEWEST_MAPPED = 3, 5
 _NEEDS = {"compile": False, "distributed": False, "accumulate_batches": 1}
 _REGISTERED = ("_parameters", "_buffers", "_modules", "training")
 _PLAIN = (Number, str, bytes, slice, range, enum.Enum, torch.dtype, torch.device, np.bool_)
@@ -39,8 +43,9 @@ def obstacle(net: BaseNet) -> str | None:
     for method in (*_STEPS, "optimize"):
         if net._overrides(method):
             return f"{method} is overridden"
-    for name in building.declared_components(net).keys() - {"module", "criterion"}:
-        if net._generates or params.get(name) is not None:
+    for name in building.declared_components(net):
+        is_built = net._generates or params.get(name) is not None
+        if is_built and name not in ("module", "criterion"):
             return f"the net has a {name}"
     for name, needed in _NEEDS.items():
         if params[name] != needed:
@@ -171,6 +176,13 @@ def data_bytes(trainer: Trainer) -> int:
     """Estimate the memory of a fold: its rows, and a pack's dense copies of them."""
     source = trainer.source
     return 3 * len(source.rows()) * (source.row_size or 0) * trainer.model.runtime.dtype.itemsize
+
+
+def fewest_members(trainer: Trainer) -> int:
+    """Return the size from which a pack of such fits gains speed."""
+    is_table = len(trainer.model.schema.row_shape or ()) == 1
+    is_stack = plain_layers(trainer.model.components["module"], is_table)
+    return _FEWEST_IN_STACK if is_stack else _FEWEST_MAPPED
 
 
 def most_members(trainer: Trainer) -> float:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sklearn import get_config
+from sklearn import clone, get_config
 
 from netwrap._estimators.fitting import FitCall
 from netwrap.model_selection import _eligibility, _pack, _pipelines, _sklearn
@@ -35,10 +35,18 @@ class _Fold:
     """The training rows of a split as the net gets them, and the fitted steps before it."""
 
     estimator: Any
+    base_net: Any  # without the candidate's parameters
     args: Any = ()
     kwargs: Any = None
     data: FitCall | None = None
     error: Exception | None = None
+
+    def net_for(self, fit: Fit) -> Any:
+        """Return the unfitted net of one of this fold's fits."""
+        prefix = _pipelines.last_step(self.estimator)[0]
+        given = (fit.arguments["parameters"] or {}).items()
+        own = {k.removeprefix(prefix): v for k, v in given if k.startswith(prefix)}
+        return _pipelines.configured(self.base_net, own)
 
 
 def run_job(
@@ -66,37 +74,33 @@ class _Job:
         self.waiting_bytes: dict[int, int] = {}  # of members and of folds, by id
 
     def leave_to_sklearn(self, fit: Fit) -> None:
-        estimator = _pipelines.configured(self.base, None)
         with seed_source(fit):
-            self._record(fit, _sklearn.fit_and_score(estimator, self.X, self.y, fit.arguments))
+            result = _sklearn.fit_and_score(clone(self.base), self.X, self.y, fit.arguments)
+        self._record(fit, result)
 
     def add_fold(self, runs: list[Run]) -> None:
         arguments = runs[0][0].arguments
-        fold = _Fold(_pipelines.configured(self.base, arguments["parameters"]))
+        parameters = arguments["parameters"] or {}
+        prefix = _pipelines.last_step(_pipelines.configured(self.base, parameters))[0]
+        # These may also replace the net.
+        others = {k: v for k, v in parameters.items() if not k.startswith(prefix)}
+        base_net = _pipelines.last_step(_pipelines.configured(self.base, others))[1]
+        fold = _Fold(_pipelines.configured(self.base, parameters), base_net)
         with _timing(list(itertools.chain(*runs))):
             rows = _sklearn.training_rows(fold.estimator, self.X, self.y, arguments)
             try:
                 fold.args, fold.kwargs = _pipelines.fit_earlier_steps(fold.estimator, *rows)
             except Exception as error:
                 fold.error = error
-        prefix = _pipelines.last_step(fold.estimator)[0]
-        base_net = _pipelines.last_step(self._without(prefix, arguments["parameters"]))[1]
         for run in runs:
-            for fit in run:
-                own = (fit.arguments["parameters"] or {}).items()
-                own_params = {k.removeprefix(prefix): v for k, v in own if k.startswith(prefix)}
-                fit.net = _pipelines.configured(base_net, own_params)
             if fold.error or run[0].why:
                 self._one_by_one(run, fold, run[0].why or "an earlier step failed")
             else:
                 self._enlist(run, fold)
 
-    def _without(self, prefix: str, parameters: Any) -> Any:
-        """Configure the estimator but for the net's own parameters; a candidate may replace it."""
-        others = {k: v for k, v in (parameters or {}).items() if not k.startswith(prefix)}
-        return _pipelines.configured(self.base, others)
-
     def _enlist(self, run: Run, fold: _Fold) -> None:
+        for fit in run:
+            fit.net = fold.net_for(fit)
         try:
             with _timing(run):
                 fold.data = fold.data or _fit_call(*fold.args, **fold.kwargs)
@@ -109,9 +113,10 @@ class _Job:
             id(member): _eligibility.step_bytes(member.trainer),
             id(fold): _eligibility.data_bytes(member.trainer),
         }
-        if _eligibility.most_members(member.trainer) < 2:
+        fewest = _eligibility.fewest_members(member.trainer)
+        if _eligibility.most_members(member.trainer) < fewest:
             self._train([(member, fold)], "a step is too large to gain from a pack")
-        elif 2 * sizes[id(member)] + sizes[id(fold)] > self.budget:
+        elif fewest * sum(sizes.values()) > self.budget:
             self._train([(member, fold)], "a pack would exceed scikit-learn's working_memory")
         else:
             if sum((self.waiting_bytes | sizes).values()) > self.budget:
@@ -123,15 +128,14 @@ class _Job:
         """Train the members that wait, in packs of even size."""
         while self.waiting:
             alike = self.waiting.pop(next(iter(self.waiting)))
-            # Equal options make one optimizer call, and equal row counts one forward pass.
-            alike.sort(
-                key=lambda pair: (len(pair[0].trainer.source.rows()), pair[0].fits[0].candidate)
-            )
-            count = max(1, math.ceil(len(alike) / _eligibility.most_members(alike[0][0].trainer)))
+            alike.sort(key=lambda pair: pair[0].order)
+            trainer = alike[0][0].trainer
+            fewest, most = _eligibility.fewest_members(trainer), _eligibility.most_members(trainer)
+            count = min(max(1, math.ceil(len(alike) / most)), len(alike) // fewest) or len(alike)
             for left in range(count, 0, -1):
                 size = math.ceil(len(alike) / left)
                 pack, alike = alike[:size], alike[size:]
-                self._train(pack, "no other fit of this shape is left to join it")
+                self._train(pack, f"a pack gains only from {fewest} fits of these shapes")
         self.waiting_bytes = {}
 
     def _train(self, pack: list[tuple[Member, _Fold]], why_alone: str) -> None:
@@ -162,8 +166,7 @@ class _Job:
 
     def _one_by_one(self, run: Run, fold: _Fold, why: str) -> None:
         for fit in run:
-            fit.why, fit.error = why, fold.error
-            fit.net._forget()  # or `warm_start` would go on from an abandoned pack
+            fit.net, fit.why, fit.error = clone(fold.net_for(fit)), why, fold.error
             if fold.error is None:
                 with _timing([fit]), seed_source(fit):
                     try:

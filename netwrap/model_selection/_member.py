@@ -40,6 +40,11 @@ class Member:
         self._error: Exception | None = None
         self._running = contextlib.ExitStack()
 
+    @property
+    def order(self) -> tuple[int, int]:
+        """Neighbours with as many rows share a forward pass; of one candidate, an update too."""
+        return len(self.trainer.source.rows()), self.fits[-1].candidate
+
     def start(self) -> None:
         """Begin training."""
         self.net._trainer = self.trainer

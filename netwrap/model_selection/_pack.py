@@ -6,27 +6,30 @@ import math
 import pickle
 import random
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.func import vmap
 
 from netwrap._data.batch import Batch
 from netwrap._nested import concatenate, map_tensors
-from netwrap._training.seeds import preserved_generators
-from netwrap.model_selection._eligibility import code_state, describe
+from netwrap._training.seeds import enter_stream, preserved_generators
+from netwrap.model_selection._eligibility import code_state, describe, fewest_members
 from netwrap.model_selection._fits import Unpackable
-from netwrap.model_selection._forward import Tensors, batched_forward
+from netwrap.model_selection._gradients import Tensors, batched_forward
+from netwrap.model_selection._losses import batched_loss
 from netwrap.model_selection._member import Member
 from netwrap.model_selection._updates import Update, scatter, take_steps
 
 
 def train(members: Sequence[Member]) -> None:
-    """Train members of one kind to their ends. If this raises, none of them is of use."""
-    members = sorted(members, key=lambda member: len(member.trainer.source.rows()))
+    """Train members of one kind to their ends. If this raises, none of them is of use.
+
+    When too few are left for a pack, each goes on by itself.
+    """
     device, table = members[0].model.runtime.device, None
+    fewest, state = fewest_members(members[0].trainer), code_state(members[0].trainer)
     with preserved_generators(device), torch.enable_grad(), contextlib.ExitStack() as stack:
         for member in members:
             stack.callback(member.close)
@@ -35,9 +38,9 @@ def train(members: Sequence[Member]) -> None:
             for member in members:
                 member.deliver()
             members = [member for member in members if member.unfinished]
-            if len(members) > 1:
+            if len(members) >= fewest:
                 table = table or _Table(members)
-                Pack(members, table).train_until_one_is_due()
+                Pack(members, table, state).train_until_one_is_due()
             elif members:
                 trainer = members[0].trainer
                 with members[0].on_its_own():
@@ -78,8 +81,9 @@ class Pack:
     No batch is padded: at each step, neighbours whose batches have one size go together.
     """
 
-    def __init__(self, members: Sequence[Member], table: _Table) -> None:
+    def __init__(self, members: Sequence[Member], table: _Table, state: Hashable) -> None:
         self.members, self.table, self.first = members, table, members[0]
+        self.state = state  # of every member's code before training
         self.device = self.first.model.runtime.device
         self.forward = batched_forward(self.first.module, table.X)
         self.generators = [torch.Generator(self.device) for _ in members]
@@ -95,7 +99,7 @@ class Pack:
         clips = [member.trainer.stepper.clip for member in members]
         limits = [math.inf if clip is None else clip for clip in clips]
         self.clips = self.weights.new_tensor(limits) if any(clips) else None
-        self._slices: dict[tuple[int, int], tuple[Tensors, list[torch.Tensor]]] = {}
+        self._slices: dict[tuple[int, int], Tensors] = {}
 
     def _stack(self) -> None:
         trained = [[own[name] for name in self.trained] for own in self._tensors]
@@ -143,7 +147,11 @@ class Pack:
             own[: len(order)] = order + self.table.start_of[member]
         with self._without_side_effects():
             means = self._steps(plans, torch.from_numpy(rows).to(self.device))
-        for member, mean in zip(self.members, means, strict=True):
+        for member, generator, mean in zip(self.members, self.generators, means, strict=True):
+            if member.trainer.validation is not None:  # it may draw random numbers
+                enter_stream(member.model.progress.seed, len(member.model.history), self.device)
+                if self.device.type == "cpu":
+                    torch.set_rng_state(generator.get_state())
             with member.on_its_own():
                 member.trainer.end_epoch({"loss": mean})
 
@@ -172,30 +180,18 @@ class Pack:
 
     def _backward(self, a: int, b: int, rows: torch.Tensor) -> tuple[torch.Tensor, Any]:
         """Put the gradients of the members from `a` to `b` in place; return losses and masses."""
-        tensors, leaves = self._slice(a, b)
         X, y, weight = self.table.take(rows)
-        losses, masses = self._loss(self.forward(tensors, X, self.generators[a:b]), y, weight, rows)
-        grads = torch.autograd.grad(losses.sum(), leaves, allow_unused=True)
-        if any(grad is None for grad in grads):
-            raise Unpackable("the loss does not depend on all trainable parameters")
-        joined = torch.cat([grad.reshape(b - a, -1) for grad in grads], 1, out=self.grads[a:b])
+        output, backward = self.forward(self._slice(a, b), X, self.generators[a:b])
+        losses, masses = batched_loss(self.first.model, output, y, weight, rows.shape[1])
+        grads = backward(losses.sum())
+        parts = [grads[name].reshape(b - a, -1) for name in self.trained]
+        joined = torch.cat(parts, 1, out=self.grads[a:b])
         if self.clips is not None:  # as `clip_grad_norm_` does
             joined.mul_((self.clips[a:b] / (joined.norm(dim=1) + 1e-6)).clamp(max=1)[:, None])
         return losses.detach(), masses
 
-    def _loss(self, output: Any, y: Any, weight: Any, rows: torch.Tensor) -> Any:
-        model, n_rows = self.first.model, rows.shape[1]
-
-        def one(output: Any, y: Any, weight: Any) -> Any:
-            batch = Batch(None, y, weight, n_rows)
-            mass = model.loss.mass(batch, model.task.plain_labels)
-            return model.task.loss(model.loss, output, batch), torch.as_tensor(mass)
-
-        axes = [None if part is None else 0 for part in (output, y, weight)]
-        return vmap(one, tuple(axes))(output, y, weight)
-
-    def _slice(self, a: int, b: int) -> tuple[Tensors, list[torch.Tensor]]:
-        """Return the tensors of some members by name, and those that need gradients."""
+    def _slice(self, a: int, b: int) -> Tensors:
+        """Return the tensors of the members from `a` to `b`, by name."""
         if (a, b) not in self._slices:
             like = [self._tensors[0][name] for name in self.trained]
             parts = self.weights[a:b].split([tensor.numel() for tensor in like], 1)
@@ -204,7 +200,7 @@ class Pack:
                 for part, tensor in zip(parts, like, strict=True)
             ]
             fixed = {name: tensor[a:b] for name, tensor in self.fixed.items()}
-            self._slices[a, b] = fixed | dict(zip(self.trained, leaves, strict=True)), leaves
+            self._slices[a, b] = fixed | dict(zip(self.trained, leaves, strict=True))
         return self._slices[a, b]
 
     @contextlib.contextmanager
@@ -218,9 +214,9 @@ class Pack:
                 torch.get_rng_state().numpy().tobytes(),
             )
 
-        state, drawn = code_state(self.first.trainer), generators()
+        drawn = generators()
         yield
-        if code_state(self.first.trainer) != state:
+        if code_state(self.first.trainer) != self.state:
             raise Unpackable("the module or the criterion changes its attributes while it runs")
         if generators() != drawn:
             raise Unpackable("training draws from a global random generator")

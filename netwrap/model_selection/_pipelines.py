@@ -49,7 +49,10 @@ def ending_in(fitted: Any, net: Any) -> Any:
 
 def _unfitted(estimator: Any) -> Any:
     if isinstance(estimator, BaseNet):
-        return estimator._twin()  # `fit` copies what it needs, and changes no parameter
+        # Cheaper than `clone`, as `fit` copies the module anyway. It does draw from a RandomState.
+        twin: Any = estimator._twin()
+        twin.random_state = copy.deepcopy(twin.random_state)
+        return twin
     if not _is_pipeline(estimator):
         return clone(estimator, safe=False)
     twin = copy.copy(estimator)
