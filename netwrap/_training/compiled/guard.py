@@ -18,6 +18,7 @@ _MISSING = object()
 _MAX_VALUES, _MAX_ARRAY_BYTES = 100_000, 2**20
 # Code that uses these may read an attribute that it does not name.
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "get_params"}
+_MACHINERY = ("torch._", __name__.rpartition(".")[0])  # what runs only because of the recording
 _TENSOR = ("requires_grad", "dtype", "_backward_hooks", "_post_accumulate_grad_hooks")
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
@@ -92,8 +93,9 @@ class Guard:
 
     def _visit_code(self, code: CodeType, namespace: dict[str, Any]) -> None:
         names = {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
-        self._names |= names
         module = namespace.get("__name__")
+        if not str(module).startswith(_MACHINERY):
+            self._names |= names
         if not is_library(module):
             self._own_names |= names
             self._watch(dict.get, namespace, code.co_names)
@@ -109,7 +111,7 @@ class Guard:
             return
         if isinstance(value, type):
             if not is_library(value.__module__):
-                self._watch(operator.getitem, vars(value), self._named(vars(value)))
+                self._watch(operator.getitem, vars(value), self._named(value, vars(value)))
                 self._pending += value.__bases__
             return
         self._visit_contents(value)
@@ -117,11 +119,11 @@ class Guard:
         attributes = getattr(value, "__dict__", None)
         if isinstance(attributes, dict):
             self._sized.append(attributes)
-            self._watch(dict.get, attributes, self._named(attributes))
+            self._watch(dict.get, attributes, self._named(type(value), attributes))
         if hasattr(type(value), "__slots__"):
             for base in type(value).__mro__:
                 slots = [k for k, v in vars(base).items() if isinstance(v, MemberDescriptorType)]
-                self._watch(_slot, value, self._named(slots))
+                self._watch(_slot, value, self._named(base, slots))
 
     def _visit_contents(self, value: Any) -> None:
         if isinstance(value, torch.Tensor):
@@ -153,8 +155,8 @@ class Guard:
         else:
             self._pending += [getattr(value, name) for name in _WRAPPERS.get(type(value), ())]
 
-    def _named(self, names: Iterable[str]) -> list[str]:
-        if self._all_names:
+    def _named(self, owner: type, names: Iterable[str]) -> list[str]:
+        if self._all_names and not str(owner.__module__).startswith("netwrap."):
             return [name for name in names if name in self._names or not name.startswith("_")]
         return [name for name in names if name in self._names]
 

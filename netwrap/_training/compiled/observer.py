@@ -63,9 +63,10 @@ class Observer:
                 self.object(DRAWS)
             elif name in _READERS and (owner is None or isinstance(owner, torch.Tensor)):
                 self.object(f"{READS_VALUES} ({name})")
+            elif is_library(frame.f_globals.get("__name__")):
+                return
             elif function.__module__ == "time" or name in ("print", "write", "open"):
-                if not is_library(frame.f_globals.get("__name__")):
-                    self.object(f"the loss calls {name}()")
+                self.object(f"the loss calls {name}()")
 
 
 def _numpy_state() -> bytes:

@@ -111,6 +111,8 @@ class CompiledStepper(Stepper):
     ) -> dict[str, Any]:
         """Run the Python code. If it proves fit to be compiled, take the step with its program."""
         track, parameters = self._tracks[slot.name], slot.parameters()
+        if whole and not track.keys:
+            slot.optimizer.step()  # idle without gradients; schedulers warn until they see a step
         last = track.plans.pop(call.signature, None)
         unchanged = last is not None and not last.guard.change()
         before = last and (last.guard if unchanged else Guard(call.objects, last.code))
@@ -185,7 +187,8 @@ class CompiledStepper(Stepper):
                 parameter.grad = weighed if earlier is None else earlier.add_(weighed)
 
     def _abandon(self, slot: Slot, reason: str) -> None:
-        self._tracks[slot.name] = _Track(abandoned=True)
+        self._tracks[slot.name].abandoned = True
+        self._tracks[slot.name].plans.clear()
         self._warn(f"runs the steps of {slot.name!r} uncompiled", reason)
 
     def _warn(self, outcome: str, reason: str) -> None:
