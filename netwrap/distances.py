@@ -21,6 +21,13 @@ _RESHAPES = ("View", "Squeeze", "Unsqueeze", "Reshape", "UnsafeView")
 
 
 class _Distance:
+    def __init__(self, penalty_weight: float) -> None:
+        if not isinstance(penalty_weight, Real) or not 0 <= penalty_weight < math.inf:
+            raise ValueError(
+                f"penalty_weight must be a number of 0 or more, got {penalty_weight!r}."
+            )
+        self.penalty_weight: float = penalty_weight
+
     def critic_loss(
         self, critic: _Critic, real: Tensor, fake: Tensor, weight: Tensor | None = None
     ) -> Tensor:
@@ -48,6 +55,9 @@ class _Distance:
         """Return `critic_loss` and `estimate`, from the same passes through the critic."""
         raise NotImplementedError
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(penalty_weight={self.penalty_weight!r})"
+
 
 class Wasserstein(_Distance):
     """The Wasserstein distance, with a gradient penalty that keeps the critic 1-Lipschitz.
@@ -72,11 +82,7 @@ class Wasserstein(_Distance):
     """
 
     def __init__(self, penalty_weight: float = 10.0) -> None:
-        if not isinstance(penalty_weight, Real) or not 0 <= penalty_weight < math.inf:
-            raise ValueError(
-                f"penalty_weight must be a number of 0 or more, got {penalty_weight!r}."
-            )
-        self.penalty_weight = penalty_weight
+        super().__init__(penalty_weight)
 
     def generator_loss(
         self, critic: _Critic, real: Tensor, fake: Tensor, weight: Tensor | None = None
@@ -130,13 +136,8 @@ class Wasserstein(_Distance):
         share = torch.rand(
             (len(real), *[1] * (real.ndim - 1)), dtype=real.dtype, device=real.device
         )
-        mixed = torch.lerp(real.detach(), fake.detach().to(real.dtype), share).requires_grad_()
-        differentiable = torch.is_grad_enabled()
-        with torch.enable_grad():
-            scores = _scores(critic, mixed)
-            total = scores.sum() if scores.numel() == len(real) else _by_row(scores).sum()
-            (gradient,) = torch.autograd.grad(total, mixed, create_graph=differentiable)
-        norms = torch.linalg.vector_norm(gradient.reshape(len(real), -1), dim=1)
+        _, gradient = _scores_and_gradient(critic, torch.lerp(real, fake.to(real.dtype), share))
+        norms = torch.linalg.vector_norm(gradient, dim=1)
         return _mean((norms - 1).square(), weight)
 
     def _loss_and_estimate(
@@ -148,15 +149,19 @@ class Wasserstein(_Distance):
         penalty = self.gradient_penalty(critic, real, fake, weight)
         return self.penalty_weight * penalty - estimate, estimate
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(penalty_weight={self.penalty_weight!r})"
-
 
 class JensenShannon(_Distance):
     """The Jensen-Shannon divergence: the classic GAN loss, computed on logits.
 
     For a critic ``c``, the critic minimizes ``mean(softplus(-c(real))) + mean(softplus(c(fake)))``
     and the generator the non-saturating ``mean(softplus(-c(fake)))``.
+
+    Parameters
+    ----------
+    penalty_weight : float, default=0.0
+        Adds this times the mean squared norm of the critic's gradient, over real and fake rows, to
+        the critic's loss. It guards against collapse onto a few modes. The critic should then hold
+        no batch normalization.
 
     Examples
     --------
@@ -165,6 +170,9 @@ class JensenShannon(_Distance):
     >>> JensenShannon().estimate(lambda x: x, real, fake)
     tensor(0.6931)
     """
+
+    def __init__(self, penalty_weight: float = 0.0) -> None:
+        super().__init__(penalty_weight)
 
     def generator_loss(
         self, critic: _Critic, real: Tensor, fake: Tensor, weight: Tensor | None = None
@@ -185,7 +193,7 @@ class JensenShannon(_Distance):
     def estimate(
         self, critic: _Critic, real: Tensor, fake: Tensor, weight: Tensor | None = None
     ) -> Tensor:
-        """Return ``log(2) - critic_loss / 2``, a lower bound of the divergence in nats.
+        """Return ``log(2)`` minus half the critic's unpenalized loss: a lower bound, in nats.
 
         Parameters
         ----------
@@ -196,16 +204,34 @@ class JensenShannon(_Distance):
         -------
         tensor
         """
-        return self._loss_and_estimate(critic, real, fake, weight)[1]
+        return _log_loss(_scores(critic, real), _scores(critic, fake), weight)[1]
 
     def _loss_and_estimate(
         self, critic: _Critic, real: Tensor, fake: Tensor, weight: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        loss = _mean(F.softplus(-_scores(critic, real)) + F.softplus(_scores(critic, fake)), weight)
-        return loss, torch.rsub(loss, math.log(2), alpha=0.5)
+        if not self.penalty_weight:
+            return _log_loss(_scores(critic, real), _scores(critic, fake), weight)
+        scores, gradient = _scores_and_gradient(critic, torch.cat([real, fake]))
+        on_real, on_fake = scores.chunk(2)
+        loss, estimate = _log_loss(on_real, on_fake, weight)
+        penalty = _mean(gradient.square().sum(1), None if weight is None else weight.repeat(2))
+        return loss + self.penalty_weight * penalty, estimate
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}()"
+
+def _log_loss(on_real: Tensor, on_fake: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the critic's cross-entropy, and the divergence that it implies."""
+    loss = _mean(F.softplus(-on_real) + F.softplus(on_fake), weight)
+    return loss, math.log(2) - loss / 2
+
+
+def _scores_and_gradient(critic: _Critic, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the scores, and for each row the flattened gradient of its mean score."""
+    rows, differentiable = rows.detach().requires_grad_(), torch.is_grad_enabled()
+    with torch.enable_grad():
+        scores = _scores(critic, rows)
+        total = scores.sum() if scores.numel() == len(rows) else _by_row(scores).sum()
+        (gradient,) = torch.autograd.grad(total, rows, create_graph=differentiable)
+    return scores, gradient.reshape(len(rows), -1)
 
 
 def _scores(critic: _Critic, rows: Tensor) -> Tensor:

@@ -33,8 +33,6 @@ class AdversarialNet(BaseNet):
     critic_: Any
     distance_: Any
 
-    _default_distance: ClassVar[type] = Wasserstein
-
     def compute_loss(self, batch: Batch) -> dict[str, Any]:
         """Run the module and `get_loss`, and add the critic's adversarial term if there is one.
 
@@ -152,7 +150,7 @@ class AdversarialNet(BaseNet):
     def _recipe(self, name: str, task: Task) -> tuple[Any, dict[str, Any]]:
         spec, settings = super()._recipe(name, task)
         if name == "distance" and spec is None and self._has_critic():
-            spec = self._default_distance
+            spec = Wasserstein
         return spec, settings
 
     def _sizes(self, name: str, spec: Any, schema: Schema, task: Task) -> dict[str, int | None]:

@@ -26,8 +26,13 @@ from netwrap._tasks.generation import Generation, SlicedWasserstein
 from netwrap._training import seeds
 from netwrap.distances import JensenShannon
 
-_DEFAULT_MLP = {"hidden": (128, 128), "activation": "leaky_relu"}
-_DEFAULT_BETAS = (0.5, 0.9)
+# A generator of tanh units and a penalized critic both keep early training from collapsing.
+_DEFAULTS: dict[str, tuple[type, dict[str, Any]]] = {
+    "module": (MLP, {"hidden": (128, 128), "activation": "tanh"}),
+    "critic": (MLP, {"hidden": (128, 128)}),
+    "distance": (JensenShannon, {"penalty_weight": 0.3}),
+}
+_DEFAULT_BETAS = (0.0, 0.99)  # momentum makes the two networks circle each other
 _SCORED_SAMPLES = 4096
 
 
@@ -41,15 +46,15 @@ class NeuralNetGAN(AdversarialNet):
     module : class, function or torch.nn.Module, optional
         The generator, which maps standard normal noise of shape ``(n, latent_dim)`` to rows. Its
         ``in_features`` is ``latent_dim``, and its ``out_features`` the numbers in a row. By
-        default an `MLP` with two leaky layers of 128, which trains on standardized columns.
+        default an `MLP` with two tanh layers of 128, which trains on standardized columns.
     critic : class, function or torch.nn.Module, optional
-        Gives each row one unbounded score. By default an `MLP` like the generator.
+        Gives each row one unbounded score. By default an `MLP` with two ReLU layers of 128.
     latent_dim : int, default=16
         The width of the noise.
     distance : class or instance, optional
-        See `netwrap.distances`. By default ``JensenShannon``.
+        See `netwrap.distances`. By default ``JensenShannon(penalty_weight=0.3)``.
     optimizer, critic_optimizer : class, optional
-        By default Adam with ``betas=(0.5, 0.9)``. A class that is named keeps its own defaults.
+        By default Adam with ``betas=(0, 0.99)``. A class that is named keeps its own defaults.
     criterion : class, instance or function, optional
         A further loss of the generator, ``criterion(fake, real)``. The rows are not paired.
     max_epochs : int or "auto", default="auto"
@@ -68,7 +73,6 @@ class NeuralNetGAN(AdversarialNet):
     _fixed_parameters = ("latent_dim",)
     _generates = True
     _min_steps = 3000
-    _default_distance = JensenShannon
 
     def __init__(
         self,
@@ -292,8 +296,8 @@ class NeuralNetGAN(AdversarialNet):
 
     def _recipe(self, name: str, task: Task) -> tuple[Any, dict[str, Any]]:
         spec, settings = super()._recipe(name, task)
-        if name in ("module", "critic") and getattr(self, name) is None:
-            return MLP, _DEFAULT_MLP | settings
+        if name in _DEFAULTS and getattr(self, name) is None:
+            return _DEFAULTS[name][0], _DEFAULTS[name][1] | settings
         return spec, settings
 
     def _sizes(self, name: str, spec: Any, schema: Schema, task: Task) -> dict[str, int | None]:
