@@ -340,6 +340,14 @@ class PythonNoise(Plain):
         return x * random.random()
 
 
+class ReversingGradients(Plain):
+    def forward(self, x):
+        output = self.linear(x)
+        if output.requires_grad:
+            output.register_hook(torch.neg)
+        return output
+
+
 class SeededSetting(Plain):
     def __init__(self):
         super().__init__()
@@ -400,6 +408,7 @@ class StopAtOnce(Callback):
         (classifier(Branching), "data-dependent control flow"),
         (classifier(Noisy), "random operation"),
         (classifier(PythonNoise), "global random generator"),
+        (classifier(ReversingGradients), "gradients in a pack differ"),
         (classifier(Unused), "all trainable parameters"),
         (classifier(Recurrent), "recurrent"),
         (classifier(hooked), "hook"),

@@ -4,7 +4,6 @@ import enum
 import functools
 import math
 import types
-from collections.abc import Hashable
 from numbers import Number
 from typing import Any
 
@@ -75,12 +74,12 @@ def is_start_of_longer_fit(net: Any) -> bool:
     )
 
 
-def kind(trainer: Trainer) -> Hashable:
+def kind(trainer: Trainer) -> Any:
     """Describe the step that a prepared fit takes. Equal ones can be taken together."""
     model, source, slot = trainer.model, trainer.source, trainer.stepper.slots["optimizer"]
     module, task = model.components["module"], vars(model.task)
-    if not isinstance(source.inputs, Arrays) or source.inputs.on_disk:
-        raise Unpackable("X is a dataset or a memory map, and is read batch by batch")
+    if not isinstance(source.inputs, Arrays):
+        raise Unpackable("X is a dataset, which is read afresh each epoch")
     if slot.needs_closure:
         raise Unpackable(f"{type(slot.optimizer).__name__} evaluates the loss several times a step")
     if not type(slot.optimizer).__module__.startswith("torch.optim."):
@@ -105,17 +104,18 @@ def kind(trainer: Trainer) -> Hashable:
     )
 
 
-def code_state(trainer: Trainer) -> Hashable:
+def code_state(trainer: Trainer) -> Any:
     """Describe all that a pack takes from one member's module and criterion, and uses for all."""
     module, criterion = trainer.model.components["module"], trainer.model.loss.criterion
     buffers = list(criterion.buffers()) if isinstance(criterion, nn.Module) else []
     return _structure(module), describe(buffers), _structure(criterion)
 
 
-def _structure(component: Any) -> Hashable:
+def _structure(component: Any) -> Any:
     if not isinstance(component, nn.Module):
         return describe(component)
-    parts, first_use = [], {}  # type: ignore[var-annotated]
+    parts = []
+    first_use: dict[int, Any] = {}  # shows which tensors are tied
     for path, part in component.named_modules(remove_duplicate=False):
         settings = []
         for name, value in vars(part).items():
@@ -133,7 +133,7 @@ def _structure(component: Any) -> Hashable:
     return tuple(parts)
 
 
-def describe(value: Any) -> Hashable:
+def describe(value: Any) -> Any:
     """Turn a value into a key that is equal only for values that act alike."""
     if value is None or isinstance(value, _PLAIN):
         return type(value), repr(value)

@@ -6,7 +6,7 @@ import math
 import pickle
 import random
 import warnings
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import torch
 from netwrap._data.batch import Batch
 from netwrap._nested import concatenate, map_tensors
 from netwrap._training.seeds import enter_stream, preserved_generators
+from netwrap.model_selection._audit import Audit
 from netwrap.model_selection._eligibility import code_state, describe, fewest_members
 from netwrap.model_selection._fits import Unpackable
 from netwrap.model_selection._gradients import Tensors, batched_forward
@@ -81,10 +82,11 @@ class Pack:
     No batch is padded: at each step, neighbours whose batches have one size go together.
     """
 
-    def __init__(self, members: Sequence[Member], table: _Table, state: Hashable) -> None:
+    def __init__(self, members: Sequence[Member], table: _Table, state: Any) -> None:
         self.members, self.table, self.first = members, table, members[0]
         self.state = state  # of every member's code before training
         self.device = self.first.model.runtime.device
+        self.audit = None if self.first.model.progress.step else Audit(self.first.model)
         self.forward = batched_forward(self.first.module, table.X)
         self.generators = [torch.Generator(self.device) for _ in members]
         self._tensors = [
@@ -118,8 +120,8 @@ class Pack:
         self.fixed = {}
         for name in self._tensors[0].keys() - self.trained:
             self.fixed[name] = torch.stack([own[name] for own in self._tensors])
-            for own, view in zip(self._tensors, self.fixed[name], strict=True):
-                own[name].data = view
+            for tensors, view in zip(self._tensors, self.fixed[name], strict=True):
+                tensors[name].data = view
 
     def train_until_one_is_due(self) -> None:
         """Train for whole epochs, then give the members their own tensors back."""
@@ -147,6 +149,8 @@ class Pack:
             own[: len(order)] = order + self.table.start_of[member]
         with self._without_side_effects():
             means = self._steps(plans, torch.from_numpy(rows).to(self.device))
+        if self.audit is not None and self.audit.has_failed:
+            raise Unpackable("the module's gradients in a pack differ from its own")
         for member, generator, mean in zip(self.members, self.generators, means, strict=True):
             if member.trainer.validation is not None:  # it may draw random numbers
                 enter_stream(member.model.progress.seed, len(member.model.history), self.device)
@@ -186,6 +190,9 @@ class Pack:
         grads = backward(losses.sum())
         parts = [grads[name].reshape(b - a, -1) for name in self.trained]
         joined = torch.cat(parts, 1, out=self.grads[a:b])
+        if self.audit is not None and not self.audit.is_done:
+            X, y, weight = map_tensors(lambda x: x[0], self.table.take(rows[:1]))
+            self.audit.run(Batch(X, y, weight, rows.shape[1]), self.generators[0], joined[0])
         if self.clips is not None:  # as `clip_grad_norm_` does
             joined.mul_((self.clips[a:b] / (joined.norm(dim=1) + 1e-6)).clamp(max=1)[:, None])
         return losses.detach(), masses

@@ -65,7 +65,7 @@ def score(
             raise error
 
     estimator.fit, estimator.set_params = fit, lambda **params: estimator
-    traceback = error and error.__traceback__
+    traceback = None if error is None else error.__traceback__
     result = fit_and_score(estimator, X, y, arguments)
     if error is not None:
         error.__traceback__ = traceback  # other fits may raise it too
