@@ -48,11 +48,13 @@ class Call:
             if position == len(self.tensors):
                 self.tensors.append(value)
             return position, value.requires_grad, layout(value)
+        if value is None:
+            return None
         if kind in PLAIN:
             return kind, value
         if kind is Batch:
-            parts = [self._describe(part, depth) for part in (value.X, value.y, value.weight)]
-            return kind, value.n_rows, *parts
+            X, y = self._describe(value.X, depth), self._describe(value.y, depth)
+            return kind, value.n_rows, X, y, self._describe(value.weight, depth)
         if isinstance(value, dict | list | tuple) and depth < _MAX_DEPTH:
             bare = not getattr(value, "__dict__", None)
             if bare and len(value) <= _MAX_LENGTH:

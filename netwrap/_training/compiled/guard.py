@@ -20,6 +20,12 @@ _MAX_VALUES, _MAX_ARRAY_BYTES = 100_000, 2**20
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "get_params"}
 _MACHINERY = ("torch._", __name__.rpartition(".")[0])  # what runs only because of the recording
 _TENSOR = ("requires_grad", "dtype", "_backward_hooks", "_post_accumulate_grad_hooks")
+# A module's tables, and whether one can be the first to be filled.
+_TABLES = {
+    name: not name.endswith(("_with_kwargs", "_always_called"))
+    for name, value in vars(torch.nn.Module()).items()
+    if isinstance(value, dict) and name != "_modules"
+}
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
@@ -50,6 +56,7 @@ class Guard:
         # By way of reading: holders, keys, and the values found. Reading them all is then a `map`.
         self._watched: dict[Callable[..., Any], tuple[list[Any], list[Any], list[Any]]] = {}
         self._sized: list[Any] = []
+        self._empty: list[Any] = []
         self._copied: list[tuple[Callable[[], Any], Any]] = []
         self._pending = list(roots)
         for each, namespace in code.items():
@@ -61,13 +68,16 @@ class Guard:
             if type(value) not in PLAIN and id(value) not in seen:
                 seen[id(value)] = value
                 self._visit(value)
+        self._watched = {read: entry for read, entry in self._watched.items() if entry[0]}
         if sum(len(keys) for _, keys, _ in self._watched.values()) > _MAX_VALUES:
             self.problem = f"the loss can read more than {_MAX_VALUES} Python values"
+        self._empty += [container for container in self._sized if not container]
+        self._sized = [container for container in self._sized if container]
         self._sizes = list(map(len, self._sized))
 
     def change(self) -> str | None:
         """Name something that differs from the snapshot, if anything does."""
-        if list(map(len, self._sized)) != self._sizes:
+        if any(self._empty) or list(map(len, self._sized)) != self._sizes:
             return "the number of items or attributes of an object"
         try:
             for read, (holders, keys, values) in self._watched.items():
@@ -117,9 +127,15 @@ class Guard:
         self._visit_contents(value)
         self._pending.append(type(value))
         attributes = getattr(value, "__dict__", None)
-        if isinstance(attributes, dict):
+        if isinstance(attributes, dict) and (attributes or not isinstance(value, torch.Tensor)):
             self._sized.append(attributes)
-            self._watch(dict.get, attributes, self._named(type(value), attributes))
+            names = self._named(type(value), attributes)
+            if isinstance(value, torch.nn.Module):
+                # Most of a layer is empty tables, which torch fills but does not replace.
+                unused = [name for name in names if name in _TABLES and not attributes[name]]
+                self._empty += [attributes[name] for name in unused if _TABLES[name]]
+                names = [name for name in names if name not in unused]
+            self._watch(dict.get, attributes, names)
         if hasattr(type(value), "__slots__"):
             for base in type(value).__mro__:
                 slots = [k for k, v in vars(base).items() if isinstance(v, MemberDescriptorType)]

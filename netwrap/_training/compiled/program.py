@@ -63,5 +63,7 @@ def compile_function(function: Program, inputs: Sequence[Tensor]) -> Program:
     ]
     graph = make_fx(function, tracing_mode="fake")(*examples)
     # With torch's own random kernels, dropout draws what it draws uncompiled.
-    program: Program = inductor(graph, examples, {"fallback_random": True})
+    # On a CPU, calling the kernels from Python would take a quarter of a small step.
+    options = {"fallback_random": True, "cpp_wrapper": all(x.is_cpu for x in examples)}
+    program: Program = inductor(graph, examples, options)
     return program
