@@ -253,6 +253,13 @@ def test_sample_weights():
     assert_one_pack(compare(classifier(), {}, sample_weight=np.arange(70) % 5))
 
 
+def test_a_memory_map_packs_and_a_dataset_does_not(tmp_path):
+    np.save(tmp_path / "X.npy", X)  # as joblib hands large arrays to its workers
+    assert_one_pack(compare(classifier(), {}, np.load(tmp_path / "X.npy", mmap_mode="r")))
+    dataset = Rows(torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y)))
+    assert "dataset" in compare(classifier(), {}, dataset).plan_[0]["why"]
+
+
 def test_single_precision_agrees_to_rounding():
     assert_one_pack(compare(classifier(precision="32"), {"lr": [0.003, 0.01]}, atol=1e-3))
 

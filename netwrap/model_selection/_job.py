@@ -101,13 +101,16 @@ class _Job:
     def _enlist(self, run: Run, fold: _Fold) -> None:
         for fit in run:
             fit.net = fold.net_for(fit)
+        why = ""
         try:
             with _timing(run):
                 fold.data = fold.data or _fit_call(*fold.args, **fold.kwargs)
                 member = Member(run, fold.data)
                 kind = _eligibility.kind(member.trainer)
         except Exception as error:
-            self._one_by_one(run, fold, _reason(error, "setting up failed"))
+            why = _reason(error, "setting up failed")
+        if why:  # outside the handler, or a fit's own error would be chained to this one
+            self._one_by_one(run, fold, why)
             return
         sizes = {
             id(member): _eligibility.step_bytes(member.trainer),
@@ -139,12 +142,13 @@ class _Job:
         self.waiting_bytes = {}
 
     def _train(self, pack: list[tuple[Member, _Fold]], why_alone: str) -> None:
-        members = [member for member, _ in pack]
+        members, why = [member for member, _ in pack], ""
         try:
             with _timing([fit for member in members for fit in member.fits]):
                 _pack.train(members)
         except Exception as error:
             why = _reason(error, "the pack failed")
+        if why:
             for member, fold in pack:
                 self._one_by_one(member.fits, fold, why)
             return
