@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from netwrap._copying import copy_instance, may_share_modules
 from netwrap._exceptions import did_you_mean
 from netwrap._params import keywords
 
@@ -64,15 +65,8 @@ def build(name: str, spec: Any, settings: Mapping[str, Any], sizes: Mapping[str,
             if sizes[value.value] is None:
                 raise ValueError(f"{value.value} cannot be read from this data. Set {name}__{key}.")
             arguments[key] = sizes[value.value]
-    return spec(**arguments)
-
-
-def copy_instance(instance: Any) -> Any:
-    """Copy deeply, also the buffers of lazy modules, which torch refuses to copy."""
-    buffers = instance.buffers() if isinstance(instance, nn.Module) else ()
-    lazy = (buffer for buffer in buffers if nn.parameter.is_lazy(buffer))
-    fresh = {id(b): nn.UninitializedBuffer(device=b.device, dtype=b.dtype) for b in lazy}
-    return copy.deepcopy(instance, fresh)
+    built = spec(**arguments)
+    return copy_instance(built) if may_share_modules(spec, built) else built
 
 
 def check_keywords(prefix: str, target: Any, settings: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ import torch
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.metrics import accuracy_score, log_loss
-from sklearn.model_selection import GridSearchCV, PredefinedSplit, cross_val_score
+from sklearn.model_selection import GridSearchCV, PredefinedSplit, TimeSeriesSplit, cross_val_score
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
@@ -327,3 +327,42 @@ def test_an_overridden_epoch_keeps_accumulation(blobs):
     own, stock = (kind(**params).fit(*blobs) for kind in (OwnEpoch, NeuralNetClassifier))
     assert (weights(own.module_) == weights(stock.module_)).all()
     assert own.history_[0, "train_loss"] > stock.history_[0, "train_loss"]
+
+
+def test_a_module_that_a_factory_or_a_class_reaches_for_is_not_changed(blobs):
+    backbone = stack()
+
+    class Headed(nn.Sequential):
+        def __init__(self):
+            super().__init__(backbone, nn.Linear(3, 3))
+
+    before = weights(backbone)
+    for module in (
+        lambda: nn.Sequential(backbone),
+        functools.partial(nn.Sequential, backbone),
+        Headed,
+    ):
+        assert classifier(module).fit(*blobs).score(*blobs) > 0.95
+        assert (weights(backbone) == before).all()
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_instances_that_deepcopy_gets_wrong(blobs):
+    class Closing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers, self.head = stack(), nn.Linear(3, 3)
+            self.body = lambda X: self.layers(X)
+
+        def forward(self, X):
+            return self.head(self.body(X))
+
+    for module in (Closing(), torch.jit.script(stack()), nn.utils.weight_norm(nn.Linear(5, 3))):
+        net = clone(classifier(module)).fit(*blobs)
+        pairs = zip(net.module_.parameters(), module.parameters(), strict=True)
+        assert all(old.grad is None and not torch.equal(new, old) for new, old in pairs)
+
+
+def test_a_time_series_splitter_uses_all_rows(blobs):
+    net = classifier(valid_split=TimeSeriesSplit(5), callbacks=[Spy()], max_epochs=1).fit(*blobs)
+    assert sum(batch.n_rows for batch in seen(net)) == 250

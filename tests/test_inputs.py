@@ -301,7 +301,8 @@ def test_an_endless_stream(blobs):
                 yield from zip(*blobs, strict=True)
 
     net = classifier(max_batches_per_epoch=4, callbacks=[Spy()]).fit(Endless())
-    assert len(seen(net)) == 32 and net.score(*blobs) > 0.95
+    rows = torch.cat([batch.X for batch in seen(net)])
+    np.testing.assert_array_equal(rows, np.resize(blobs[0], (32 * 128, 5)))
 
 
 @given(st.integers(1, 40), st.integers(1, 50) | st.none(), st.booleans())
@@ -357,3 +358,43 @@ def test_padding_keeps_fractions_and_pads_each_field():
     batch = pad([{"a": [1, 2], "n": 5}, {"a": [0.5], "n": 6}])
     assert batch["a"].tolist() == [[1, 2], [0.5, -1]] and batch["n"].tolist() == [5, 6]
     assert pad([[], [3]]).tolist() == [[-1], [3]] and pad([[], [3]]).dtype == torch.int64
+
+
+def test_frames_in_a_dict_are_checked_by_their_key(blobs):
+    class Two(nn.Linear):
+        def forward(self, a, b):
+            return super().forward(torch.cat([a, b], 1))
+
+    frame, y = pd.DataFrame(blobs[0], columns=COLUMNS), blobs[1]
+    a, b = frame[["a", "b"]], frame[["c", "d", "e"]]
+    net = classifier(Two(5, 3)).fit({"a": a, "b": b}, y)
+    assert net.score({"b": b, "a": a}, y) == net.score({"a": a, "b": b}, y)
+    with pytest.raises(ValueError, match="Out of place"):
+        net.predict({"a": a[["b", "a"]], "b": b.to_numpy()})
+
+
+def test_a_sampler_for_other_rows_is_refused_and_its_generator_is_left_alone(blobs):
+    generator = torch.Generator()
+    net = classifier(loader__sampler=td.RandomSampler(range(300), generator=generator))
+    before = generator.get_state()
+    assert (
+        net.fit(*blobs).predict_proba(blobs[0]) == net.fit(*blobs).predict_proba(blobs[0])
+    ).all()
+    assert torch.equal(generator.get_state(), before)
+    with pytest.raises(ValueError, match="made for other data"):
+        cross_val_score(net, *blobs, error_score="raise")
+
+
+@pytest.mark.parametrize("wrap", [lambda X: X, lambda X: (X,)])
+def test_a_module_may_add_to_its_input_in_place(wrap, blobs):
+    class Shifting(nn.Linear):
+        def forward(self, X):
+            X += self.weight[0]
+            return super().forward(X)
+
+    assert classifier(Shifting(5, 3), max_epochs=30).fit(wrap(blobs[0]), blobs[1]).n_iter_ == 30
+
+
+def test_a_datasets_first_rows_do_not_set_the_number_of_classes(blobs):
+    with pytest.raises(ValueError, match="Set module__out_features"):
+        NeuralNet().fit(Pairs(blobs[0], np.arange(300) % 20))

@@ -2,6 +2,7 @@
 
 import collections
 import threading
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -214,3 +215,84 @@ def test_a_compiled_module_is_unwrapped(blobs):
     with pytest.warns(UserWarning, match="compile=True"):
         net = classifier(torch.compile(stack(), backend="eager")).fit(*blobs)
     assert type(net.module_) is nn.Sequential
+
+
+def test_a_criterion_of_ones_own_gets_every_head(blobs):
+    class Gaussian(nn.Linear):
+        def forward(self, X):
+            return super().forward(X).unbind(1)
+
+    def nll(output, y):
+        mean, log_variance = output
+        return ((mean - y).square() * (-log_variance).exp() + log_variance).mean()
+
+    X, y = blobs[0], blobs[0][:, 0] + 0.2 * np.random.default_rng(0).normal(size=300)
+    net = NeuralNetRegressor(
+        Gaussian, module__out_features=2, criterion=nll, lr=0.03, random_state=0
+    )
+    assert net.fit(X, y).score(X, y) > 0.95
+
+
+def test_a_softmax_in_eval_mode_only_is_refused(blobs):
+    class Deployable(nn.Linear):
+        def forward(self, X):
+            return super().forward(X) if self.training else super().forward(X).softmax(1)
+
+    with pytest.raises(ValueError, match="in eval mode but not in training"):
+        classifier(Deployable).fit(*blobs)
+
+
+def test_sigmoids_are_found_behind_a_join_and_in_a_frozen_module(blobs):
+    class Heads(nn.Linear):
+        def forward(self, X):
+            return torch.stack([z.sigmoid() for z in super().forward(X).unbind(1)], 1)
+
+    X, y = blobs[0], np.eye(3, dtype=int)[blobs[1]]
+    net = classifier(Heads, max_epochs=40).fit(X, y)
+    frozen = classifier(net.module_.requires_grad_(False)).initialize(X, y)
+    assert net.score(X, y) == frozen.score(X, y) > 0.9
+    assert not frozen.module_.weight.requires_grad and not frozen.module_.training
+
+
+def test_criteria_that_read_the_output_in_their_own_way(blobs):
+    X, y = blobs[0], blobs[1] == 0
+    margin = classifier(stack(out_features=1), criterion=nn.SoftMarginLoss).fit(X, y)
+    logistic = classifier(stack(out_features=1)).fit(X, y)
+    np.testing.assert_allclose(margin.predict_proba(X), logistic.predict_proba(X), atol=1e-3)
+    with pytest.raises(ValueError, match="not logits"):
+        classifier(stack(out_features=1), criterion=nn.MSELoss).fit(X, y)
+    counts = np.random.default_rng(0).poisson(2 + 20 * y)
+    poisson = NeuralNetRegressor(criterion=nn.PoissonNLLLoss, random_state=0).fit(X, counts)
+    assert poisson.predict(X).mean() == pytest.approx(counts.mean(), rel=0.05)
+
+
+def test_a_squeezed_output_predicts_one_row(blobs):
+    class Squeezing(nn.Linear):
+        def forward(self, X):
+            return super().forward(X).squeeze()
+
+    net = classifier(Squeezing).fit(*blobs)
+    np.testing.assert_allclose(
+        net.predict_proba(blobs[0][:1]), net.predict_proba(blobs[0])[:1], atol=1e-6
+    )
+
+
+@pytest.mark.parametrize("criterion", [nn.MSELoss, nn.HuberLoss])
+def test_targets_that_a_named_criterion_leaves_unscaled_warn(criterion, blobs):
+    with pytest.warns(ConvergenceWarning, match="scale_target=True"):
+        NeuralNetRegressor(criterion=criterion, max_epochs=3).fit(blobs[0], 3e5 + 5e4 * blobs[1])
+
+
+def test_targets_far_outside_the_first_chunks_scale_warn(blobs):
+    X, y = blobs[0], 3e5 + 5e4 * blobs[1]
+    with pytest.warns(UserWarning, match="far outside"):
+        NeuralNetRegressor().partial_fit(X[:1], y[:1]).partial_fit(X, y)
+
+
+def test_weights_too_rare_for_a_batch_warn():
+    X, rows = np.random.default_rng(0).normal(size=(10_000, 2)), np.arange(10_000)
+    net = classifier(class_weight="balanced")
+    with warnings.catch_warnings(action="error"):
+        net.set_params(max_epochs=1).fit(X + (rows < 500)[:, None], rows < 500)
+    with pytest.warns(UserWarning, match="so rare"):
+        net.fit(X + (rows < 20)[:, None], rows < 20)

@@ -1,5 +1,6 @@
 """Cutting a source into batches."""
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -34,12 +35,14 @@ class Batching:
         """List the rows of each batch of one epoch."""
         rows, options = source.rows(), source.inputs.reader.loader
         if options.get("batch_sampler") is not None:
-            allowed = set(rows.tolist())
-            drawn = ([r for r in batch if int(r) in allowed] for batch in options["batch_sampler"])
-            return [np.array(batch) for batch in itertools.islice(drawn, self.limit) if batch]
+            drawn = itertools.islice(options["batch_sampler"], self.limit)
+            return [batch for batch in _among(source, list(map(list, drawn))) if len(batch)]
         if options.get("sampler") is not None:
-            order = np.fromiter(options["sampler"], np.int64)
-            rows = order[np.isin(order, rows)]  # a sampler counts in X, held-out rows included
+            sampler = options["sampler"]
+            if getattr(sampler, "generator", None) is not None:  # the fit's seed rules instead
+                sampler = copy.copy(sampler)
+                sampler.generator = None
+            (rows,) = _among(source, [sampler])
         elif self.shuffle:
             rows = rng.permutation(rows)
         size = self.size or max(len(rows), 1)
@@ -67,8 +70,7 @@ class Batching:
         """Yield this worker's share of each training batch."""
         if not isinstance(source.inputs, Stream):
             return _load(source, workers.from_main(self.plan(source, rng)), place, workers)
-        batches: Iterator[Batch] = _lazily(source.inputs.batches, self.size)
-        batches = map(source.encode, itertools.islice(batches, self.limit))
+        batches: Iterator[Batch] = map(source.encode, source.inputs.epoch(self.size, self.limit))
         return _deal(_join_lone_row(batches) if self.join_lone_row else batches, place, workers)
 
 
@@ -85,6 +87,19 @@ def in_order(
 def cut(rows: np.ndarray, size: int) -> list[np.ndarray]:
     """Cut `rows` into batches of `size`."""
     return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def _among(source: Source, draws: list[Any]) -> list[np.ndarray]:
+    """Keep the source's own rows: a sampler counts in X, held-out rows included."""
+    is_own = np.zeros(source.n_all(), bool)
+    is_own[source.rows()] = True
+    drawn = [np.fromiter(draw, np.int64) for draw in draws]
+    if any(rows.max(initial=0) >= len(is_own) for rows in drawn):
+        raise ValueError(
+            f"The sampler draws rows beyond the {len(is_own)} of X, so it was made for other data. "
+            "A sampler does not follow the rows into cross-validation folds; sample_weight does."
+        )
+    return [rows[is_own[rows]] for rows in drawn]
 
 
 def _lazily(start: Callable[[int | None], Iterable[Batch]], size: int | None) -> Iterator[Batch]:
@@ -178,9 +193,12 @@ def _split(data: Any, sizes: list[int]) -> Iterable[Any]:
     if data is None or len(sizes) == 1:
         return [data] * len(sizes)
     if isinstance(data, torch.Tensor):
-        return data.split_with_sizes(sizes)
+        # Unlike `split`, this lets a module change its input in place; the parts do not overlap.
+        return data.unsafe_split_with_sizes(sizes)
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [map_leaves(lambda x, a=a, b=b: x if x is None else x[a:b], data) for a, b in bounds]
+    return [
+        map_leaves(lambda x, a=a, b=b: x if x is None else x[a:b].detach(), data) for a, b in bounds
+    ]
 
 
 def _join_lone_row(batches: Iterator[Batch]) -> Iterator[Batch]:

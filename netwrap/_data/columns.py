@@ -141,7 +141,8 @@ def _from_frame(frame: Any, name: str) -> np.ndarray:
         return frame.to_numpy()
     if all(t.kind != "f" for _, t in types) and not frame.isna().any(axis=None):
         return frame.to_numpy(np.int64)
-    return frame.to_numpy(np.float64, na_value=np.nan)
+    narrow = all(isinstance(t, np.dtype) and np.can_cast(t, np.float32) for _, t in types)
+    return frame.to_numpy(np.float32 if narrow else np.float64, na_value=np.nan)
 
 
 def _refuse(name: str, columns: dict[Any, Any]) -> None:

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from netwrap._data.batch import Batch
 from netwrap._data.columns import as_column, check_finite, is_frame, take
-from netwrap._data.rows import Rows, map_fields, same_count
+from netwrap._data.rows import Rows, is_record, map_fields, same_count
 from netwrap._nested import leaves, map_leaves
 
 _TARGET_KEYS = ("y", "label", "labels")
@@ -94,12 +94,12 @@ class Arrays:
     def __init__(self, X: Any, reader: Reader) -> None:
         self.original, self.reader = X, reader
         self.collate = reader.loader.get("collate_fn")
-        self.frame_columns: list[list[str]] = []
         self.row_shapes: list[tuple[int, ...]] = []
         self.on_disk = False
         self._counts: list[int] = []
         self.columns = map_fields(self._read_field, X)
         self.n_rows = same_count(self._counts, "The fields of X")
+        self.frame_columns = {} if self.columns is X else dict(_frame_columns(X, ""))
         self.is_single = hasattr(self.columns, "shape")
 
     def _read_field(self, value: Any) -> Any:
@@ -107,8 +107,6 @@ class Arrays:
             return None
         column = as_column(value, "X", collated=self.collate is not None)
         check_finite(column, "X", self.reader.dtype, self.reader.allow_nan)
-        if value is not column and is_frame(value):
-            self.frame_columns.append([name for name in value.columns if isinstance(name, str)])
         self.on_disk |= isinstance(value, np.memmap)
         self._counts.append(column.shape[0])
         self.row_shapes.append(tuple(column.shape[1:]))
@@ -186,10 +184,16 @@ class Stream:
         except TypeError:
             return None
 
-    def batches(self, batch_size: int | None) -> Iterator[Batch]:
-        """Make one training pass."""
+    def epoch(self, batch_size: int | None, limit: int | None) -> Iterator[Batch]:
+        """Yield an epoch's batches. After an epoch that `limit` cut short, the next goes on."""
         started, self._started = self._started, None
-        return started or map(self.reader.unpack, self._loader(batch_size))
+        first = next(started, None) if started else None
+        if started and first:
+            batches: Iterator[Batch] = itertools.chain([first], started)
+        else:
+            batches = started = map(self.reader.unpack, self._loader(batch_size))
+        yield from itertools.islice(batches, limit)
+        self._started = started if limit else None
 
     def scan(self, batch_size: int | None) -> Iterator[Batch]:
         """Make a pass beside the training passes."""
@@ -199,7 +203,7 @@ class Stream:
 
     def peek(self, batch_size: int | None) -> Batch | None:
         """Read the first batch, and keep it for the next pass."""
-        batches = self.batches(batch_size)
+        batches = map(self.reader.unpack, self._loader(batch_size))
         first = next(batches, None)
         # A loader of a map-style dataset can start again, and may reuse its iterator to do so.
         if first is not None and isinstance(self._loader(batch_size).dataset, IterableDataset):
@@ -234,6 +238,15 @@ class Stream:
                 "yields whole batches, pass DataLoader(dataset, batch_size=None)."
             )
         return DataLoader(self.original, batch_size=batch_size, **self.reader.loader)
+
+
+def _frame_columns(data: Any, path: str) -> Iterator[tuple[str, list[str]]]:
+    """Yield the path and the text column names of each frame in `data`."""
+    if is_frame(data):
+        yield path, [name for name in data.columns if isinstance(name, str)]
+    elif is_record(data):
+        for key, value in data.items() if isinstance(data, Mapping) else enumerate(data):
+            yield from _frame_columns(value, f"{path}[{key!r}]")
 
 
 def _rows_of(loader: DataLoader[Any]) -> Any:

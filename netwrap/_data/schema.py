@@ -17,7 +17,8 @@ class Schema:
     """Plain values only: they are stored."""
 
     row_shape: tuple[int, ...] | None  # of the module's input, if that is a single tensor
-    frame_columns: list[list[str]]
+    frame_columns: dict[str, list[str]]  # by the frame's place in X
+    has_floats: bool = False  # whether that single tensor held floats
     probed_shapes: list[tuple[int, ...]] = field(default_factory=list)
     activation_bytes: int | None = None  # per row, for arrays of `probed_shapes`
 
@@ -26,9 +27,10 @@ class Schema:
         """Describe `inputs`, given the module's input for its first rows."""
         values = first_X.data if isinstance(first_X, PackedSequence) else first_X
         row_shape = tuple(values.shape[1:]) if isinstance(values, torch.Tensor) else None
+        has_floats = isinstance(values, torch.Tensor) and values.is_floating_point()
         if not isinstance(inputs, Arrays):
-            return cls(row_shape, [])
-        return cls(row_shape, inputs.frame_columns, inputs.row_shapes)
+            return cls(row_shape, {}, has_floats)
+        return cls(row_shape, inputs.frame_columns, has_floats, inputs.row_shapes)
 
     def in_features(self, flattened: bool) -> int | None:
         """Return the length of the last axis, or of the `flattened` row."""
@@ -48,9 +50,8 @@ class Schema:
 
     def check_columns(self, inputs: Arrays) -> None:
         """Refuse frames whose columns differ from the first fit's, also in order only."""
-        if len(inputs.frame_columns) != len(self.frame_columns):
-            return
-        for now, then in zip(inputs.frame_columns, self.frame_columns, strict=True):
+        for path, now in inputs.frame_columns.items():
+            then = self.frame_columns.get(path)
             if now and then and now != then and sorted(now) == sorted(then):
                 moved = [name for name, old in zip(now, then, strict=True) if name != old]
                 raise ValueError(
@@ -59,4 +60,4 @@ class Schema:
                     f"Out of place: {moved[:10]}. Select the columns in the fitted order."
                 )
             if now and then and now != then and not inputs.is_single:
-                raise ValueError(f"A frame in X has the columns {now[:10]}, but had {then[:10]}.")
+                raise ValueError(f"X{path} has the columns {now[:10]}, but had {then[:10]}.")

@@ -56,7 +56,7 @@ class Source:
     def subset(self, rows: np.ndarray, *, grows: bool = False) -> Self:
         """Keep some rows, without copying them; with `grows`, also those a dataset gains."""
         part = copy.copy(self)
-        part._rows, part._grown_from = rows, self._n_all() if grows else None
+        part._rows, part._grown_from = rows, self.n_all() if grows else None
         return part
 
     def without_class_weights(self) -> Self:
@@ -88,7 +88,7 @@ class Source:
 
     def rows(self) -> np.ndarray:
         """List the positions in `inputs` that belong to this source now."""
-        n_all = self._n_all()
+        n_all = self.n_all()
         if self._rows is None:
             return np.arange(n_all)
         if self._grown_from is None or self._grown_from == n_all:
@@ -141,7 +141,8 @@ class Source:
             return weight if by_class is None else by_class
         return by_class * weight
 
-    def _n_all(self) -> int:
+    def n_all(self) -> int:
+        """Count the rows of `inputs`, also those that are not this source's."""
         assert not isinstance(self.inputs, Stream)
         if isinstance(self.inputs, Items):
             self._check_aligned()

@@ -20,7 +20,12 @@ def hold_out(
         raise ValueError(f"groups has {len(groups)} entries for {n_rows} rows.")
     if hasattr(how, "split"):
         y = source.raw_y if strata is None else strata
-        train, valid = next(iter(copy.deepcopy(how).split(np.empty((n_rows, 0)), y, groups)))
+        splits = copy.deepcopy(how).split(np.empty((n_rows, 0)), y, groups)
+        train = valid = np.empty(0, int)
+        for split in splits:  # a TimeSeriesSplit uses all rows only in its last split
+            train, valid = max((train, valid), split, key=lambda pair: sum(map(len, pair)))
+            if len(train) + len(valid) >= n_rows:
+                break
     else:
         if groups is None:
             held = _pick(np.zeros(n_rows, int) if strata is None else strata, how, rng)

@@ -12,7 +12,8 @@ from sklearn.utils import Tags
 from torch import nn
 
 from netwrap import _inference, _storage
-from netwrap._components import Component, copy_instance
+from netwrap._components import Component
+from netwrap._copying import copy_instance
 from netwrap._data.schema import Schema
 from netwrap._data.source import Source
 from netwrap._estimators import building, fitting, state
@@ -235,7 +236,8 @@ class BaseNet(Parameters, Steps, CallbackSupport, BaseEstimator):
 
     def _has_default_loss(self) -> bool:
         params = self.get_params()
-        configured = self.criterion is not None or with_prefix(params, "criterion")
+        is_default = self.criterion in (None, self._fitted().task.default_criterion())
+        configured = not is_default or with_prefix(params, "criterion")
         return not configured and not self._overrides("get_loss", "compute_loss", "train_step")
 
     # Plumbing.

@@ -62,7 +62,7 @@ def build_model(
             "module must be a torch.nn.Module, its class or a function that returns one; got "
             f"{components['module']!r}."
         )
-    runtime = dataclasses.replace(runtime, integers=_integers(params, components["module"]))
+    runtime = dataclasses.replace(runtime, integers=_integers(params, components["module"], schema))
     loss = Loss(components.get("criterion"))
     model = Model(
         params, runtime, reader, schema, task, Progress(seed), components, optimizer_of, loss
@@ -218,8 +218,8 @@ def _same(a: Any, b: Any) -> bool:
     return bool(a == b)
 
 
-def _integers(params: Mapping[str, Any], module: nn.Module) -> str:
+def _integers(params: Mapping[str, Any], module: nn.Module, schema: Schema) -> str:
     if params["input_dtype"] != "auto":
         return str(params["input_dtype"])
     embeds = any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in module.modules())
-    return "index" if embeds else "fields"
+    return "index" if embeds and not schema.has_floats else "fields"

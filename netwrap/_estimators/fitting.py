@@ -2,32 +2,26 @@
 
 import contextlib
 import dataclasses
-import itertools
 import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from sklearn.exceptions import ConvergenceWarning
 from torch import nn
 
-from netwrap._data.batch import Batch
-from netwrap._data.batches import Batching, cut
-from netwrap._data.columns import to_numpy
-from netwrap._data.inputs import Arrays, Reader, Stream
+from netwrap._data.batches import Batching
+from netwrap._data.inputs import Arrays, Reader
 from netwrap._data.schema import Schema
-from netwrap._data.source import Source, as_weights, check_aligned
+from netwrap._data.source import Source, as_weights
 from netwrap._data.split import hold_out
 from netwrap._estimators import building
 from netwrap._estimators.checks import check_params, read_inputs
+from netwrap._estimators.diagnosis import check_result, check_target_scale, check_weights
+from netwrap._estimators.probing import learn_targets, probe
 from netwrap._estimators.watching import own_callbacks
-from netwrap._exceptions import NonFiniteLossError
-from netwrap._inference import ActivationMeter, call
 from netwrap._params import with_prefix
-from netwrap._tasks.general import Task
 from netwrap._training import seeds
 from netwrap._training.loop import Trainer
 from netwrap._training.model import Model
@@ -38,7 +32,6 @@ from netwrap._workers import ALONE, Workers
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _MIN_EPOCHS = 20  # for max_epochs="auto"
-_PROBE_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -88,7 +81,7 @@ def prepared(net: Any, data: FitCall, *, continued: bool) -> Iterator[Trainer]:
                 net._forget()
             inputs, weight = read_inputs(net, reader, data.X, model), as_weights(data.sample_weight)
             task = model.task if model else net._new_task(data.classes)
-            first, targets = _learn(net, task, inputs, data, weight, model is None)
+            first, targets = learn_targets(net, task, inputs, data, weight, model is None)
             source = Source(inputs, task, data.y, weight)
             if source.y is None and targets is not None:
                 source.scanned_y = task.encode(targets)
@@ -138,39 +131,11 @@ def initialize(net: Any, X: Any, y: Any) -> None:
     task.learn(None if y is None else task.read(y), None)
     with seeds.preserved_generators(runtime.device):
         seeds.seed_globals(seed, runtime.device)
-        model = building.build_model(net, params, runtime, reader, Schema(None, []), task, seed)
+        model = building.build_model(net, params, runtime, reader, Schema(None, {}), task, seed)
     building.add_optimizers(model)
     model.callbacks = building.build_callbacks(params)
     net._forget()
     net._attach(model)
-
-
-def check_result(trainer: Trainer, data: FitCall) -> None:
-    """Refuse weights that the last step broke, and warn of a model that learned nothing."""
-    net, model, source = trainer.net, trainer.model, trainer.source
-    if any(
-        p.detach().sum().isnan() for module in model.modules.values() for p in module.parameters()
-    ):
-        raise NonFiniteLossError("The last step made the weights NaN. Lower lr, or scale the data.")
-    if data.partial or not net._has_default_loss() or source.all_y is None:
-        return
-    y = source.all_y
-    y = to_numpy(y) if isinstance(y, torch.Tensor) else y
-    weight = model.task.class_weights(y) if source.weight is None else to_numpy(source.weight)
-    constant = model.task.constant_loss(y, weight)
-    if not constant or model.history[-1]["train_loss"] < 0.99 * constant:
-        return
-    # The epoch's mean lags behind the final weights, so measure those before warning.
-    loss = model.history[-1]["train_loss"]
-    if not isinstance(source.inputs, Stream):
-        loss = net._evaluate(source, {})["loss"]
-    if loss >= 0.999 * constant:
-        warnings.warn(
-            f"The training loss ended at {loss:.4g}, no better than predicting a constant "
-            f"({constant:.4g}). Scale the inputs, change lr or raise max_epochs.",
-            ConvergenceWarning,
-            stacklevel=4,
-        )
 
 
 def _stepper(params: dict[str, Any]) -> type[Stepper]:
@@ -187,82 +152,6 @@ def _stepper(params: dict[str, Any]) -> type[Stepper]:
     return Stepper
 
 
-def _learn(
-    net: Any, task: Task, inputs: Any, data: FitCall, weight: np.ndarray | None, is_new: bool
-) -> tuple[Any, Any]:
-    """Show the task the targets. Return the first rows, and all targets if they are known."""
-    size, y, first = net.batch_size, data.y, None
-    balanced = isinstance(getattr(net, "class_weight", None), str) and not data.partial
-    if y is not None:
-        y = task.read(y)
-        check_aligned(inputs, y, weight)
-    elif not isinstance(inputs, Arrays) and (balanced or (is_new and task.needs_all_targets)):
-        y, own = _scan_targets(inputs, task, size, net.max_batches_per_epoch)
-        weight = own if weight is None else weight if own is None else weight * own
-    if is_new:
-        first = _first_rows(inputs, size, scanned=y is not None)
-        sample = y if y is not None or first.y is None else task.read(first.y)
-        if sample is None and data.trains and net.__sklearn_tags__().target_tags.required:
-            raise ValueError(
-                f"{type(net).__name__} requires y to be passed, but the target y is None."
-            )
-        task.learn(sample, weight if y is not None else None)
-    task.weigh_classes(getattr(net, "class_weight", None), None if data.partial else y, weight)
-    return first, y
-
-
-def _first_rows(inputs: Any, size: int | None, scanned: bool = False) -> Batch:
-    if not isinstance(inputs, Stream):
-        return inputs.take(np.arange(min(len(inputs), size or _PROBE_ROWS, _PROBE_ROWS)))
-    first = inputs.peek(size)
-    if first is None and scanned:
-        raise ValueError(
-            "The stream can be read only once, and a pass for its targets has used it up. Avoid "
-            "that pass: name a classifier's labels in `classes`, or set scale_target=False."
-        )
-    if first is None:
-        raise ValueError("X has no rows: the stream is empty.")
-    return first
-
-
-def _scan_targets(inputs: Any, task: Task, size: int | None, limit: int | None) -> Any:
-    """Read a dataset once for its targets and weights; a stream that may be endless, for one epoch."""
-    batches: Iterator[Batch]
-    if isinstance(inputs, Stream):
-        endless = inputs.n_batches(size) is None
-        batches = itertools.islice(inputs.scan(size), limit if endless else None)
-    else:
-        batches = map(inputs.take, cut(np.arange(len(inputs)), size or 128))
-    labelled = itertools.takewhile(lambda batch: batch.y is not None, batches)
-    parts = [(task.read(b.y), as_weights(b.weight, all_zero_ok=True)) for b in labelled]
-    if not parts:
-        return None, None
-    return tuple(
-        None if field[0] is None else np.concatenate(field) for field in zip(*parts, strict=True)
-    )
-
-
-def probe(net: Any, model: Model, source: Source, first: Batch | None = None) -> None:
-    """Run a few rows, to settle what the output means, its memory, and lazy modules."""
-    first = first or _first_rows(source.inputs, net.batch_size)
-    rows = np.arange(first.n_rows)
-    batch = source.encode(first) if isinstance(source.inputs, Stream) else source.take(rows)
-    batch = model.runtime.place(batch)
-    with model.runtime.autocast(), torch.enable_grad():
-        # An overridden step may call the module in its own way.
-        if type(model.task) is not Task or not net._overrides("compute_loss", "train_step"):
-            with ActivationMeter() as meter:
-                output = call(net.module_, net._module_input(batch))
-            model.task.settle(output, model.loss)
-            input_bytes = (source.row_size or 0) * model.runtime.dtype.itemsize
-            model.schema.activation_bytes = meter.total // batch.n_rows + input_bytes
-        if any(
-            nn.parameter.is_lazy(p) for part in model.modules.values() for p in part.parameters()
-        ):
-            with torch.no_grad():
-                net.valid_step(batch)
-
-
 def _schedule(trainer: Trainer, source: Source, data: FitCall, workers: Workers) -> None:
     """Split the rows, and settle the number of epochs."""
     net, model = trainer.net, trainer.model
@@ -277,11 +166,11 @@ def _schedule(trainer: Trainer, source: Source, data: FitCall, workers: Workers)
     if source.weight is not None:
         rows, weight = source.rows(), source.weight
         source = source.subset(rows[weight[rows] > 0])
-        one_by_one = net.batch_size == net.accumulate_batches == 1
-        if one_by_one and np.ptp(weight[source.rows()]):
-            raise ValueError(
-                "Weights compare the rows of a batch, so batch_size=1 cannot apply them."
-            )
+        check_weights(
+            weight[source.rows()], net.batch_size and net.batch_size * net.accumulate_batches
+        )
+    if trainer.continued:
+        check_target_scale(source)
     has_batch_norm = any(
         isinstance(m, _BATCH_NORMS) for p in model.modules.values() for m in p.modules()
     )

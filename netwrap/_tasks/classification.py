@@ -1,10 +1,11 @@
 """Labels of any type, and outputs that are logits or probabilities."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import scipy.sparse as sp
 import torch
 from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.class_weight import compute_class_weight
@@ -15,22 +16,7 @@ from netwrap._data.batch import Batch
 from netwrap._data.columns import check_finite, to_numpy
 from netwrap._tasks.general import Task, entropy, without_nan, without_spare_axis
 from netwrap._tasks.loss import Loss, in_shape_of, main_output
-
-# Operations that only rearrange values, by the names of their autograd nodes.
-_REARRANGING = (
-    "Alias",
-    "Clone",
-    "Permute",
-    "Reshape",
-    "Select",
-    "Slice",
-    "Squeeze",
-    "ToCopy",
-    "Transpose",
-    "UnsafeView",
-    "Unsqueeze",
-    "View",
-)
+from netwrap._tasks.probabilities import are_probabilities
 
 
 class Classification(Task):
@@ -48,6 +34,7 @@ class Classification(Task):
         self.classes: Any = None if classes is None else np.unique(self.read(classes))
         self.multilabel = False
         self.one_vs_rest = False
+        self.n_columns: int | None = None
         self.label_dtype = "int64"
 
     @property
@@ -59,6 +46,8 @@ class Classification(Task):
         return self.output != "auto"
 
     def read(self, y: Any) -> Any:
+        if sp.issparse(y) and y.shape[1:] > (1,) and np.isin(y.tocsr().data, (0, 1)).all():
+            return y.tocsr()  # densified batch by batch
         labels = to_numpy(y)
         if labels.ndim == 2 and labels.shape[1] == 1:
             if not isinstance(y, torch.Tensor):
@@ -157,24 +146,42 @@ class Classification(Task):
     def constant_loss(self, encoded: Any, weight: np.ndarray | None) -> float | None:
         if not self.multilabel:
             return entropy(np.bincount(encoded, weight))
-        shares = np.average(encoded, axis=0, weights=weight)
+        weight = np.ones(encoded.shape[0]) if weight is None else weight
+        shares = weight @ encoded / weight.sum()
         return float(np.mean([entropy(np.array([share, 1 - share])) for share in shares]))
 
-    def settle(self, output: Any, loss: Loss) -> None:
-        self.one_vs_rest = self.multilabel or loss.kind in ("binary_logits", "binary_probabilities")
+    def settle(self, output: Any, loss: Loss, in_training: Callable[[], Any]) -> None:
+        self.one_vs_rest = self.multilabel or str(loss.kind).startswith("binary")
         values = self._columns(output)
+        self.n_columns = values.shape[1]
         if self.multilabel and loss.takes_classes:
             raise ValueError("Multilabel targets need a criterion such as nn.BCEWithLogitsLoss.")
-        if self.output == "auto":
-            certain = loss.kind == "binary_probabilities" or _are_probabilities(values)
-            self.output = "probabilities" if certain else "logits"
+        if self.output != "auto":
+            return
+        found = loss.kind == "binary_probabilities" or are_probabilities(values)
+        if found and not self._trains_on_probabilities(loss, in_training):
+            raise ValueError(
+                "The module returns probabilities in eval mode but not in training mode. Leave out "
+                "the final softmax or sigmoid: predict_proba applies it."
+            )
+        if not found and loss.kind == "elementwise" and (self.multilabel or self.n_columns == 1):
+            raise ValueError(
+                "The criterion pulls the outputs towards 0 and 1, so they are not logits. End the "
+                "module in a sigmoid, or set output='probabilities'."
+            )
+        self.output = "probabilities" if found else "logits"
+
+    def _trains_on_probabilities(self, loss: Loss, in_training: Callable[[], Any]) -> bool:
+        return loss.kind == "binary_probabilities" or are_probabilities(
+            self._columns(in_training())
+        )
 
     def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
         target = batch.y
         if loss.kind is None:
-            output = main_output(output)
-            if output.numel() == len(target) and not self.multilabel:
-                target = self._indicators(target, output.reshape(-1, 1)).flatten()
+            output = loss.input(output)
+            if self.n_columns == 1:
+                target = self._indicators(target, self._columns(output)).flatten()
             return loss(without_spare_axis(output, target), target, batch.weight)
         values = self._columns(output)
         if loss.takes_classes:
@@ -185,18 +192,19 @@ class Classification(Task):
                     return Loss(same)(values, target, batch.weight)
                 values = values.log_softmax(1)
             return loss(values, target, batch.weight)
-        if loss.kind == "binary_logits" and self.output == "probabilities":
+        if loss.kind in ("binary_logits", "binary_margin") and self.output == "probabilities":
             values = torch.logit(_widened(values), torch.finfo(_widened(values).dtype).eps)
         elif loss.kind == "binary_probabilities" and self.output == "logits":
             values = values.sigmoid()
         target = self._indicators(target, values)
+        target = 2 * target - 1 if loss.kind == "binary_margin" else target
         return loss(in_shape_of(values, target), target, batch.weight)
 
     def probabilities(self, output: Any) -> torch.Tensor:
         """Turn a batch's output into one probability per class or label."""
         values = _widened(self._columns(without_nan(output)))
         if self.multilabel:
-            return values if self.output == "probabilities" else values.sigmoid()
+            return values.clamp(0, 1) if self.output == "probabilities" else values.sigmoid()
         return _softmax(self._logits(values))
 
     def logits(self, output: Any) -> torch.Tensor:
@@ -218,7 +226,7 @@ class Classification(Task):
     def _columns(self, output: Any) -> torch.Tensor:
         values = main_output(output)
         if values.ndim < 2:  # `squeeze()` drops the row axis too when there is one row
-            values = values.reshape(-1, 1)
+            values = values.reshape(-1, self.n_columns or 1)
         n_classes = len(self.classes)
         single = values.shape[1] == 1 and n_classes == 2 and not self.multilabel
         if values.ndim != 2 or not (values.shape[1] == n_classes or single):
@@ -269,22 +277,3 @@ def _softmax(logits: torch.Tensor) -> torch.Tensor:
 def _safe_log(probabilities: torch.Tensor) -> torch.Tensor:
     probabilities = _widened(probabilities)
     return probabilities.clamp_min(torch.finfo(probabilities.dtype).tiny).log()
-
-
-def _are_probabilities(values: torch.Tensor) -> bool:
-    node = values.grad_fn
-    while node is not None and node.name().startswith(_REARRANGING):
-        node = node.next_functions[0][0]
-    last = "" if node is None else node.name()
-    rows = _widened(values.exp() if last.startswith("LogSoftmax") else values)
-    tolerance = max(1e-4, 4 * torch.finfo(values.dtype).eps)
-    sum_to_one = bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() < tolerance).all())
-    misdirected = not sum_to_one if values.shape[1] > 1 else bool((rows == 1).all())
-    if last.startswith(("Softmax", "LogSoftmax")) and misdirected:
-        raise ValueError(
-            "The module ends in a softmax that does not run over the classes of each row. Give it "
-            "dim=1 and one column per class; or, if this is meant, set `output`."
-        )
-    if last.startswith(("Sigmoid", "Softmax", "LogSoftmax", "Addmm")):
-        return last.startswith(("Sigmoid", "Softmax"))  # a linear layer sums to 1 only by chance
-    return values.shape[1] > 1 and sum_to_one

@@ -1,6 +1,7 @@
 """Any targets and any output, as `NeuralNet` takes them."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,12 @@ class Task:
         self.class_targets = not sp.issparse(y) and to_numpy(y[:0]).dtype.kind in "iu"
         self.out_features = int(y.max()) + 1 if self.class_targets else math.prod(y.shape[1:])
 
+    def learn_from_sample(self, y: Any) -> None:
+        """Look at a few rows' targets, which need not hold the highest class number."""
+        self.learn(y, None)
+        if self.class_targets:
+            self.out_features = None
+
     def weigh_classes(self, class_weight: Any, y: Any, weight: np.ndarray | None) -> None:
         """Settle the class weights of one fit."""
 
@@ -79,16 +86,14 @@ class Task:
             return entropy(np.bincount(encoded.clip(0), weight))
         return float(moments(encoded, weight)[1].mean())
 
-    def settle(self, output: Any, loss: Loss) -> None:
-        """Look at the module's first output."""
+    def settle(self, output: Any, loss: Loss, in_training: Callable[[], Any]) -> None:
+        """Look at the module's first output. `in_training` gives it for training mode."""
 
     def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
         """Apply the criterion."""
         target = batch.y
         if loss.kind is None:
-            if isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor):
-                output = without_spare_axis(output, target)
-            return loss(output, target, batch.weight)
+            return loss(without_spare_axis(loss.input(output), target), target, batch.weight)
         if not isinstance(target, torch.Tensor):
             raise ValueError(
                 "The criterion requires y to be passed, but the target y is None. Pass y, or "
@@ -116,8 +121,10 @@ def without_nan(output: Any, finite: bool = False) -> torch.Tensor:
     return values
 
 
-def without_spare_axis(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+def without_spare_axis(output: Any, target: Any) -> Any:
     """Match `(n, 1)` with `(n,)`, which any criterion would broadcast to `(n, n)`."""
+    if not (isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor)):
+        return output
     spare = output.shape == (*target.shape, 1) or target.shape == (*output.shape, 1)
     return output.reshape(target.shape) if spare else output
 

@@ -22,6 +22,8 @@ _KINDS: dict[Any, str] = {
     F.binary_cross_entropy_with_logits: "binary_logits",
     nn.BCELoss: "binary_probabilities",
     F.binary_cross_entropy: "binary_probabilities",
+    nn.SoftMarginLoss: "binary_margin",
+    F.soft_margin_loss: "binary_margin",
     **dict.fromkeys(
         (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss, nn.PoissonNLLLoss), "elementwise"
     ),
@@ -42,6 +44,7 @@ class Loss:
         )
         self.kind = next((kind for key, kind in _KINDS.items() if key in candidates), None)
         self.takes_classes = self.kind in ("logits", "log_probabilities")
+        self.is_torchs = getattr(self._function, "__module__", "").startswith("torch.nn.")
         self.sums = self._option("reduction") == "sum"
 
     def __call__(self, output: Any, target: Any, weight: torch.Tensor | None) -> torch.Tensor:
@@ -80,6 +83,18 @@ class Loss:
             if mass is not None:
                 return mass
         return batch.n_rows if batch.weight is None else batch.weight.sum()
+
+    @property
+    def takes_log_rates(self) -> bool:
+        """Whether the module's output is the logarithm of the expected target."""
+        poisson = (
+            isinstance(self.criterion, nn.PoissonNLLLoss) or self._function is F.poisson_nll_loss
+        )
+        return poisson and self._option("log_input") is not False
+
+    def input(self, output: Any) -> Any:
+        """Return what the criterion gets: torch's own take one tensor, others the whole output."""
+        return main_output(output) if self.kind or self.is_torchs else output
 
     def _class_mass(self, target: Any, weight: torch.Tensor | None) -> torch.Tensor | None:
         """Sum the targets as cross-entropy does: by class weight, without the ignored ones."""

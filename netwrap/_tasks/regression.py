@@ -1,6 +1,7 @@
 """One or many numeric targets."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import nn
 from netwrap._data.batch import Batch
 from netwrap._data.columns import as_column, check_finite, to_numpy
 from netwrap._tasks.general import Task, moments, without_nan, without_spare_axis
-from netwrap._tasks.loss import Loss, in_shape_of, main_output
+from netwrap._tasks.loss import Loss, in_shape_of
 
 
 class Regression(Task):
@@ -19,6 +20,7 @@ class Regression(Task):
     def __init__(self, scaled: bool) -> None:
         super().__init__()
         self.scaled = scaled
+        self.log_rates = False
         self.row_shape: tuple[int, ...] = ()
         self.mean, self.scale = np.zeros(()), np.ones(())
 
@@ -62,9 +64,13 @@ class Regression(Task):
     def default_criterion(self) -> Any:
         return nn.MSELoss
 
+    def settle(self, output: Any, loss: Loss, in_training: Callable[[], Any]) -> None:
+        self.log_rates = loss.takes_log_rates
+
     def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
-        output = main_output(output)
-        if loss.kind is None and output.numel() >= batch.y.numel():  # may hold variances, say
+        output = loss.input(output)
+        too_narrow = isinstance(output, torch.Tensor) and output.numel() < batch.y.numel()
+        if loss.kind is None and not too_narrow:  # a wider output may hold variances, say
             return loss(without_spare_axis(output, batch.y), batch.y, batch.weight)
         if output.ndim == 2 < batch.y.ndim and output.numel() == batch.y.numel():
             output = output.reshape(batch.y.shape)  # as from a module built with `out_features`
@@ -73,6 +79,7 @@ class Regression(Task):
     def predictions(self, output: Any) -> np.ndarray:
         """Turn a batch's output into targets, in the shape and units of `y`."""
         values = without_nan(output, finite=True)
+        values = values.exp() if self.log_rates else values
         if self.out_features is None:  # built by `initialize`, without targets
             return to_numpy(values)
         if math.prod(values.shape[1:]) != self.out_features:

@@ -91,6 +91,7 @@ class WeightAveraging(Callback):
 
     def on_train_end(self, ctx: Context) -> None:
         self._show(ctx, average=True)
+        self._spare = {name: spare.cpu() for name, spare in self._spare.items()}  # for pickles
 
     def state_dict(self) -> dict[str, Any]:
         return {

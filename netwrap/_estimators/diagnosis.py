@@ -1,0 +1,96 @@
+"""Noticing a fit that cannot give, or has not given, a useful model."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.exceptions import ConvergenceWarning
+
+from netwrap._data.columns import to_numpy
+from netwrap._data.inputs import Stream
+from netwrap._data.source import Source
+from netwrap._exceptions import NonFiniteLossError
+from netwrap._tasks.general import moments
+from netwrap._tasks.regression import Regression
+from netwrap._training.loop import Trainer
+from netwrap._training.model import Model
+
+_MOST_SHIFTED_WEIGHT = 0.15
+
+
+def check_weights(weight: np.ndarray, batch_size: int | None) -> None:
+    """Notice weights that cancel out, since each batch's loss is divided by its own weight."""
+    if batch_size is None or len(weight) <= batch_size or not np.ptp(weight):
+        return
+    if batch_size == 1:
+        raise ValueError("Weights compare the rows of a batch, so batch_size=1 cannot apply them.")
+    n_used = len(weight) // batch_size * batch_size
+    batches = np.random.default_rng(0).permutation(weight)[:n_used].reshape(-1, batch_size)
+    applied = batches / batches.sum(1, keepdims=True) / len(batches)
+    lost = (batches / batches.sum() - applied).ravel()[np.argsort(-batches.ravel(), kind="stable")]
+    if (shifted := np.cumsum(lost).max()) > _MOST_SHIFTED_WEIGHT:
+        warnings.warn(
+            f"The heaviest rows are so rare that most batches of {batch_size} lack them, so "
+            f"{shifted:.0%} of the total weight goes to lighter rows instead. Raise batch_size, or "
+            "draw rows by weight: loader__sampler=WeightedRandomSampler(weights, len(weights)).",
+            stacklevel=2,
+        )
+
+
+def check_target_scale(source: Source) -> None:
+    """Warn if a continued fit's targets lie far outside the first fit's, which set their scale."""
+    task, y = source.encoder, source.y
+    if isinstance(task, Regression) and task.scaled and y is not None and np.abs(y).mean() > 30:
+        warnings.warn(
+            "These targets lie far outside those of the first fit, which fixed their scale. Start "
+            "with rows that cover the range of y, or scale y yourself and set scale_target=False.",
+            stacklevel=2,
+        )
+
+
+def check_result(trainer: Trainer, data: Any) -> None:
+    """Refuse weights that the last step broke, and warn of a model that learned nothing."""
+    net, model, source = trainer.net, trainer.model, trainer.source
+    parameters = (p for module in model.modules.values() for p in module.parameters())
+    if any(parameter.detach().sum().isnan() for parameter in parameters):
+        raise NonFiniteLossError("The last step made the weights NaN. Lower lr, or scale the data.")
+    constant = None if data.partial else _constant_loss(net, model, source)
+    loss = model.history[-1]["train_loss"]
+    if not constant or loss < 0.99 * constant:
+        return
+    # The epoch's mean lags behind the final weights, so measure those before warning.
+    if not isinstance(source.inputs, Stream):
+        loss = net._evaluate(source, {})["loss"]
+    if loss >= 0.999 * constant:
+        unscaled = isinstance(model.task, Regression) and not model.task.scaled
+        warnings.warn(
+            f"The training loss ended at {loss:.4g}, no better than predicting a constant "
+            f"({constant:.4g}). Scale the inputs, {'set scale_target=True, ' * unscaled}change lr "
+            "or raise max_epochs.",
+            ConvergenceWarning,
+            stacklevel=4,
+        )
+
+
+def _constant_loss(net: Any, model: Model, source: Source) -> float | None:
+    """Return the loss of a constant prediction, for the losses whose meaning is known."""
+    y, task, loss = source.all_y, model.task, model.loss
+    if y is None:
+        return None
+    y = to_numpy(y) if isinstance(y, torch.Tensor) else y
+    weight = task.class_weights(y) if source.weight is None else to_numpy(source.weight)
+    if net._has_default_loss():
+        return task.constant_loss(y, weight)
+    is_distance = loss.kind == "elementwise" and not (loss.takes_log_rates or loss.sums)
+    if (
+        type(task) is not Regression
+        or not is_distance
+        or net._step_names() is None
+        or y.size > 2**22
+    ):
+        return None
+    mean, targets = torch.tensor(moments(y, weight)[0]), torch.tensor(y, dtype=torch.float64)
+    return float(
+        loss(mean.expand_as(targets), targets, None if weight is None else torch.tensor(weight))
+    )
