@@ -160,8 +160,7 @@ class JensenShannon(_Distance):
     ----------
     penalty_weight : float, default=0.0
         Adds this times the mean squared norm of the critic's gradient, over real and fake rows, to
-        the critic's loss. It guards against collapse onto a few modes. The critic should then hold
-        no batch normalization.
+        the critic's loss. It guards against collapse onto a few modes.
 
     Examples
     --------
@@ -211,10 +210,11 @@ class JensenShannon(_Distance):
     ) -> tuple[Tensor, Tensor]:
         if not self.penalty_weight:
             return _log_loss(_scores(critic, real), _scores(critic, fake), weight)
-        scores, gradient = _scores_and_gradient(critic, torch.cat([real, fake]))
-        on_real, on_fake = scores.chunk(2)
+        # Two passes, as batch normalization must see fake rows as the generator's step shows them.
+        on_real, real_gradient = _scores_and_gradient(critic, real)
+        on_fake, fake_gradient = _scores_and_gradient(critic, fake)
         loss, estimate = _log_loss(on_real, on_fake, weight)
-        penalty = _mean(gradient.square().sum(1), None if weight is None else weight.repeat(2))
+        penalty = _mean((real_gradient.square() + fake_gradient.square()).sum(1), weight) / 2
         return loss + self.penalty_weight * penalty, estimate
 
 
