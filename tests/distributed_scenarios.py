@@ -320,7 +320,8 @@ def recipes(net, folder):
 
 @observation
 def writing(net, folder):
-    net(verbose=1).fit(X, LABELS).save(folder / f"saved-by-{RANK}.pt")
+    logger = callbacks.TensorBoard(folder / "logs")
+    net(verbose=1, callbacks=[logger]).fit(X, LABELS).save(folder / f"saved-by-{RANK}.pt")
 
 
 @observation

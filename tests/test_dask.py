@@ -64,7 +64,7 @@ def test_a_packed_search_equals_the_local_one(client, blobs, in_pipeline):
         grid = {f"neuralnetclassifier__{name}": values for name, values in GRID.items()}
     local = search(None, plain.GridSearchCV, estimator, grid, blobs)
     remote = search(client, packed.GridSearchCV, estimator, grid, blobs)
-    assert {fit["how"] for fit in remote.plan_} == {"packed"}, remote.plan_
+    assert [fit["why"] for fit in remote.plan_ if fit["how"] != "packed"] == []
     np.testing.assert_allclose(by_split(remote, "loss"), by_split(local, "loss"), atol=1e-4)
     assert remote.best_params_ == local.best_params_
 

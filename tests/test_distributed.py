@@ -120,10 +120,11 @@ def test_workers_agree_where_they_draw_their_own_random_numbers(job, name):
     assert len(job[name][0][1]) == 3
 
 
-def test_only_the_main_worker_prints_and_writes(job):
+def test_only_the_main_worker_prints_logs_and_writes(job):
     assert job["writing"] == [None] * job.n_workers
     assert [path.name for path in job.folder.glob("*.pt")] == ["saved-by-0.pt"]
     assert len(re.findall("train_loss", job.process.stdout)) == 1
+    assert len(list(job.folder.rglob("*tfevents*"))) == 1
     loaded = alone().load(job.folder / "saved-by-0.pt")
     assert_close(outcome(loaded), outcome(alone().fit(X, LABELS)))
 
