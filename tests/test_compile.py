@@ -65,7 +65,7 @@ def counting(monkeypatch, compile_function):
 @pytest.fixture
 def replayed(monkeypatch):
     monkeypatch.setattr(program, "_programs", collections.OrderedDict())
-    return counting(monkeypatch, lambda function, inputs: torch.no_grad()(function))
+    return counting(monkeypatch, lambda function, inputs: function)
 
 
 @pytest.fixture
@@ -576,6 +576,11 @@ def test_lstm_runs_uncompiled(replayed, blobs):
     fit_both(make, *blobs, warns="recurrent", tolerance=1e-5)
 
 
+def test_an_outer_autocast_is_reported(replayed, blobs):
+    with torch.autocast("cpu", cache_enabled=False):
+        fit_both(lambda: classifier(precision="32"), *blobs, warns="autocast", tolerance=1e-4)
+
+
 def test_varying_batch_sizes_are_reported(replayed, blobs):
     batches = [list(range(*bounds)) for bounds in itertools.pairwise([0, 50, 110, 180, 300])]
     fit_both(lambda: classifier(loader__batch_sampler=batches), *blobs, warns="size varies")
@@ -657,6 +662,20 @@ def test_a_label_out_of_range_is_still_an_error(inductor, blobs, label):
     net = real(kind=NeuralNet, criterion=nn.CrossEntropyLoss, shuffle=False, compile=True)
     with pytest.raises(RuntimeError, match="outside 0 to 2"):
         net.fit(X, y)
+
+
+def test_inductor_updates_in_place_and_returns_fresh_tensors():
+    def function(tensors):
+        total, value = tensors
+        return [total.add_(value) * 2, value.view(1, 2)]
+
+    total, value = torch.zeros(2), torch.tensor([1.0, 2.0])
+    compiled = program.compile_function(function, [total, value])
+    first, second = compiled([total, value]), compiled([total, value])
+    assert total.tolist() == [2, 4]
+    assert [each.tolist() for each in (*first, second[0])] == [[2, 4], [[1, 2]], [4, 8]]
+    with pytest.raises((AssertionError, RuntimeError)):
+        compiled([torch.zeros(1), value])
 
 
 def test_inductor_without_the_update(inductor, blobs):

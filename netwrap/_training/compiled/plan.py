@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
@@ -58,6 +59,8 @@ class Plan:
         storages = {tensor.untyped_storage().data_ptr() for tensor in self._state if tensor.numel()}
         if guard.problem:
             self.problem = guard.problem
+        elif torch.is_autocast_enabled(self.parameters[0].device.type):
+            self.problem = "fit runs inside torch.autocast; set precision='bf16-mixed' instead"
         elif any(isinstance(leaf, PackedSequence) for leaf in leaves(batch)):
             self.problem = "the steps over a packed sequence depend on its lengths"
         elif any(tensor.requires_grad for tensor in call.tensors):
@@ -80,7 +83,7 @@ class Plan:
 
     def key(self) -> Any:
         """Return what identifies the program."""
-        return program_key(self.tape, self.update and self.update.rule)
+        return program_key(self.tape, self.update.rule if self.update else None)
 
     def inputs(self, call: Call) -> list[Tensor]:
         """List the program's arguments."""
@@ -91,7 +94,10 @@ class Plan:
 
     def run(self, call: Call) -> dict[str, Any]:
         """Run the program, leave the gradients on the parameters, and return the loss's output."""
-        results = self.program(*self.inputs(call))
+        with torch.set_grad_enabled(False):
+            results = self.program(self.inputs(call))
+        if self.update:  # so that autograd refuses a graph that saved the old weights
+            torch.autograd.graph.increment_version(self.trained)
         gradients = results[len(self.tape.outputs) :]
         for parameter, gradient in zip(self.trained, gradients, strict=True):
             parameter.grad = gradient

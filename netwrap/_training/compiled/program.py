@@ -14,7 +14,8 @@ from netwrap._training.compiled.update import Rule
 from netwrap._training.seeds import preserved_generators
 
 # Takes the inputs of the tape, then of the rule. Returns the tape's outputs, then the gradients.
-Program = Callable[..., Sequence[Tensor]]
+# It must run without autograd, and may empty the list.
+Program = Callable[[list[Tensor]], Sequence[Tensor]]
 
 _MAX_PROGRAMS = 32
 _programs: collections.OrderedDict[Any, Program | str] = collections.OrderedDict()
@@ -32,7 +33,7 @@ def program_for(
 ) -> Program | str:
     """Return the compiled step, or why the compiler failed."""
 
-    def step(*tensors: Tensor) -> list[Tensor]:
+    def step(tensors: list[Tensor]) -> list[Tensor]:
         outputs, parameters, gradients = tape.replay(tensors)
         if rule is not None:
             gradients = rule.apply(parameters, gradients, tensors[len(tape.inputs) :])
@@ -55,15 +56,35 @@ def program_for(
 
 def compile_function(function: Program, inputs: Sequence[Tensor]) -> Program:
     """Trace `function` without running it, and hand the graph to torch's private Inductor."""
-    from torch._inductor import compile as inductor
+    from torch._functorch import config
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch.fx.experimental.proxy_tensor import make_fx
 
     examples: list[Any] = [
         torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x in inputs
     ]
-    graph = make_fx(function, tracing_mode="fake")(*examples)
-    # With torch's own random kernels, dropout draws what it draws uncompiled.
-    # On a CPU, calling the kernels from Python would take a quarter of a small step.
-    options = {"fallback_random": True, "cpp_wrapper": all(x.is_cpu for x in examples)}
-    program: Program = inductor(graph, examples, options)
-    return program
+    graph = make_fx(lambda *tensors: function(list(tensors)), tracing_mode="fake")(*examples)
+    on_cpu, arity = all(x.is_cpu for x in examples), _arity(graph)
+    options = {
+        "fallback_random": True,  # so that dropout draws what it draws uncompiled
+        "pattern_matcher": False,  # it would undo the rewrites
+        "cpp_wrapper": on_cpu,  # calling the kernels from Python is a fifth of a small step
+    }
+    direct = []
+
+    def compile_inner(inner: Any, *args: Any, **kwargs: Any) -> Any:
+        # Further inputs or outputs would mean that torch's wrappers have work to do.
+        complete = on_cpu and _arity(inner) == arity
+        code: Any = compile_fx_inner(inner, *args, **kwargs)
+        if complete:
+            direct.append(code.current_callable)
+        return code
+
+    with config.patch(enable_autograd_cache=False):  # a hit would skip `compile_inner`
+        wrapped: Any = compile_fx(graph, examples, compile_inner, options)
+    return direct[0] if direct else lambda tensors: wrapped(*tensors)
+
+
+def _arity(module: Any) -> tuple[int, int]:
+    graph = module.graph
+    return len(graph.find_nodes(op="placeholder")), len(graph.output_node().args[0])

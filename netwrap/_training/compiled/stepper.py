@@ -115,7 +115,9 @@ class CompiledStepper(Stepper):
             slot.optimizer.step()  # idle without gradients; schedulers warn until they see a step
         last = track.plans.pop(call.signature, None)
         unchanged = last is not None and not last.guard.change()
-        before = last and (last.guard if unchanged else Guard(call.objects, last.code))
+        before = None
+        if last is not None:
+            before = last.guard if unchanged else Guard(call.objects, last.code)
         addresses = _addresses(before)
         recorder = Recorder(self.model.runtime.device)
         with recorder.recording():

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from netwrap._training.compiled.observer import DRAWS, READS_VALUES, Observer
+from netwrap._training.compiled.rewrites import rewritten
 
 aten = torch.ops.aten
 
@@ -54,7 +55,7 @@ class Tape:
 
         for operation, args, kwargs in self.operations:
             options = {name: read(value) for name, value in kwargs.items()}
-            results += _flat(operation(*_with_checked_indices(operation, read(args)), **options))
+            results += _flat(rewritten(operation, read(args), options))
         parameters = [read(parameter) for parameter, _ in self.gradients]
         return read(self.outputs), parameters, [read(gradient) for _, gradient in self.gradients]
 
@@ -184,16 +185,3 @@ def _flat(result: Any) -> list[Any]:
     if isinstance(result, list | tuple):
         return [value for part in result for value in _flat(part)]
     return [result]
-
-
-def _with_checked_indices(operation: Any, args: list[Any]) -> list[Any]:
-    """Refuse a label or token out of range, as torch does; compiled code wraps negative ones."""
-    if operation is aten.embedding.default:
-        size, ignored = args[0].shape[0], 0
-    elif operation in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
-        size, ignored = args[0].shape[min(1, args[0].ndim - 1)], args[4]
-    else:
-        return args
-    valid = ((args[1] >= 0) & (args[1] < size)) | (args[1] == ignored)
-    aten._assert_async.msg(valid.all(), f"A class label or an index is outside 0 to {size - 1}.")
-    return [args[0], torch.where(valid, args[1], 0), *args[2:]]
