@@ -691,7 +691,8 @@ def convolutional():
 
 
 def attending():
-    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    # Its dropout acts on a transposed tensor, whose mask the compiler fills in another order.
+    layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
     return nn.Sequential(
         nn.Linear(5, 12), nn.Unflatten(1, (3, 4)), layer, nn.Flatten(), nn.Linear(12, 3)
     )

@@ -66,7 +66,7 @@ def compile_function(function: Program, inputs: Sequence[Tensor]) -> Program:
     graph = make_fx(lambda *tensors: function(list(tensors)), tracing_mode="fake")(*examples)
     on_cpu, arity = all(x.is_cpu for x in examples), _arity(graph)
     options = {
-        "fallback_random": True,  # so that dropout draws what it draws uncompiled
+        "fallback_random": True,  # dropout keeps torch's own kernel and random stream
         "pattern_matcher": False,  # it would undo the rewrites
         "cpp_wrapper": on_cpu,  # calling the kernels from Python is a fifth of a small step
     }
