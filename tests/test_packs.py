@@ -347,6 +347,11 @@ class PythonNoise(Plain):
         return x * random.random()
 
 
+class NumpyNoise(Plain):
+    def prepare(self, x):
+        return x * np.random.rand()
+
+
 class ReversingGradients(Plain):
     def forward(self, x):
         output = self.linear(x)
@@ -416,6 +421,7 @@ class StopAtOnce(Callback):
         (classifier(Noisy), "random operation"),
         (classifier(PythonNoise), "global random generator"),
         (classifier(ReversingGradients), "gradients in a pack differ"),
+        (classifier(NumpyNoise), "global random generator"),
         (classifier(Unused), "all trainable parameters"),
         (classifier(Recurrent), "recurrent"),
         (classifier(hooked), "hook"),

@@ -23,7 +23,7 @@ from torch import nn
 from netwrap import model_selection
 from netwrap.callbacks import EarlyStopping
 from netwrap.model_selection import GridSearchCV, RandomizedSearchCV, cross_validate
-from netwrap.model_selection._sklearn import with_parallel
+from netwrap.model_selection._sklearn import with_globals
 from tests.test_packs import Residual, X, Y, classifier, packs_of_two  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -60,14 +60,14 @@ def test_signatures_extend_scikit_learns(name):
     assert ours[: len(theirs)] == theirs
 
 
-def test_with_parallel_changes_only_the_copy():
+def test_with_globals_changes_only_the_copy():
     options = []
 
     def parallel(**given):
         options.append(given)
         return sklearn.utils.parallel.Parallel(**given)
 
-    copy = with_parallel(plain.cross_validate, parallel)
+    copy = with_globals(plain.cross_validate, Parallel=parallel)
     copy(LogisticRegression(), X, Y, cv=2, pre_dispatch=3)
     plain.cross_validate(LogisticRegression(), X, Y, cv=2)
     assert [each["pre_dispatch"] for each in options] == [3]
@@ -134,6 +134,14 @@ def test_a_module_instance_is_left_unchanged():
     search = compare(classifier(module), RATES)
     assert ways(search) == {"packed"} and torch.equal(module.weight, before)
     assert not hasattr(search.estimator, "module_")
+
+
+def test_a_fitted_estimator_starts_over_and_is_left_unchanged():
+    pipeline = Pipeline([("scale", StandardScaler()), ("net", classifier(warm_start=True))])
+    before = pipeline.fit(X, Y).predict_proba(X)
+    results = cross_validate(pipeline, X, Y, cv=2, return_estimator=True)
+    assert [fitted[-1].n_iter_ for fitted in results["estimator"]] == [3, 3]
+    np.testing.assert_array_equal(pipeline.predict_proba(X), before)
 
 
 class CountingScaler(StandardScaler):

@@ -1,6 +1,7 @@
 """A check of a pack's first gradients against those that a fit of its own would get."""
 
 import copy
+import random
 
 import torch
 
@@ -18,19 +19,24 @@ class Audit:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.module = copy.deepcopy(model.components["module"]).train()
-        self.is_done = self.has_failed = False
+        self.is_done = False
+        self.objection: str | None = None
 
     def run(self, batch: Batch, generator: torch.Generator, grads: torch.Tensor) -> None:
         """Compare `grads`, for which dropout has drawn from `generator` since it was seeded."""
-        self.is_done, model = True, self.model
-        fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed()).get_state()
-        if generator.device.type != "cpu" and not torch.equal(fresh, generator.get_state()):
-            return  # an accelerator's own dropout draws other numbers
+        self.is_done, model, seed = True, self.model, generator.initial_seed()
         with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(generator.initial_seed())
-            model.task.loss(model.loss, call(self.module, batch.X), batch).backward()
+            torch.default_generator.manual_seed(seed)
+            # Watched only this briefly, as other threads (a Dask worker's) draw from it too.
+            python_state = random.getstate()
+            loss = model.task.loss(model.loss, call(self.module, batch.X), batch)
+            if random.getstate() != python_state:
+                self.objection = "training draws from a global random generator"
+                return
+        unused = torch.Generator(generator.device).manual_seed(seed).get_state()
+        if generator.device.type != "cpu" and not torch.equal(unused, generator.get_state()):
+            return  # an accelerator's own dropout draws other numbers
         trained = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
-        expected = torch.cat([parameter.grad.flatten() for parameter in trained])
-        self.has_failed = bool(
-            (grads - expected).norm() > _TOLERANCE[grads.dtype] * expected.norm()
-        )
+        expected = torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, trained)])
+        if (grads - expected).norm() > _TOLERANCE[grads.dtype] * expected.norm():
+            self.objection = "the module's gradients in a pack differ from its own"

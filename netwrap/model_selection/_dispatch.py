@@ -3,13 +3,14 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any, Self
 
 import torch
 from joblib import effective_n_jobs
+from sklearn import clone
 from sklearn.utils.parallel import Parallel, delayed
 
 from netwrap._exceptions import import_extra
@@ -42,11 +43,19 @@ class Dispatcher:
         self.watched = watched
         self.plan: list[dict[str, Any]] = []
         self._options: dict[str, Any] = {}
+        self._collecting = False
 
-    def parallel(self, **options: Any) -> Self:
-        """Take the arguments of `Parallel`."""
+    def put_into(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a copy of scikit-learn's `function` that hands its fits to this dispatcher."""
+        return _sklearn.with_globals(function, Parallel=self._parallel, clone=self._clone)
+
+    def _parallel(self, **options: Any) -> Self:
         self._options = options
         return self
+
+    def _clone(self, estimator: Any, **options: Any) -> Any:
+        # A clone for each call would copy a module instance only to be thrown away.
+        return estimator if self._collecting else clone(estimator, **options)
 
     def __enter__(self) -> Self:
         return self
@@ -56,12 +65,14 @@ class Dispatcher:
 
     def __call__(self, calls: Iterable[tuple[Any, Any, Any]]) -> list[dict[str, Any]]:
         """Return what each of scikit-learn's `calls` would."""
-        fits = []
-        for index, (_, args, arguments) in enumerate(calls):
-            base, X, y = args  # every call has a clone of the same estimator
-            fits.append(Fit(*_sklearn.position(arguments, index), arguments))
-        if not fits:
+        self._collecting = True
+        calls = list(calls)
+        self._collecting = False
+        if not calls:
             return []
+        estimator, X, y = calls[0][1]  # the same in every call
+        base = clone(estimator)
+        fits = [Fit(*_sklearn.position(call[2], i), call[2]) for i, call in enumerate(calls)]
         workers = effective_n_jobs(self._options["n_jobs"])
         jobs = _jobs(self._runs(base, fits), workers, _pipelines.last_step(base)[1] is not base)
         outcomes = sorted(

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import math
 import pickle
-import random
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -149,8 +148,8 @@ class Pack:
             own[: len(order)] = order + self.table.start_of[member]
         with self._without_side_effects():
             means = self._steps(plans, torch.from_numpy(rows).to(self.device))
-        if self.audit is not None and self.audit.has_failed:
-            raise Unpackable("the module's gradients in a pack differ from its own")
+        if self.audit is not None and self.audit.objection:
+            raise Unpackable(self.audit.objection)
         for member, generator, mean in zip(self.members, self.generators, means, strict=True):
             if member.trainer.validation is not None:  # it may draw random numbers
                 enter_stream(member.model.progress.seed, len(member.model.history), self.device)
@@ -215,11 +214,7 @@ class Pack:
         """Refuse what only the first member's Python objects would see, or all would share."""
 
         def generators() -> Any:
-            return (
-                pickle.dumps(np.random.get_state()),
-                random.getstate(),
-                torch.get_rng_state().numpy().tobytes(),
-            )
+            return pickle.dumps((np.random.get_state(), torch.get_rng_state().numpy()))
 
         drawn = generators()
         yield

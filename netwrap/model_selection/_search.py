@@ -29,7 +29,7 @@ class _Packing:
         """
         dispatcher = Dispatcher(self.progress, _sklearn.is_watched(self))
         fit = super().fit.__func__  # type: ignore[misc]
-        _sklearn.with_parallel(fit, dispatcher.parallel)(self, X, y, **params)
+        dispatcher.put_into(fit)(self, X, y, **params)
         self.plan_ = dispatcher.plan
         return self
 
@@ -211,7 +211,7 @@ def cross_validate(
     ['packed', 'packed', 'packed']
     """
     dispatcher = Dispatcher(progress)
-    results = _sklearn.with_parallel(model_selection.cross_validate, dispatcher.parallel)(
+    results = dispatcher.put_into(model_selection.cross_validate)(
         estimator,
         X,
         y,

@@ -16,15 +16,15 @@ from sklearn.utils.metaestimators import _safe_split
 from sklearn.utils.validation import _check_method_params
 
 
-def with_parallel(function: Any, parallel: Callable[..., Any]) -> Callable[..., Any]:
-    """Copy `function`, decorators included, with `parallel` for its global name `Parallel`."""
+def with_globals(function: Any, **replacements: Any) -> Callable[..., Any]:
+    """Copy `function`, decorators included, with other values for some of its global names."""
     names, closure = function.__globals__, function.__closure__
     inner = getattr(function, "__wrapped__", None)
     if inner is None:
-        names = {**names, "Parallel": parallel}
+        names = {**names, **replacements}
     elif closure is not None:
-        replacement = types.CellType(with_parallel(inner, parallel))
-        closure = tuple(replacement if cell.cell_contents is inner else cell for cell in closure)
+        copied = types.CellType(with_globals(inner, **replacements))
+        closure = tuple(copied if cell.cell_contents is inner else cell for cell in closure)
     twin = types.FunctionType(function.__code__, names, None, function.__defaults__, closure)
     twin.__kwdefaults__ = function.__kwdefaults__
     return functools.update_wrapper(twin, inspect.unwrap(function))
