@@ -17,7 +17,8 @@ def copy_instance(instance: Any) -> Any:
     for part in instance.modules():
         for value in (*vars(part).values(), *part.buffers(recurse=False)):
             if isinstance(value, nn.UninitializedBuffer):
-                memo[id(value)] = nn.UninitializedBuffer(device=value.device, dtype=value.dtype)
+                lazy: Any = type(value)
+                memo[id(value)] = lazy(device=value.device, dtype=value.dtype)
             elif isinstance(value, torch.Tensor) and not value.is_leaf:  # as from weight_norm
                 memo[id(value)] = value.detach().clone()
     with torch.no_grad():  # TorchScript would copy parameters into a graph

@@ -83,12 +83,15 @@ def to_device(data: Any, device: str | torch.device | None, *, non_blocking: boo
     {'ids': [tensor(..., device='meta', size=(2,))], 'name': 'a'}
     """
 
+    if device is None:
+        return data
+
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor | PackedSequence):
             return leaf.to(device, non_blocking=non_blocking)
         return leaf.to(device) if _moves_itself(leaf) else leaf
 
-    return data if device is None else map_leaves(move, data)
+    return map_leaves(move, data)
 
 
 def _moves_itself(value: Any) -> bool:

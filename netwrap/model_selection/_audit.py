@@ -1,16 +1,17 @@
 """A check of a pack's first gradients against those that a fit of its own would get."""
 
-import copy
 import random
 
 import torch
 
+from netwrap._copying import copy_instance
 from netwrap._data.batch import Batch
 from netwrap._inference import call
 from netwrap._training.model import Model
 
 # In single precision, rounding can tip a ReLU or a maximum and so change one row's gradient.
 _TOLERANCE = {torch.float32: 0.05, torch.float64: 1e-6}
+_TRIES = 8
 
 
 class Audit:
@@ -18,7 +19,7 @@ class Audit:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.module = copy.deepcopy(model.components["module"]).train()
+        self.module = copy_instance(model.components["module"]).train()
         self.is_done = False
         self.objection: str | None = None
 
@@ -26,11 +27,14 @@ class Audit:
         """Compare `grads`, for which dropout has drawn from `generator` since it was seeded."""
         self.is_done, model, seed = True, self.model, generator.initial_seed()
         with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(seed)
-            # Watched only this briefly, as other threads (a Dask worker's) draw from it too.
-            python_state = random.getstate()
-            loss = model.task.loss(model.loss, call(self.module, batch.X), batch)
-            if random.getstate() != python_state:
+            # Other threads (a Dask worker's) draw now and then; a module that draws always does.
+            for _ in range(_TRIES):
+                torch.default_generator.manual_seed(seed)
+                python_state = random.getstate()
+                loss = model.task.loss(model.loss, call(self.module, batch.X), batch)
+                if random.getstate() == python_state:
+                    break
+            else:
                 self.objection = "training draws from a global random generator"
                 return
         unused = torch.Generator(generator.device).manual_seed(seed).get_state()
