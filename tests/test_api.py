@@ -39,7 +39,9 @@ def describe(name, function):
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
     for position, p in enumerate(parameters):
         where = position if p.kind is p.POSITIONAL_OR_KEYWORD else p.kind.description
-        default = "" if p.default is p.empty else f" = {getattr(p.default, '__name__', p.default)!r}"
+        default = (
+            "" if p.default is p.empty else f" = {getattr(p.default, '__name__', p.default)!r}"
+        )
         yield f"{name}({where}: {p.name}{default})"
 
 
@@ -59,7 +61,9 @@ def api():
 def test_the_api_is_as_pinned():
     pinned = (ROOT / "tests" / "api.txt").read_text().splitlines()
     assert set(pinned) - set(api()) == set(), "These lines of the API are broken."
-    assert set(api()) - set(pinned) == set(), "To pin these: python -m tests.test_api > tests/api.txt"
+    assert set(api()) - set(pinned) == set(), (
+        "To pin these: python -m tests.test_api > tests/api.txt"
+    )
 
 
 def test_public_objects_are_documented():

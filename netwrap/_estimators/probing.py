@@ -62,7 +62,7 @@ def _first_rows(inputs: Any, size: int | None, scanned: bool = False) -> Batch:
 
 
 def _scan_targets(inputs: Any, task: Task, size: int | None, limit: int | None) -> Any:
-    """Read a dataset once for its targets and weights; a stream that may be endless, for one epoch."""
+    """Read a dataset once for its targets and weights; a stream of no length, for one epoch."""
     batches: Iterator[Batch]
     if isinstance(inputs, Stream):
         endless = inputs.n_batches(size) is None
