@@ -88,7 +88,7 @@ def to_device(data: Any, device: str | torch.device | None, *, non_blocking: boo
 
     def move(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor | PackedSequence):
-            return leaf.to(device=device, non_blocking=non_blocking)
+            return leaf.to(device, non_blocking=non_blocking)  # type: ignore[arg-type]
         return leaf.to(device) if _moves_itself(leaf) else leaf
 
     return map_leaves(move, data)
