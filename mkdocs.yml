@@ -16,6 +16,7 @@ nav:
   - performance.md
   - limits.md
   - from-skorch.md
+  - from-a-loop.md
   - architecture.md
   - api.md
 validation:

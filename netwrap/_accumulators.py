@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from netwrap._nested import concatenate, map_tensors, to_device
+from netwrap._nested import concatenate, map_leaves, map_tensors, to_device
 from netwrap._workers import current_workers
 
 
@@ -148,16 +148,30 @@ class Collector:
 
     def update(self, data: Any, n_rows: int) -> None:
         """Keep one batch."""
-        # A copy, as a module may return a view of something large, or reuse its buffer.
-        kept = map_tensors(lambda x: x.detach().to("cpu", copy=True), data)
-        self._batches._fold([(kept, n_rows)], n_rows)
+        self._batches._fold([(map_tensors(_Kept, data), n_rows)], n_rows)
 
     def batches(self) -> list[tuple[Any, int]]:
         """Return all workers' batches with their row counts, in the order of the rows."""
         by_worker, _ = self._batches._gather()
         in_order = itertools.chain.from_iterable(zip(*by_worker, strict=True))
-        return [(data, n_rows) for data, n_rows in in_order if n_rows]
+        return [(map_leaves(_restored, data), n_rows) for data, n_rows in in_order if n_rows]
 
     def compute(self) -> Any:
         """Return the batches joined row-wise."""
         return concatenate([data for data, _ in self.batches()])
+
+
+class _Kept:
+    """A copy of a tensor, which may be a view of something large or a buffer that is reused.
+
+    It is in NumPy's memory. Small tensors that outlive their batches keep glibc from reusing the
+    gaps that the batches leave, so that memory would grow with all the rows read.
+    """
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.dtype, values = tensor.dtype, tensor.detach().cpu().to_dense()
+        self.array = (values.float() if self.dtype == torch.bfloat16 else values).numpy().copy()
+
+
+def _restored(leaf: Any) -> Any:
+    return torch.from_numpy(leaf.array).to(leaf.dtype) if isinstance(leaf, _Kept) else leaf

@@ -79,7 +79,7 @@ def check_keywords(prefix: str, target: Any, settings: Mapping[str, Any]) -> Non
             raise ValueError(
                 f"Unknown parameter {prefix}__{key}: {getattr(target, '__name__', prefix)} takes "
                 f"{', '.join(names) or 'no arguments'}."
-                + did_you_mean(f"{prefix}__{key}", [f"{prefix}__{name}" for name in names])
+                + did_you_mean(key, names, prefix=f"{prefix}__")
             )
 
 

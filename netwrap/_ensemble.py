@@ -11,8 +11,7 @@ from sklearn.utils.metaestimators import available_if
 from netwrap._ensemble_means import weighted_mean, with_mean_output, with_mean_parameters
 from netwrap._ensemble_members import epoch_of, given_weights, load_members, score_weights
 from netwrap._estimators.base import BaseNet
-
-_FEATURES = ("n_features_in_", "feature_names_in_")
+from netwrap._estimators.state import FEATURES
 
 
 def _classifies(ensemble: Any) -> bool:
@@ -114,7 +113,7 @@ class CheckpointEnsemble(BaseEstimator):
         learned = _shared_features(members)
         if _classifies(self):
             learned["classes_"] = _all_classes(nets)
-        for name in (*_FEATURES, "classes_"):
+        for name in (*FEATURES, "classes_"):
             self.__dict__.pop(name, None)
         self.__dict__.update(learned)
         self.estimators_, self.paths_, self.weights_ = nets, list(members), weights / weights.sum()
@@ -264,7 +263,7 @@ class CheckpointEnsemble(BaseEstimator):
 def _shared_features(members: dict[Any, Any]) -> dict[str, Any]:
     shared: dict[str, Any] = {}
     for path, net in members.items():
-        for name in filter(vars(net).__contains__, _FEATURES):
+        for name in filter(vars(net).__contains__, FEATURES):
             own = getattr(net, name)
             if not np.array_equal(shared.setdefault(name, own), own):
                 raise ValueError(

@@ -11,9 +11,7 @@ from sklearn.base import clone
 
 from netwrap._direction import infer_mode
 from netwrap._training.validation import build_scorers
-from netwrap.callbacks._stopping import EarlyStopping
-
-_BEST = "best.pt"
+from netwrap.callbacks._checkpoint import BEST
 
 
 def load_members(estimator: Any, checkpoints: Any) -> dict[Path, Any]:
@@ -23,11 +21,11 @@ def load_members(estimator: Any, checkpoints: Any) -> dict[Path, Any]:
     if not paths:
         raise ValueError("checkpoints is empty: name at least one file or folder.")
     members = {path: clone(estimator).load(path) for path in paths}
-    epochs = {_moment(path, member) for path, member in members.items() if path.name != _BEST}
+    epochs = {_moment(path, member) for path, member in members.items() if path.name != BEST}
     return {
         path: member
         for path, member in members.items()
-        if path.name != _BEST or _moment(path, member) not in epochs
+        if path.name != BEST or _moment(path, member) not in epochs
     }
 
 
@@ -96,12 +94,7 @@ def _direction(monitor: str, member: Any) -> str | None:
 
 def epoch_of(member: Any) -> int:
     """Return the epoch that the weights are from: the last, unless a better one was restored."""
-    for callback in member.callbacks_.values():
-        restores = isinstance(callback, EarlyStopping) and callback.restore_best
-        # It holds the best weights only until it has put them back.
-        if restores and callback.best_epoch_ and callback.state_dict()["weights"] is None:
-            return int(callback.best_epoch_)
-    return int(member.n_iter_)
+    return int(member._fitted().progress.restored_epoch or member.n_iter_)
 
 
 def _stored_score(path: Path, member: Any, monitor: str) -> float:

@@ -10,10 +10,10 @@ class NonFiniteLossError(ArithmeticError):
     """The training loss became NaN or infinite, so the model is of no use."""
 
 
-def did_you_mean(name: str, choices: Iterable[str]) -> str:
+def did_you_mean(name: str, choices: Iterable[str], prefix: str = "") -> str:
     """Return a sentence that offers the choice nearest to `name`, if one is near."""
     nearest = difflib.get_close_matches(name, list(choices), n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return f" Did you mean {prefix + nearest[0]!r}?" if nearest else ""
 
 
 def import_extra(module: str, extra: str) -> Any:

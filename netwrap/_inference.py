@@ -1,5 +1,6 @@
 """Running a module over rows, a chunk at a time."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from netwrap._data.batches import in_order
 from netwrap._data.inputs import Arrays, Stream
 from netwrap._data.source import Source
-from netwrap._nested import leaves, map_leaves, to_device
+from netwrap._nested import map_leaves, to_device
 from netwrap._training.runtime import Runtime
 
 
@@ -55,27 +56,20 @@ def _chunks(data: Any, size: int | None, runtime: Runtime) -> Iterator[tuple[Any
 
 
 def stack(chunks: Iterable[tuple[Any, int]], total: int | None) -> Any:
-    """Join nested arrays or tensors row-wise; knowing `total`, without holding them twice."""
-    parts, whole, start = [], None, 0
+    """Join nested arrays or tensors row-wise, without keeping the chunks."""
+    whole, room, start = None, 0, 0
     for chunk, n_rows in chunks:
-        chunk = map_leaves(lambda leaf, n=n_rows: _one_per_row(leaf, n), chunk)
+        chunk = map_leaves(functools.partial(_one_per_row, n_rows=n_rows), chunk)
         if n_rows == total:
             return chunk
-        if total is None:
-            parts.append(chunk)
-            continue
-        whole = map_leaves(lambda x: _allocate(x, total), chunk) if whole is None else whole
-        map_leaves(lambda into, x, at=start: _fill(into, x, at), whole, chunk)
+        if start + n_rows > room:  # doubles, where the total is unknown
+            room = max(total or 2 * room, start + n_rows)
+            whole = map_leaves(functools.partial(_resized, room, start), whole if start else chunk)
+        map_leaves(functools.partial(_fill, start=start), whole, chunk)
         start += n_rows
-    if parts:
-        return stack(((part, len(leaves(part)[0])) for part in parts), _total(parts))
-    if whole is None:
+    if not start:
         raise ValueError("X has no rows to predict.")
-    return whole
-
-
-def _total(parts: list[Any]) -> int:
-    return sum(len(leaves(part)[0]) for part in parts)
+    return whole if start == room else map_leaves(functools.partial(_resized, start, start), whole)
 
 
 def _one_per_row(leaf: Any, n_rows: int) -> Any:
@@ -93,10 +87,13 @@ def _one_per_row(leaf: Any, n_rows: int) -> Any:
     return leaf
 
 
-def _allocate(leaf: Any, total: int) -> Any:
-    if isinstance(leaf, np.ndarray):
-        return np.empty((total, *leaf.shape[1:]), leaf.dtype)
-    return None if leaf is None else leaf.new_empty((total, *leaf.shape[1:]))
+def _resized(room: int, filled: int, leaf: Any) -> Any:
+    if leaf is None:
+        return None
+    shape = (room, *leaf.shape[1:])
+    resized = np.empty(shape, leaf.dtype) if isinstance(leaf, np.ndarray) else leaf.new_empty(shape)
+    resized[:filled] = leaf[:filled]
+    return resized
 
 
 def _fill(whole: Any, leaf: Any, start: int) -> Any:

@@ -11,7 +11,7 @@ from torch.optim.swa_utils import SWALR
 from torch.utils.data import IterableDataset
 
 from netwrap import NeuralNetGAN
-from netwrap.callbacks import Callback, Checkpoint, LRScheduler
+from netwrap.callbacks import Callback, LRScheduler
 from tests.support import classifier, stack, weights
 
 pytestmark = pytest.mark.filterwarnings(
@@ -45,7 +45,7 @@ POLICIES = {
     schedulers.CosineAnnealingLR: {"T_max": 12},
     schedulers.CosineAnnealingWarmRestarts: {"T_0": 3},
     schedulers.CyclicLR: {"base_lr": 0.01, "max_lr": 0.1, "step_size_up": 3},
-    schedulers.OneCycleLR: {"max_lr": 0.1, "total_steps": 12},
+    schedulers.OneCycleLR: {"max_lr": 0.1, "total_steps": 13},
     SWALR: {"swa_lr": 0.005},
     sequential: {},
     chained: {},
@@ -221,14 +221,6 @@ def test_partial_fit_carries_a_schedule_on(blobs):
     for _ in range(4):
         net.partial_fit(*blobs)
     assert net.history_[:, "lr"] == torch_rates(schedulers.CosineAnnealingLR, 4, T_max=4)
-
-
-def test_resuming_a_filled_in_length_with_more_epochs_is_reported(blobs, tmp_path):
-    callbacks = [LRScheduler("CosineAnnealingLR"), Checkpoint(tmp_path, resume=True)]
-    classifier(callbacks=callbacks, max_epochs=2).fit(*blobs)
-    assert classifier(callbacks=callbacks, max_epochs=2).fit(*blobs).n_iter_ == 2
-    with pytest.warns(UserWarning, match="epochs 3 to 4.*T_max"):
-        classifier(callbacks=callbacks, max_epochs=4).fit(*blobs)
 
 
 def test_schedules_the_critic(blobs):

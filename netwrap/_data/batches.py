@@ -205,9 +205,9 @@ def _join_lone_row(batches: Iterator[Batch]) -> Iterator[Batch]:
     held = next(batches, None)
     for batch in batches:
         assert held is not None
-        if batch.n_rows == 1 < held.n_rows:
+        if min(batch.n_rows, held.n_rows) == 1:
             X, y, weight = concatenate([(part.X, part.y, part.weight) for part in (held, batch)])
-            held = Batch(X, y, weight, held.n_rows + 1)
+            held = Batch(X, y, weight, held.n_rows + batch.n_rows)
         else:
             yield held
             held = batch

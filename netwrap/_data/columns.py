@@ -114,7 +114,8 @@ def _from_array_like(value: Any, name: str) -> np.ndarray:
             array = array.astype(np.float64)
     except ValueError as error:
         advice = (
-            "Set loader__collate_fn=netwrap.pad_sequences or netwrap.pack_sequences."
+            "Set loader__collate_fn=netwrap.pad_sequences or netwrap.pack_sequences. If they are "
+            "the items of a dataset that scikit-learn has split, wrap it in netwrap.Rows."
             if name == "X"
             else "Pad them to one length."
         )

@@ -175,7 +175,8 @@ class Stream:
 
     def __init__(self, data: Any, reader: Reader) -> None:
         self.original, self.reader = data, reader
-        self._started: Iterator[Batch] | None = None
+        self._started: Iterator[Batch] | None = None  # the rest of a pass
+        self._peeked = False  # whether that rest is still a whole pass
 
     def n_batches(self, batch_size: int | None) -> int | None:
         """Count the batches of one pass, if the stream knows its length."""
@@ -186,14 +187,14 @@ class Stream:
 
     def epoch(self, batch_size: int | None, limit: int | None) -> Iterator[Batch]:
         """Yield an epoch's batches. After an epoch that `limit` cut short, the next goes on."""
-        started, self._started = self._started, None
-        first = next(started, None) if started else None
-        if started and first:
-            batches: Iterator[Batch] = itertools.chain([first], started)
-        else:
-            batches = started = map(self.reader.unpack, self._loader(batch_size))
-        yield from itertools.islice(batches, limit)
-        self._started = started if limit else None
+        batches, self._started = self._started, None
+        count = 0
+        for count, batch in enumerate(itertools.islice(batches or (), limit), 1):  # noqa: B007
+            yield batch
+        if batches is None or (limit and count < limit and not self._peeked):
+            batches = map(self.reader.unpack, self._loader(batch_size))
+            yield from itertools.islice(batches, limit and limit - count)
+        self._started, self._peeked = batches if limit else None, False
 
     def scan(self, batch_size: int | None) -> Iterator[Batch]:
         """Make a pass beside the training passes."""
@@ -207,7 +208,7 @@ class Stream:
         first = next(batches, None)
         # A loader of a map-style dataset can start again, and may reuse its iterator to do so.
         if first is not None and isinstance(self._loader(batch_size).dataset, IterableDataset):
-            self._started = itertools.chain([first], batches)
+            self._started, self._peeked = itertools.chain([first], batches), True
         return first
 
     def in_order(self, batch_size: int | None) -> Iterable[Batch]:

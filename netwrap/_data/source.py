@@ -76,7 +76,7 @@ class Source:
         if inputs.on_disk or sum(x.nbytes for x in leaves(columns)) > room:
             return self
         twin, inputs = copy.copy(self), copy.copy(inputs)
-        moved = to_device(self._take(columns, slice(None)), device)
+        moved = to_device(self.take_from(columns, slice(None)), device)
         twin.inputs, (inputs.columns, twin.y, twin.weight) = inputs, moved
         return twin
 
@@ -108,10 +108,10 @@ class Source:
         if self.y is None:
             batch = self.encode(batch)
         else:
-            batch = Batch(batch.X, self._take(self.y, rows), batch.weight, batch.n_rows)
+            batch = Batch(batch.X, self.take_from(self.y, rows), batch.weight, batch.n_rows)
         if self.weight is None:
             return batch
-        weight = self._take(self.weight, rows)
+        weight = self.take_from(self.weight, rows)
         if batch.weight is not None:
             weight *= batch.weight
         return dataclasses.replace(batch, weight=weight)
@@ -124,10 +124,11 @@ class Source:
         weight = self._weigh(y, as_weights(batch.weight, all_zero_ok=True))
         everything = slice(None)
         return Batch(
-            batch.X, self._take(y, everything), self._take(weight, everything), batch.n_rows
+            batch.X, self.take_from(y, everything), self.take_from(weight, everything), batch.n_rows
         )
 
-    def _take(self, columns: Any, rows: np.ndarray | slice) -> Any:
+    def take_from(self, columns: Any, rows: np.ndarray | slice) -> Any:
+        """Copy rows of nested columns into tensors."""
         dtype = self.inputs.reader.dtype
         return map_leaves(lambda x: None if x is None else take(x, rows, dtype), columns)
 

@@ -19,6 +19,7 @@ from netwrap._data.source import Source
 from netwrap._estimators import building, fitting, state
 from netwrap._estimators.checks import read_inputs
 from netwrap._estimators.fitting import FitCall
+from netwrap._estimators.probing import probe
 from netwrap._estimators.steps import Steps
 from netwrap._estimators.watching import CallbackSupport
 from netwrap._history import History
@@ -253,7 +254,7 @@ class BaseNet(Parameters, Steps, CallbackSupport, BaseEstimator):
             setattr(self, f"{name}_", parts.get(name))
 
     def _forget(self) -> None:
-        for name in ("_model", "n_features_in_", "feature_names_in_"):
+        for name in ("_model", *state.FEATURES):
             self.__dict__.pop(name, None)
 
     def _resume(self, path: str | os.PathLike[str]) -> None:
@@ -273,7 +274,7 @@ class BaseNet(Parameters, Steps, CallbackSupport, BaseEstimator):
         data = X if isinstance(X, Source) else read_inputs(self, model.reader, X, model)
         inputs = data.inputs if isinstance(data, Source) else data
         if not model.task.is_settled:  # built by `initialize` without rows
-            fitting.probe(self, model, Source(inputs))
+            probe(self, model, Source(inputs))
         size = model.schema.chunk_rows(inputs, self.predict_batch_size, self.batch_size)
         return _inference.outputs(self.module_, data, size, model.runtime), _inference.count_rows(
             data

@@ -64,6 +64,7 @@ def build_model(
         )
     runtime = dataclasses.replace(runtime, integers=_integers(params, components["module"], schema))
     loss = Loss(components.get("criterion"))
+    task.read_criterion(loss)
     model = Model(
         params, runtime, reader, schema, task, Progress(seed), components, optimizer_of, loss
     )
@@ -130,7 +131,9 @@ def build_callbacks(params: Mapping[str, Any], model: Model | None = None) -> di
     specs, settings = _named_callbacks(params["callbacks"]), with_prefix(params, "callbacks")
     for key in settings:
         name, separator, _ = key.partition("__")
-        if name not in specs or not separator:
+        if name in specs and not separator:
+            raise ValueError(f"To replace or remove {name}, set the whole list `callbacks`.")
+        if name not in specs:
             raise ValueError(
                 f"callbacks__{key} must be callbacks__<name>__<parameter>, with a name among "
                 f"{list(specs)}.{did_you_mean(name, specs)}"
@@ -159,6 +162,10 @@ def _named_callbacks(callbacks: Any) -> dict[str, Callback]:
                 "callbacks must be instances of netwrap.callbacks.Callback, or (name, instance) "
                 f"pairs; got {callback!r}."
             )
+        for method in vars(type(callback)):
+            if method.startswith("on_") and not hasattr(Callback, method):
+                hint = did_you_mean(method, (hook for hook in vars(Callback) if hook[:3] == "on_"))
+                warnings.warn(f"{method} is not a hook, so no fit calls it.{hint}", stacklevel=2)
         if name is None:
             count = sum(type(other) is type(callback) for other in named.values())
             name = type(callback).__name__
@@ -194,7 +201,8 @@ def continue_model(
         retune(model, name, optimizer_settings(model.params, name), params)
     model.move(dataclasses.replace(runtime, integers=model.runtime.integers))
     model.params, model.reader, model.callbacks = params, reader, callbacks
-    model.progress.stopped = False
+    model.progress.stopped, model.progress.restored_epoch = False, None
+    model.task.read_criterion(model.loss)
 
 
 def retune(model: Model, name: str, before: Mapping[str, Any], params: Mapping[str, Any]) -> None:

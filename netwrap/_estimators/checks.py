@@ -1,6 +1,7 @@
 """Refusing wrong parameters, and input that does not match the first fit's."""
 
 import math
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -92,6 +93,15 @@ _ELSEWHERE = {
 }
 
 
+_SKORCH_METHODS = {
+    "train_step_single": "compute_loss",
+    "validation_step": "valid_step",
+    "infer": "compute_loss",
+    "initialize_module": "a function as `module`",
+    "on_epoch_end": "a Callback",
+}
+
+
 def check_params(net: Any, params: Mapping[str, Any], prefixes: Collection[str]) -> None:
     """Check names and values. `prefixes` are the names of the components and optimizers."""
     named = named_parameters(type(net))
@@ -110,6 +120,9 @@ def check_params(net: Any, params: Mapping[str, Any], prefixes: Collection[str])
             raise ValueError(f"Unknown parameter {name!r} for {type(net).__name__}.{hint}")
         if name in _RULES and name in net._own_parameters():
             check_value(name, value, _RULES[name])
+    for method, own in _SKORCH_METHODS.items():
+        if hasattr(type(net), method):
+            warnings.warn(f"netwrap never calls {method}. Use {own} instead.", stacklevel=2)
     check_keywords("loader", DataLoader, with_prefix(params, "loader"))
     if params["lr"] is not None and "optimizer__lr" in params:
         raise ValueError(

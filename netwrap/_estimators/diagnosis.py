@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
+from torch.utils.data import DataLoader
 
+from netwrap._data.batches import Batching
 from netwrap._data.columns import to_numpy
 from netwrap._data.inputs import Stream
 from netwrap._data.source import Source
@@ -17,6 +19,26 @@ from netwrap._training.loop import Trainer
 from netwrap._training.model import Model
 
 _MOST_SHIFTED_WEIGHT = 0.15
+
+
+def check_batching(net: Any, source: Source, batching: Batching) -> None:
+    """Notice batch settings that would do nothing, or leave rows out for good."""
+    given, options = source.inputs.original, source.inputs.reader.loader
+    if isinstance(given, DataLoader):
+        idle = [f"loader__{name}" for name in options]
+        if net.batch_size not in (128, given.batch_size):  # 128 is the default
+            idle.append("batch_size")
+        if idle:
+            warnings.warn(
+                f"{idle[0]} has no effect: a DataLoader makes its own batches.", stacklevel=2
+            )
+    in_order = not (batching.shuffle or {"sampler", "batch_sampler"} & options.keys())
+    limited = batching.limit and batching.size and not isinstance(source.inputs, Stream)
+    if in_order and limited and len(source.rows()) > net.max_batches_per_epoch * net.batch_size + 1:
+        raise ValueError(
+            "With shuffle=False, max_batches_per_epoch would train on the first rows only. "
+            "Shuffle, or pass a DataLoader, which goes on where the last epoch ended."
+        )
 
 
 def check_weights(weight: np.ndarray, batch_size: int | None) -> None:

@@ -13,12 +13,18 @@ from torch import nn
 
 from netwrap._data.batches import Batching
 from netwrap._data.inputs import Arrays, Reader
+from netwrap._data.magnitude import warn_of_other_scale
 from netwrap._data.schema import Schema
 from netwrap._data.source import Source, as_weights
 from netwrap._data.split import hold_out
 from netwrap._estimators import building
 from netwrap._estimators.checks import check_params, read_inputs
-from netwrap._estimators.diagnosis import check_result, check_target_scale, check_weights
+from netwrap._estimators.diagnosis import (
+    check_batching,
+    check_result,
+    check_target_scale,
+    check_weights,
+)
 from netwrap._estimators.probing import learn_targets, probe
 from netwrap._estimators.watching import own_callbacks
 from netwrap._params import with_prefix
@@ -177,13 +183,13 @@ def _schedule(trainer: Trainer, source: Source, data: FitCall, workers: Workers)
     trainer.batching = Batching(
         net.batch_size, net.shuffle, net.max_batches_per_epoch, has_batch_norm
     )
-    n_batches = trainer.batching.count(source)
-    steps = trainer.steps_per_epoch = n_batches and math.ceil(n_batches / net.accumulate_batches)
+    check_batching(net, source, trainer.batching)
+    trainer.train_on(_resident(source, model.runtime))
+    steps = trainer.steps_per_epoch
     epochs = 1 if data.partial else net.max_epochs
     if epochs == "auto":
         epochs = max(_MIN_EPOCHS, math.ceil(net._min_steps / (steps or net._min_steps)))
     trainer.last_epoch = epochs_done + epochs
-    trainer.source = _resident(source, model.runtime)
     if valid is not None:
         was_split = data.X_val is None
         valid = (
@@ -196,7 +202,10 @@ def _split(
     net: Any, model: Model, source: Source, data: FitCall, needs: list[str]
 ) -> tuple[Source, Source | None]:
     if data.X_val is not None:
-        return source, validation_source(net, model, data.X_val, data.y_val, data.sample_weight_val)
+        valid = validation_source(net, model, data.X_val, data.y_val, data.sample_weight_val)
+        advice = "a Pipeline does that only with transform_input=['X_val'] and metadata routing"
+        warn_of_other_scale(source, valid, "X_val", advice)
+        return source, valid
     if data.y_val is not None or data.sample_weight_val is not None:
         raise ValueError("y_val or sample_weight_val came without X_val.")
     if net.valid_split is None and needs:

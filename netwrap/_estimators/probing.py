@@ -13,6 +13,7 @@ from netwrap._data.batch import Batch
 from netwrap._data.batches import cut
 from netwrap._data.inputs import Arrays, Stream
 from netwrap._data.source import Source, as_weights, check_aligned
+from netwrap._estimators.own_loss import check_own_loss
 from netwrap._inference import ActivationMeter, call
 from netwrap._tasks.general import Task
 from netwrap._training.model import Model
@@ -43,6 +44,12 @@ def learn_targets(
             task.learn_from_sample(sample)
         else:
             task.learn(y, weight)
+    is_cut_short = isinstance(inputs, Stream) and net.max_batches_per_epoch
+    if balanced and is_cut_short and len(np.unique(y)) < (task.out_features or 0):
+        raise ValueError(
+            "class_weight='balanced' counts the first epoch of this stream, which lacks a class. "
+            "Pass a dict of weights."
+        )
     task.weigh_classes(getattr(net, "class_weight", None), None if data.partial else y, weight)
     return first, y
 
@@ -70,7 +77,8 @@ def _scan_targets(inputs: Any, task: Task, size: int | None, limit: int | None) 
     else:
         batches = map(inputs.take, cut(np.arange(len(inputs)), size or 128))
     labelled = itertools.takewhile(lambda batch: batch.y is not None, batches)
-    parts = [(task.read(b.y), as_weights(b.weight, all_zero_ok=True)) for b in labelled]
+    # Copies: small tensors that outlive their batches keep the heap from reusing the gaps.
+    parts = [(task.read(b.y).copy(), as_weights(b.weight, all_zero_ok=True)) for b in labelled]
     if not parts:
         return None, None
     return tuple(
@@ -99,6 +107,10 @@ def probe(net: Any, model: Model, source: Source, first: Batch | None = None) ->
             with ActivationMeter() as meter:
                 output = call(module, net._module_input(batch))
             model.task.settle(output, model.loss, in_training)
+            if net._overrides("get_loss") or not (
+                model.loss.kind or isinstance(output, torch.Tensor)
+            ):
+                check_own_loss(net, model.task, output, batch)
             if not any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
                 input_bytes = (source.row_size or 0) * model.runtime.dtype.itemsize
                 model.schema.activation_bytes = meter.total // batch.n_rows + input_bytes

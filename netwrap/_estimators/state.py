@@ -21,7 +21,7 @@ _ENTRIES = (
     *("task", "schema", "features", "dtype", "layers", "components"),
     *("optimizers", "callbacks", "progress", "history"),
 )
-_FEATURES = ("n_features_in_", "feature_names_in_")
+FEATURES = ("n_features_in_", "feature_names_in_")
 _PLAIN = int | float | str | np.number
 _NOT_ARCHITECTURE = ("Dropout", "Identity", "Sequential", "Module", "Parameter")
 
@@ -32,7 +32,7 @@ def collect(net: Any, model: Model) -> dict[str, Any]:
     return {
         "task": {"kind": type(model.task).__name__, "state": dict(vars(model.task))},
         "schema": dataclasses.asdict(model.schema),
-        "features": {name: getattr(net, name) for name in _FEATURES if hasattr(net, name)},
+        "features": {name: getattr(net, name) for name in FEATURES if hasattr(net, name)},
         "dtype": str(model.runtime.dtype),
         "layers": _layers(model),
         "components": {name: part.state_dict() for name, part in stateful.items()},

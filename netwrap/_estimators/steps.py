@@ -12,7 +12,7 @@ from netwrap._training.loop import Trainer
 from netwrap._training.model import Model
 from netwrap._training.step import as_output
 
-_STEPS = ("get_loss", "compute_loss", "train_step", "valid_step", "train_epoch", "valid_epoch")
+STEPS = ("get_loss", "compute_loss", "train_step", "valid_step", "train_epoch", "valid_epoch")
 
 
 class Steps:
@@ -139,12 +139,13 @@ class Steps:
 
     def _step_names(self) -> tuple[list[str], list[str]] | None:
         """Name the means of a training and a validation epoch; `None` if user code sets them."""
-        return None if self._overrides(*_STEPS) else (["loss"], ["loss"])
+        return None if self._overrides(*STEPS) else (["loss"], ["loss"])
 
     def _overrides(self, *methods: str) -> bool:
         """Tell whether user code replaces any of `methods`."""
-        homes = (getattr(getattr(self, method), "__module__", "") for method in methods)
-        return not all(home.startswith("netwrap.") for home in homes)
+        homes = (getattr(getattr(self, method), "__globals__", {}) for method in methods)
+        # Unlike `__module__`, the globals do not follow `functools.wraps`.
+        return not all(home.get("__name__", "").startswith("netwrap.") for home in homes)
 
     def _fitted(self) -> Model:
         if self._model is None:

@@ -38,12 +38,17 @@ class CallbackSupport:
         return self
 
 
+def is_watched(estimator: Any) -> bool:
+    """Tell whether `set_callbacks` has given `estimator` scikit-learn callbacks."""
+    return bool(getattr(estimator, "_skl_callbacks", None))
+
+
 def own_callbacks(net: Any) -> list[Callback]:
     """Return the callbacks that `verbose` and `set_callbacks` ask for."""
     callbacks: list[Callback] = []
     if net.verbose:
         callbacks.append(EpochTable() if net.verbose == 1 else EpochTableWithBar())
-    if getattr(net, "_skl_callbacks", None):
+    if is_watched(net):
         callbacks.append(_FitTasks())
     return callbacks
 

@@ -11,6 +11,7 @@ from sklearn.exceptions import DataConversionWarning
 from sklearn.utils.class_weight import compute_class_weight
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader, Dataset
 
 from netwrap._data.batch import Batch
 from netwrap._data.columns import check_finite, to_numpy
@@ -43,11 +44,13 @@ class Classification(Task):
 
     @property
     def is_settled(self) -> bool:
-        return self.output != "auto"
+        return self.n_columns is not None
 
     def read(self, y: Any) -> Any:
         if sp.issparse(y) and y.shape[1:] > (1,) and np.isin(y.tocsr().data, (0, 1)).all():
             return y.tocsr()  # densified batch by batch
+        if isinstance(y, Dataset | DataLoader):
+            raise ValueError(f"y is a {type(y).__name__}. Pass validation data as X_val=...")
         labels = to_numpy(y)
         if labels.ndim == 2 and labels.shape[1] == 1:
             if not isinstance(y, torch.Tensor):
@@ -150,8 +153,10 @@ class Classification(Task):
         shares = weight @ encoded / weight.sum()
         return float(np.mean([entropy(np.array([share, 1 - share])) for share in shares]))
 
-    def settle(self, output: Any, loss: Loss, in_training: Callable[[], Any]) -> None:
+    def read_criterion(self, loss: Loss) -> None:
         self.one_vs_rest = self.multilabel or str(loss.kind).startswith("binary")
+
+    def settle(self, output: Any, loss: Loss, in_training: Callable[[], Any]) -> None:
         values = self._columns(output)
         self.n_columns = values.shape[1]
         if self.multilabel and loss.takes_classes:
@@ -188,7 +193,7 @@ class Classification(Task):
             values = self._logits(values)
             if loss.kind == "log_probabilities":
                 if target.is_floating_point():  # soft labels, which NLL does not take
-                    same = nn.CrossEntropyLoss(loss._option("weight"))
+                    same = nn.CrossEntropyLoss(loss.option("weight"))
                     return Loss(same)(values, target, batch.weight)
                 values = values.log_softmax(1)
             return loss(values, target, batch.weight)

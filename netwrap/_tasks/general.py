@@ -86,6 +86,9 @@ class Task:
             return entropy(np.bincount(encoded.clip(0), weight))
         return float(moments(encoded, weight)[1].mean())
 
+    def read_criterion(self, loss: Loss) -> None:
+        """Note what the criterion of the coming fit says about the module's output."""
+
     def settle(self, output: Any, loss: Loss, in_training: Callable[[], Any]) -> None:
         """Look at the module's first output. `in_training` gives it for training mode."""
 
@@ -139,6 +142,12 @@ def moments(values: np.ndarray, weight: np.ndarray | None) -> tuple[np.ndarray, 
     return mean, np.asarray(
         sum(np.tensordot(shares[c], (values[c] - mean) ** 2, 1) for c in chunks)
     )
+
+
+def standardization(values: np.ndarray, weight: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return each column's mean and standard deviation; a constant column's is 1."""
+    mean, variance = moments(values, weight)
+    return mean, np.where(variance <= (1e-12 * mean) ** 2, 1.0, np.sqrt(variance))
 
 
 def entropy(counts: np.ndarray) -> float:

@@ -45,7 +45,7 @@ class Loss:
         self.kind = next((kind for key, kind in _KINDS.items() if key in candidates), None)
         self.takes_classes = self.kind in ("logits", "log_probabilities")
         self.is_torchs = getattr(self._function, "__module__", "").startswith("torch.nn.")
-        self.sums = self._option("reduction") == "sum"
+        self.sums = self.option("reduction") == "sum"
 
     def __call__(self, output: Any, target: Any, weight: torch.Tensor | None) -> torch.Tensor:
         """Return the weighted mean over rows (their sum, if the criterion sums)."""
@@ -67,7 +67,7 @@ class Loss:
             return total
         mass = self._class_mass(target, weight)
         if mass is None:
-            batch_mean = self._option("reduction") == "batchmean"
+            batch_mean = self.option("reduction") == "batchmean"
             mass = weight.sum() * (1 if batch_mean else each[0].numel())
         return total / torch.where(mass > 0, mass, 1)
 
@@ -78,7 +78,7 @@ class Loss:
         """
         if not batch.n_rows:
             return 0
-        if self.takes_classes and not (plain_labels and self._option("weight") is None):
+        if self.takes_classes and not (plain_labels and self.option("weight") is None):
             mass = self._class_mass(batch.y, batch.weight)
             if mass is not None:
                 return mass
@@ -90,7 +90,7 @@ class Loss:
         poisson = (
             isinstance(self.criterion, nn.PoissonNLLLoss) or self._function is F.poisson_nll_loss
         )
-        return poisson and self._option("log_input") is not False
+        return poisson and self.option("log_input") is not False
 
     def input(self, output: Any) -> Any:
         """Return what the criterion gets: torch's own take one tensor, others the whole output."""
@@ -102,14 +102,14 @@ class Loss:
             return None
         if target.is_floating_point():
             return None
-        ignored = self._option("ignore_index")
+        ignored = self.option("ignore_index")
         counts = target != (-100 if ignored is None else ignored)
-        if self._option("weight") is not None:
-            counts = self._option("weight")[target * counts] * counts
+        if self.option("weight") is not None:
+            counts = self.option("weight")[target * counts] * counts
         per_row = counts.flatten(1).sum(1) if counts.ndim > 1 else counts
         return per_row.sum() if weight is None else (per_row * weight).sum()
 
-    def _option(self, name: str) -> Any:
+    def option(self, name: str) -> Any:
         if isinstance(self.criterion, functools.partial):
             return self.criterion.keywords.get(name)
         # Reading the dicts skips Module's slow attribute lookup; this runs for every batch.

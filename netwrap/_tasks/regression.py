@@ -1,7 +1,6 @@
 """One or many numeric targets."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from torch import nn
 
 from netwrap._data.batch import Batch
 from netwrap._data.columns import as_column, check_finite, to_numpy
-from netwrap._tasks.general import Task, moments, without_nan, without_spare_axis
+from netwrap._tasks.general import Task, standardization, without_nan, without_spare_axis
 from netwrap._tasks.loss import Loss, in_shape_of
 
 
@@ -39,9 +38,7 @@ class Regression(Task):
         self.out_features = math.prod(self.row_shape)
         if self.scaled:
             check_finite(y, "y", torch.float64)
-            self.mean, variance = moments(y, weight)
-            constant = variance <= (1e-12 * self.mean) ** 2
-            self.scale = np.where(constant, 1.0, np.sqrt(variance))
+            self.mean, self.scale = standardization(y, weight)
 
     def encode(self, y: Any) -> Any:
         values = self.read(y)
@@ -64,7 +61,7 @@ class Regression(Task):
     def default_criterion(self) -> Any:
         return nn.MSELoss
 
-    def settle(self, output: Any, loss: Loss, in_training: Callable[[], Any]) -> None:
+    def read_criterion(self, loss: Loss) -> None:
         self.log_rates = loss.takes_log_rates
 
     def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:

@@ -63,7 +63,7 @@ def _sample(source: Source) -> list[Any]:
     picked = rows[:: max(1, len(rows) // _SAMPLED_ROWS)]
     # A dataset or a collate function may augment at random, so its inputs prove nothing.
     fixed = isinstance(source.inputs, Arrays) and source.inputs.collate is None
-    columns = [source._take((source.y, source.weight), picked)]
+    columns = [source.take_from((source.y, source.weight), picked)]
     columns += [source.inputs.take(picked).X] if fixed else []
     flat = (x.reshape(len(picked), -1).cpu().float() for x in leaves(columns))
     return [len(rows), *(x.abs().nansum(1).numpy() for x in flat)]

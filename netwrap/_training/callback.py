@@ -96,6 +96,10 @@ class Callback(Parameters):
     def _on_valid_batch(self, ctx: Context, batch: Batch, output: dict[str, Any]) -> None:
         """Run after a validation step."""
 
+    def _uses_fit_length(self) -> bool:
+        """Tell whether the first epochs go otherwise when `max_epochs` changes."""
+        return False
+
     def _records(self, ctx: Context) -> Collection[str] | None:
         """Name what this callback adds to the history; `None` if only running it can tell."""
         return () if type(self).__module__.startswith("netwrap.") else None

@@ -28,7 +28,7 @@ from netwrap._workers import ALONE, Workers
 class Trainer:
     """One call of `fit`. The estimator `net` supplies the steps and epochs that users override."""
 
-    # Set once the rows are split. A callback may replace `source` between epochs.
+    # Set once the rows are split. A callback may call `train_on` between epochs.
     source: Source
     batching: Batching
     last_epoch: int
@@ -55,6 +55,11 @@ class Trainer:
             for callback in callbacks
             if overrides(callback, "on_forward_end") and callback._stage != MEASURE
         ]
+
+    def train_on(self, source: Source) -> None:
+        """Take the rows of the next epochs from `source`."""
+        n_batches, per_step = self.batching.count(source), self.model.params["accumulate_batches"]
+        self.source, self.steps_per_epoch = source, n_batches and math.ceil(n_batches / per_step)
 
     def run(self) -> None:
         """Train until `last_epoch`, or until a callback stops."""

@@ -25,6 +25,7 @@ class Progress:
     seed: int
     step: int = 0
     stopped: bool = False
+    restored_epoch: int | None = None  # whose weights the modules hold, if not the last one's
     scalers: dict[str, dict[str, Any]] = field(default_factory=dict)  # loss scales, by optimizer
 
 

@@ -109,22 +109,22 @@ def _step_adam_directly(optimizer: Optimizer) -> bool:
         if parameters:
             moments = [[each[key] for each in states] for key in _ADAM_STATE]
             work.append((parameters, [p.grad for p in parameters], moments, group))
-    if _has_step_hooks(optimizer):
+    if has_step_hooks(optimizer):
         return False
     for arguments in work:
-        _fused_adam(*arguments)
+        fused_adam(*arguments)
     return True
 
 
 _ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
 
 
-def _has_step_hooks(optimizer: Optimizer) -> bool:
+def has_step_hooks(optimizer: Optimizer) -> bool:
     """Read torch's private hook tables."""
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
-def _fused_adam(
+def fused_adam(
     parameters: list[Any], grads: list[Any], moments: list[list[Any]], options: dict[str, Any]
 ) -> None:
     """Run torch's private Adam kernel, as `Adam.step` does."""

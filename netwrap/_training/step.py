@@ -135,7 +135,7 @@ class Stepper:
                 "The loss depends on no trainable parameter: all are frozen or unused."
             )
         if self.combines:
-            share = min(batch.n_rows, 1) if self.model.loss.sums else self.mass(batch) / self._unit
+            share = self._share(batch)
             loss, slot.mass = loss * share, slot.mass + share
         if slot.scaler is not None:
             loss = slot.scaler.scale(loss)
@@ -144,6 +144,10 @@ class Stepper:
         if own != []:
             _backward(loss, own)
         return {key: map_tensors(torch.Tensor.detach, value) for key, value in output.items()}
+
+    def _share(self, batch: Batch) -> Any:
+        """Return the factor of a batch's gradients among those that one step combines."""
+        return min(batch.n_rows, 1) if self.model.loss.sums else self.mass(batch) / self._unit
 
     def _finish_gradients(self, slot: Slot) -> None:
         mass, slot.mass = slot.mass, None

@@ -16,6 +16,7 @@ from netwrap._data.columns import to_numpy
 from netwrap._data.inputs import Arrays, Stream
 from netwrap._data.rows import map_fields, select
 from netwrap._data.source import Source
+from netwrap._params import keywords
 from netwrap._tasks.general import Task
 from netwrap._training.model import Model
 from netwrap._workers import Workers
@@ -36,6 +37,8 @@ def build_scorers(scoring: Any) -> Scorers:
             raise ValueError("Several scorers need a name each: pass scoring as a dict.")
     if "loss" in scoring or None in scoring.values():
         raise ValueError(f"scoring needs scorers under names other than 'loss', got {scoring}.")
+    if any(callable(each) and keywords(each)[0][:1] == ["y_true"] for each in scoring.values()):
+        raise ValueError("scoring takes scorers, not metrics: wrap the function in make_scorer.")
     return {name: get_scorer(scorer) for name, scorer in scoring.items()}
 
 

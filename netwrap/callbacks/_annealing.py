@@ -5,10 +5,9 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from netwrap._data.batch import Batch
-from netwrap._tasks.classification import Classification
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
-from netwrap.callbacks._monitor import check_count
+from netwrap.callbacks._checks import check_count, single_label_task
 
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "linear": lambda t: t,
@@ -82,15 +81,8 @@ class SignalAnnealing(Callback):
         within = min(1.0, (ctx.step - self._first_step + 1) / steps) if steps else 1.0
         return min(1.0, (ctx.epoch - 1 + within) / (self.total_epochs or ctx._trainer.last_epoch))
 
+    def _uses_fit_length(self) -> bool:
+        return self.total_epochs is None
+
     def _records(self, ctx: Context) -> Collection[str]:
         return ["annealing_threshold"]
-
-
-def single_label_task(ctx: Context, callback: Callback) -> Classification:
-    """Return the fit's task, if it has one class per row."""
-    task = ctx._model.task
-    if not isinstance(task, Classification) or task.multilabel:
-        raise ValueError(
-            f"{type(callback).__name__} needs a NeuralNetClassifier with one label per row."
-        )
-    return task

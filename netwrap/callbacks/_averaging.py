@@ -7,7 +7,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn, get_swa_multi_avg_fn
 
 from netwrap._training.callback import MEASURE, Callback
 from netwrap._training.context import Context
-from netwrap.callbacks._monitor import check_count, check_range
+from netwrap.callbacks._checks import check_count, check_range
 
 
 class WeightAveraging(Callback):

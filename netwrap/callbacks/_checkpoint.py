@@ -6,13 +6,16 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from netwrap._storage import TEMPORARY_SUFFIX
 from netwrap._training.callback import REPORT, Callback
 from netwrap._training.context import Context
+from netwrap.callbacks._checks import check_count
 from netwrap.callbacks._fingerprint import fingerprint
-from netwrap.callbacks._monitor import Monitor, check_count, comes_from_validation
+from netwrap.callbacks._monitor import Monitor, comes_from_validation
 
-_BEST = "best.pt"
+BEST = "best.pt"
 _EPOCH = re.compile(r"epoch-(\d{6,})\.pt")
 _LEFTOVER = re.compile(rf"\.(best|epoch-\d+)\.pt\.\w+{re.escape(TEMPORARY_SUFFIX)}")
 # These change how long, where and how visibly a fit runs, but not which fit it is.
@@ -129,13 +132,20 @@ class Checkpoint(Callback):
             else:
                 self.resumed_from_, self._key = path, key
                 return
+        twins = self.folder_.parent.glob(f"{self.folder_.name.partition('-')[0]}-*")
+        if ctx.is_main and not self.folder_.exists() and any(twins):
+            warnings.warn(
+                f"Not resuming: {self.dirname} has this fit, but begun from another module "
+                "instance. Call torch.manual_seed before building it, or pass its class.",
+                stacklevel=2,
+            )
 
     def on_train_begin(self, ctx: Context) -> None:
         self._monitor = watched = None
         if self.monitor is not None:
             self._monitor = Monitor(ctx, "Checkpoint", self.monitor, self.mode)
             watched = [self.monitor, self._monitor.mode]
-        if watched != self._watched or not (self.folder_ / _BEST).exists():
+        if watched != self._watched or not (self.folder_ / BEST).exists():
             self._watched, self.best_score_ = watched, None
         others = (each for each in ctx._trainer.hooks.callbacks if each is not self)
         if any(isinstance(each, Checkpoint) and each.folder_ == self.folder_ for each in others):
@@ -153,7 +163,7 @@ class Checkpoint(Callback):
             # Removed only once this run has a checkpoint of its own.
             self._outdated = {p for p in self.folder_.iterdir() if _LEFTOVER.fullmatch(p.name)}
             if not ctx.history and not self.resume:
-                self._outdated |= {self.folder_ / _BEST, *(path for _, path in self._epochs())}
+                self._outdated |= {self.folder_ / BEST, *(path for _, path in self._epochs())}
 
     def on_valid_end(self, ctx: Context, scores: dict[str, float]) -> None:
         if self._monitor is None or not self._improves(self._monitor.after_validation(ctx, scores)):
@@ -165,14 +175,14 @@ class Checkpoint(Callback):
             try:
                 for name, value in scores.items():
                     ctx.history.record(name, value)
-                self._save(ctx, _BEST)
+                self._save(ctx, BEST)
             finally:
                 ctx.history[-1] = row
 
     def on_epoch_end(self, ctx: Context) -> None:
         # The best file comes first: a kill between the two then repeats the epoch.
         if self._monitor and (self._improves(self._monitor.after_epoch(ctx)) or self._is_best):
-            self._save(ctx, _BEST)
+            self._save(ctx, BEST)
         self._is_best = False
         self._save(ctx, f"epoch-{ctx.epoch:06d}.pt")
         self._tidy(ctx)
@@ -214,7 +224,7 @@ class Checkpoint(Callback):
 
 
 def _fit_key(ctx: Context) -> str:
-    """Hash all that decides what a fit learns, but for its length."""
+    """Hash all that decides what a fit learns, but for a length that nothing depends on."""
     trainer, model = ctx._trainer, ctx._model
     params = {name: value for name, value in model.params.items() if name not in _NOT_IN_KEY}
     given = params.pop("callbacks") or ()
@@ -230,7 +240,13 @@ def _fit_key(ctx: Context) -> str:
         params["random_state"] = model.progress.seed  # a RandomState moves on as it is used
     if trainer.continued and not ctx.history:  # the user may have set them after `initialize`
         params["first weights"] = _weights(ctx)
-    return fingerprint((type(trainer.net), sorted(params.items()), callbacks, trainer.arguments))
+    if any(callback._uses_fit_length() for callback in model.callbacks.values()):
+        params["max_epochs"] = model.params["max_epochs"]
+    # Instances are hashed apart, to notice a fit that differs in nothing but their first weights.
+    instances = {name: part for name, part in params.items() if isinstance(part, nn.Module)}
+    params |= {name: repr(part) for name, part in instances.items()}
+    key = fingerprint((type(trainer.net), sorted(params.items()), callbacks, trainer.arguments))
+    return f"{key}-{fingerprint(instances)[:12]}" if instances else key
 
 
 def _weights(ctx: Context) -> list[Any]:

@@ -8,7 +8,7 @@ from torch import nn
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap._training.optimizers import match_parameters
-from netwrap.callbacks._monitor import check_count
+from netwrap.callbacks._checks import check_count
 
 
 class Freeze(Callback):

@@ -1,7 +1,7 @@
 """Following one value of the history: its name, its direction and its best so far."""
 
 import math
-from numbers import Integral, Real
+import warnings
 from typing import Any
 
 from netwrap._direction import infer_mode
@@ -21,6 +21,12 @@ class Monitor:
         names = _coming_names(ctx)
         if names is not None and name not in names:
             raise self._missing(names)
+        if ctx._trainer.net._generates and name in ("train_loss", "valid_loss"):
+            warnings.warn(
+                f"{owner} monitors {name!r}, which in a GAN moves with the critic and does not "
+                "measure the samples. Set scoring=NeuralNetGAN.score and monitor 'valid_score'.",
+                stacklevel=2,
+            )
         self.mode = self._direction(ctx) if mode == "auto" else mode
         self._validated_in = 0
         self._seen = names is not None
@@ -70,29 +76,13 @@ class Monitor:
         hint = did_you_mean(self.name, names)
         return ValueError(
             f"{self.owner} monitors {self.name!r}, which this fit does not record. It records "
-            f"{', '.join(names)}.{hint} The scoring parameter adds valid_<scorer>."
+            f"{', '.join(names)}.{hint} scoring='accuracy', say, adds valid_accuracy."
         )
 
 
 def comes_from_validation(name: Any) -> bool:
     """Tell whether monitoring `name` needs held-out rows."""
     return isinstance(name, str) and name.startswith("valid_")
-
-
-def check_count(owner: str, name: str, value: Any, *, none_ok: bool = False) -> None:
-    """Refuse a callback's parameter that is not a positive integer."""
-    if value is None and none_ok:
-        return
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
-        wanted = "a positive integer" + " or None" * none_ok
-        raise ValueError(f"{owner}'s {name} must be {wanted}, got {value!r}.")
-
-
-def check_range(owner: str, name: str, value: Any, below: float = math.inf) -> None:
-    """Refuse a callback's parameter that is not a number in [0, `below`)."""
-    if not isinstance(value, Real) or not 0 <= float(value) < below:
-        wanted = "a number of 0 or more" + (f", below {below}" if below < math.inf else "")
-        raise ValueError(f"{owner}'s {name} must be {wanted}, got {value!r}.")
 
 
 def _score_names(ctx: Context) -> list[str]:

@@ -1,28 +1,24 @@
 """Training on the net's own confident predictions."""
 
 import copy
-import math
-import warnings
 from collections.abc import Collection, Iterator
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 from netwrap._data.batches import in_order
 from netwrap._data.inputs import Stream
 from netwrap._data.joined import Joined
+from netwrap._data.magnitude import warn_of_other_scale
 from netwrap._data.source import Source
 from netwrap._nested import leaves
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
-from netwrap.callbacks._annealing import single_label_task
-from netwrap.callbacks._monitor import check_count
+from netwrap.callbacks._checks import check_count, single_label_task
 from netwrap.callbacks._scheduling import LRScheduler
 
 _SAMPLE_ROWS = 256
-_SUSPECT_SCALE = 4  # the ratio of two samples' magnitudes that suggests a missed transformation
 
 
 class PseudoLabel(Callback):
@@ -74,7 +70,7 @@ class PseudoLabel(Callback):
             Joined(trainer.source, unlabeled).take(np.array([trainer.source.rows()[0], ~0]))
         except (ValueError, TypeError) as error:
             raise ValueError(f"PseudoLabel cannot use X_unlabeled. {error}") from error
-        _warn_of_other_scale(trainer.source, unlabeled)
+        warn_of_other_scale(trainer.source, unlabeled, "X_unlabeled", "a Pipeline does not do that")
         valid = trainer.validation.source if trainer.validation else None
         self._held_out = _copies(valid, unlabeled)
         self._labelled, self._inputs = trainer.source, inputs
@@ -92,7 +88,7 @@ class PseudoLabel(Callback):
             joins = confidence > self.threshold
             joins[self._held_out] = False
             source = Joined(source, self._with_labels(ctx, labels).subset(np.flatnonzero(joins)))
-        _train_on(ctx, source)
+        ctx._trainer.train_on(source)
         for group, rows in (("pseudo", joins), ("rejected", ~joins)):
             mean = confidence[rows].mean() if rows.any() else None
             ctx.history.record(f"{group}_count", rows.sum())
@@ -145,13 +141,6 @@ class PseudoLabel(Callback):
         return twin
 
 
-def _train_on(ctx: Context, source: Source) -> None:
-    trainer = ctx._trainer
-    n_batches = trainer.batching.count(source) or 0
-    trainer.source = source
-    trainer.steps_per_epoch = math.ceil(n_batches / ctx._model.params["accumulate_batches"])
-
-
 def _copies(valid: Source | None, unlabeled: Source) -> np.ndarray:
     """List the rows of `unlabeled` that are also in `valid`, if both are plain arrays."""
     if valid is None or not (valid.row_size and unlabeled.row_size):
@@ -165,21 +154,3 @@ def _fingerprints(source: Source) -> Iterator[int]:
         fields = [x.cpu().double().numpy() for x in leaves(batch.X)]
         for row in zip(*fields, strict=True):
             yield sum(hash(field.tobytes()) for field in row)  # a dict's order does not count
-
-
-def _warn_of_other_scale(labelled: Source, unlabeled: Source) -> None:
-    if not (labelled.row_size and unlabeled.row_size):
-        return
-    sizes = [_magnitude(labelled), _magnitude(unlabeled)]
-    if max(sizes) > _SUSPECT_SCALE * min(sizes):
-        warnings.warn(
-            "The values of X have a mean size of {:.3g}, and those of X_unlabeled {:.3g}. "
-            "Transform X_unlabeled as X is: a Pipeline does not do that.".format(*sizes),
-            stacklevel=2,
-        )
-
-
-def _magnitude(source: Source) -> float:
-    rows = source.rows()
-    sample = source.take(rows[:: math.ceil(len(rows) / _SAMPLE_ROWS)]).X
-    return float(torch.cat([x.cpu().double().flatten() for x in leaves(sample)]).abs().nanmean())

@@ -65,7 +65,6 @@ class LRScheduler(Callback):
     _scheduler: Any = None  # only while a fit runs; between fits, `_state` holds the schedule
     _monitor: Monitor | None = None
     _state: dict[str, Any] = {}
-    _began_empty = False
 
     def __init__(
         self,
@@ -84,8 +83,8 @@ class LRScheduler(Callback):
             return _is_a(self._policy(), ReduceLROnPlateau)
         return comes_from_validation(self.monitor)
 
-    def _on_built(self, ctx: Context) -> None:
-        self._began_empty = not ctx.history
+    def _uses_fit_length(self) -> bool:
+        return self._length_argument() is not None
 
     def on_train_begin(self, ctx: Context) -> None:
         if self.step_every not in ("epoch", "step"):
@@ -112,6 +111,13 @@ class LRScheduler(Callback):
             scheduler, state = self._start(ctx, optimizer, new_rate)
         if isinstance(scheduler, OneCycleLR) and state["length"] is None:
             needed = scheduler.last_epoch + (self._steps_left(ctx) or 0)
+            per_step = ctx._trainer.last_epoch * (ctx._trainer.steps_per_epoch or 0)
+            if self.step_every == "epoch" and needed < scheduler.total_steps == per_step:
+                warnings.warn(
+                    f"OneCycleLR's total_steps={per_step} counts this fit's batches, but it steps "
+                    "once an epoch. Set step_every='step'.",
+                    stacklevel=2,
+                )
             if needed > scheduler.total_steps:
                 raise ValueError(
                     f"OneCycleLR has {scheduler.total_steps} steps, but this fit needs {needed}. "
@@ -210,20 +216,12 @@ class LRScheduler(Callback):
         rates, left = _rates(optimizer), self._state.get("rates")
         if left is None or len(left) != len(rates):
             return optimizer.defaults.get("lr") in rates
-        # A compiled step may keep the rate as a float32 tensor.
+        # An optimizer may keep the rate as a float32 tensor.
         return not all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(rates, left, strict=True))
 
     def _has_new_end(self, ctx: Context) -> bool:
         planned, last = self._state.get("last_epoch"), ctx._trainer.last_epoch
-        changed = planned not in (None, last) and ctx.epoch < last
-        if changed and self._began_empty:
-            warnings.warn(
-                f"The resumed schedule was laid out for {planned} epochs, so a new one covers "
-                f"epochs {ctx.epoch + 1} to {last}. The result differs from an unbroken run's; "
-                f"give the scheduler {self._length_argument()} to avoid that.",
-                stacklevel=2,
-            )
-        return changed
+        return planned not in (None, last) and ctx.epoch < last
 
     def _steps_left(self, ctx: Context) -> int | None:
         per_epoch = 1 if self.step_every == "epoch" else ctx._trainer.steps_per_epoch
@@ -297,7 +295,7 @@ def _set_rates(optimizer: Optimizer, rates: list[float]) -> None:
 
 
 def _assign(group: dict[str, Any], key: str, value: Any) -> None:
-    if isinstance(group.get(key), torch.Tensor):  # a compiled step holds on to the tensor
+    if isinstance(group.get(key), torch.Tensor):  # the user gave it as one
         group[key].copy_(torch.as_tensor(value, dtype=group[key].dtype))
     else:
         group[key] = value

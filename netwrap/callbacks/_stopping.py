@@ -8,7 +8,8 @@ import torch
 from netwrap._nested import map_leaves
 from netwrap._training.callback import CONTROL, Callback
 from netwrap._training.context import Context
-from netwrap.callbacks._monitor import Monitor, check_count, check_range, comes_from_validation
+from netwrap.callbacks._checks import check_count, check_range
+from netwrap.callbacks._monitor import Monitor, comes_from_validation
 
 
 class EarlyStopping(Callback):
@@ -103,6 +104,7 @@ class EarlyStopping(Callback):
         if self.restore_best and weights is not None:
             for name, module in ctx.modules.items():
                 module.load_state_dict(weights[name])
+            ctx._model.progress.restored_epoch = self.best_epoch_
 
     def state_dict(self) -> dict[str, Any]:
         return {

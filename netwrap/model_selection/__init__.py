@@ -1,5 +1,10 @@
 """scikit-learn's searches and cross-validation, with nets of one shape trained together."""
 
-from netwrap.model_selection._search import GridSearchCV, RandomizedSearchCV, cross_validate
+from netwrap.model_selection._search import (
+    GridSearchCV,
+    RandomizedSearchCV,
+    cross_val_score,
+    cross_validate,
+)
 
-__all__ = ["GridSearchCV", "RandomizedSearchCV", "cross_validate"]
+__all__ = ["GridSearchCV", "RandomizedSearchCV", "cross_val_score", "cross_validate"]

@@ -13,6 +13,7 @@ from joblib import effective_n_jobs
 from sklearn import clone
 from sklearn.utils.parallel import Parallel, delayed
 
+from netwrap._estimators.watching import is_watched
 from netwrap._exceptions import import_extra
 from netwrap._training.seeds import draw_seed
 from netwrap.model_selection import _eligibility, _pipelines, _sklearn
@@ -127,7 +128,7 @@ class Dispatcher:
         if not _eligibility.is_net(net):
             return _Candidate(f"{type(net).__name__} does not have netwrap's own fit")
         unseeded = net.random_state is None
-        if self.watched or _sklearn.is_watched(estimator) or _sklearn.is_watched(net):
+        if self.watched or is_watched(estimator) or is_watched(net):
             return _Candidate("scikit-learn callbacks watch each fit", unseeded=unseeded)
         keys = {name: _key(value) for name, value in sorted(parameters.items())}
         steps = tuple(item for item in keys.items() if not item[0].startswith(prefix))

@@ -14,10 +14,11 @@ from torch import nn
 from netwrap._data.inputs import Arrays
 from netwrap._estimators import building
 from netwrap._estimators.base import BaseNet
-from netwrap._estimators.steps import _STEPS
+from netwrap._estimators.steps import STEPS
 from netwrap._estimators.watching import own_callbacks
 from netwrap._params import with_prefix
 from netwrap._training.loop import Trainer
+from netwrap._training.optimizers import has_step_hooks
 from netwrap.callbacks import EarlyStopping, LRScheduler
 from netwrap.model_selection._fits import Unpackable
 from netwrap.model_selection._gradients import plain_layers
@@ -39,12 +40,11 @@ def is_net(estimator: Any) -> bool:
 def obstacle(net: BaseNet) -> str | None:
     """Return what in its class or its parameters keeps `net` out of packs."""
     params = net.get_params()
-    for method in (*_STEPS, "optimize"):
+    for method in (*STEPS, "optimize"):
         if net._overrides(method):
             return f"{method} is overridden"
     for name in building.declared_components(net):
-        is_built = net._generates or params.get(name) is not None
-        if is_built and name not in ("module", "criterion"):
+        if params.get(name) is not None and name not in ("module", "criterion"):
             return f"the net has a {name}"
     for name, needed in _NEEDS.items():
         if params[name] != needed:
@@ -70,7 +70,7 @@ def is_start_of_longer_fit(net: Any) -> bool:
         type(net.max_epochs) is int
         and net.max_epochs > 0
         and net.random_state is not None
-        and not any(isinstance(each, LRScheduler) and each._length_argument() for each in callbacks)
+        and not any(each._uses_fit_length() for each in callbacks)
     )
 
 
@@ -84,6 +84,10 @@ def kind(trainer: Trainer) -> Any:
         raise Unpackable(f"{type(slot.optimizer).__name__} evaluates the loss several times a step")
     if not type(slot.optimizer).__module__.startswith("torch.optim."):
         raise Unpackable(f"the optimizer {type(slot.optimizer).__name__} is not one of torch's own")
+    if has_step_hooks(slot.optimizer):
+        raise Unpackable("the optimizer has step hooks")
+    if {id(p) for p in module.parameters() if p.requires_grad} - set(map(id, slot.parameters())):
+        raise Unpackable("the optimizer leaves out some parameters")
     if any(isinstance(part, nn.RNNBase) for part in module.modules()):
         raise Unpackable("the module has a recurrent layer")
     if any(p.dtype != model.runtime.dtype or p._backward_hooks for p in module.parameters()):

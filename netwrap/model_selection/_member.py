@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from netwrap._estimators import fitting
+from netwrap._estimators.diagnosis import check_result
 from netwrap._estimators.fitting import FitCall
+from netwrap._estimators.state import FEATURES
 from netwrap._training.loop import Trainer
 from netwrap.model_selection._fits import Fit
-
-_FEATURES = ("n_features_in_", "feature_names_in_")
 
 
 @contextlib.contextmanager
@@ -79,7 +79,7 @@ class Member:
             fit.error = self._error
             try:
                 if fit.error is None:
-                    fitting.check_result(self._finished(fit.net), self.data)
+                    check_result(self._finished(fit.net), self.data)
             except Exception as error:
                 fit.error = error
 
@@ -88,7 +88,7 @@ class Member:
             self.close()
             return self.trainer
         model = copy.deepcopy(self.model, {id(self.model.params): net.get_params()})
-        vars(net).update({name: vars(self.net)[name] for name in _FEATURES & vars(self.net).keys()})
+        vars(net).update({name: vars(self.net)[name] for name in FEATURES & vars(self.net).keys()})
         net._attach(model)
         trainer = Trainer(net, model, list(model.callbacks.values()))
         trainer.source = self.trainer.source

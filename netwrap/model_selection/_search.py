@@ -5,6 +5,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn import model_selection
 
+from netwrap._estimators.watching import is_watched
 from netwrap.model_selection import _sklearn
 from netwrap.model_selection._dispatch import Dispatcher
 
@@ -27,7 +28,7 @@ class _Packing:
         -------
         self
         """
-        dispatcher = Dispatcher(self.progress, _sklearn.is_watched(self))
+        dispatcher = Dispatcher(self.progress, is_watched(self))
         fit = super().fit.__func__  # type: ignore[misc]
         dispatcher.put_into(fit)(self, X, y, **params)
         self.plan_ = dispatcher.plan
@@ -228,3 +229,34 @@ def cross_validate(
         error_score=error_score,
     )
     return {**results, "plan": dispatcher.plan} if return_plan else results
+
+
+def cross_val_score(
+    estimator: Any,
+    X: Any,
+    y: Any = None,
+    *,
+    groups: Any = None,
+    scoring: Any = None,
+    cv: Any = None,
+    n_jobs: int | None = None,
+    verbose: int = 0,
+    params: dict[str, Any] | None = None,
+    pre_dispatch: int | str = "2*n_jobs",
+    error_score: float | str = np.nan,
+) -> np.ndarray:
+    """Run scikit-learn's ``cross_val_score``, with the folds trained together.
+
+    Parameters
+    ----------
+    estimator, X, y, groups, scoring, cv, n_jobs, verbose, params, pre_dispatch, error_score
+        As for `cross_validate`, with one scorer.
+
+    Returns
+    -------
+    ndarray
+        The score of each split.
+    """
+    arguments = dict(locals())
+    packing = _sklearn.with_globals(model_selection.cross_val_score, cross_validate=cross_validate)
+    return packing(**arguments)

@@ -37,11 +37,6 @@ def position(arguments: Mapping[str, Any], index: int) -> tuple[int, int]:
     return arguments["candidate_progress"][0], arguments["split_progress"][0]
 
 
-def is_watched(estimator: Any) -> bool:
-    """Tell whether `set_callbacks` has given `estimator` scikit-learn callbacks."""
-    return bool(getattr(estimator, "_skl_callbacks", None))
-
-
 def training_rows(estimator: Any, X: Any, y: Any, arguments: Mapping[str, Any]) -> tuple[Any, Any]:
     """Return the positional and the keyword arguments of `fit` for one call."""
     X_train, y_train = _safe_split(estimator, X, y, arguments["train"])

@@ -7,7 +7,7 @@ import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.sgd import sgd
 
-from netwrap._training.optimizers import _fused_adam
+from netwrap._training.optimizers import fused_adam
 
 _ADAM_OPTIONS = ("lr", "betas", "eps", "weight_decay", "decoupled_weight_decay", "maximize")
 _SGD_OPTIONS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
@@ -77,7 +77,7 @@ def take_steps(updates: Sequence[Update]) -> None:
         weights, grads = [each.weights for each in group], [each.grads for each in group]
         if first.names is _ADAM_OPTIONS:
             moments = [_column(group, name) for name in ("exp_avg", "exp_avg_sq", "step")]
-            _fused_adam(weights, grads, moments, options)
+            fused_adam(weights, grads, moments, options)
         else:
             sgd(weights, grads, _column(group, "momentum_buffer"), **options)
 

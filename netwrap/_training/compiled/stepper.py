@@ -15,7 +15,7 @@ from netwrap._training.compiled.plan import Plan
 from netwrap._training.compiled.program import program_for
 from netwrap._training.compiled.tape import Recorder
 from netwrap._training.compiled.update import OPTIMIZERS, Update
-from netwrap._training.optimizers import _has_step_hooks
+from netwrap._training.optimizers import has_step_hooks
 from netwrap._training.step import LossFunction, Slot, Stepper
 
 _AUDIT_EVERY = 500  # steps between recordings that look for what the guard cannot see
@@ -99,7 +99,7 @@ class CompiledStepper(Stepper):
             reason = "accumulate_batches gathers gradients over several batches"
         elif self.hooks.grad_computed:
             reason = "a callback has on_grad_computed"
-        elif _has_step_hooks(slot.optimizer):
+        elif has_step_hooks(slot.optimizer):
             reason = "the optimizer has step hooks"
         else:
             return True
@@ -178,7 +178,7 @@ class CompiledStepper(Stepper):
 
     def _gather(self, slot: Slot, batch: Batch, gathered: list[Any] | None) -> None:
         """Weigh a batch's gradients by its share, and add those of the batches before it."""
-        share = min(batch.n_rows, 1) if self.model.loss.sums else self.mass(batch) / self._unit
+        share = self._share(batch)
         slot.mass = share if slot.mass is None else slot.mass + share
         for index, parameter in enumerate(slot.parameters()):
             earlier = gathered[index] if gathered else None

@@ -1,0 +1,31 @@
+"""Noticing rows that have missed the scaling that the training rows went through."""
+
+import math
+import warnings
+
+import torch
+
+from netwrap._data.source import Source
+from netwrap._nested import leaves
+
+_SUSPECT_RATIO = 4
+_SAMPLE_SIZE = 2**18  # numbers
+
+
+def warn_of_other_scale(train: Source, other: Source, name: str, advice: str) -> None:
+    """Warn if the values of two sets of arrays differ severalfold in size."""
+    if not (train.row_size and other.row_size):
+        return
+    sizes = _magnitude(train), _magnitude(other)
+    if max(sizes) > _SUSPECT_RATIO * min(sizes):
+        warnings.warn(
+            f"The values of X have a mean size of {sizes[0]:.3g}, and those of {name} "
+            f"{sizes[1]:.3g}. Transform {name} as X is: {advice}.",
+            stacklevel=2,
+        )
+
+
+def _magnitude(source: Source) -> float:
+    rows = source.rows()
+    sample = source.take(rows[:: math.ceil(len(rows) * (source.row_size or 1) / _SAMPLE_SIZE)]).X
+    return float(torch.cat([x.cpu().double().flatten() for x in leaves(sample)]).abs().nanmean())
