@@ -225,7 +225,7 @@ class Classification(Task):
 
     def predictions(self, output: Any) -> np.ndarray:
         """Turn a batch's output into labels."""
-        probabilities = self.probabilities(output)
+        probabilities = to_numpy(self.probabilities(output))
         return self.decode(probabilities > 0.5 if self.multilabel else probabilities.argmax(1))
 
     def _columns(self, output: Any) -> torch.Tensor:
