@@ -12,6 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.model_selection import cross_val_score
+from sklearn.preprocessing import StandardScaler
 from torch import nn
 from torch.utils import data as td
 
@@ -107,7 +108,11 @@ def test_a_column_that_is_not_numeric_is_named(frame):
 def test_columns_in_another_order_are_named(form, blobs):
     frame = FORMS[form](blobs[0])
     net = classifier().fit(frame, blobs[1])
-    assert net.feature_names_in_.tolist() == COLUMNS
+    reference = StandardScaler().fit(frame)  # older versions do not know newer polars frames
+    names = [list(getattr(each, "feature_names_in_", [])) for each in (net, reference)]
+    assert names[0] == names[1]
+    with pytest.raises(ValueError, match="z"):
+        net.predict(type(frame)(dict(zip("abcdz", blobs[0].T, strict=True))))
     with pytest.raises(ValueError, match=r"\['b', 'a'\]"):
         net.predict(frame[list("bacde")])
 

@@ -48,7 +48,7 @@ class Schema:
             return max(rows, _ACTIVATION_BUDGET // self.activation_bytes)
         return rows
 
-    def check_columns(self, inputs: Arrays) -> None:
+    def check_columns(self, inputs: Arrays, *, only_order: bool) -> None:
         """Refuse frames whose columns differ from the first fit's, also in order only."""
         for path, now in inputs.frame_columns.items():
             then = self.frame_columns.get(path)
@@ -59,5 +59,5 @@ class Schema:
                     "Feature names must be in the same order as they were in fit.\n"
                     f"Out of place: {moved[:10]}. Select the columns in the fitted order."
                 )
-            if now and then and now != then and not inputs.is_single:
+            if now and then and now != then and not only_order:
                 raise ValueError(f"X{path} has the columns {now[:10]}, but had {then[:10]}.")

@@ -158,7 +158,8 @@ def check_inputs(net: Any, inputs: Any, model: Model | None) -> None:
     if not isinstance(inputs, Arrays):
         return
     if model is not None and inputs.frame_columns:
-        model.schema.check_columns(inputs)
+        # scikit-learn reports other names, where it has recognized the frame.
+        model.schema.check_columns(inputs, only_order="feature_names_in_" in vars(net))
     if not inputs.is_single or inputs.collate:
         return
     shape = inputs.row_shapes[0]
