@@ -1,6 +1,8 @@
 """The Python blocks of each page run, top to bottom, in one namespace."""
 
 import re
+import runpy
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -10,6 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+EXCERPT = re.compile(r"^```py\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -23,3 +26,24 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "example", script)
     for number, block in enumerate(BLOCK.findall(page.read_text()), 1):
         exec(compile(block, f"{page.name}, block {number}", "exec"), vars(script))
+
+
+def test_blocks_that_need_a_launcher_or_a_download_are_parts_of_tested_scripts():
+    def lines(text):
+        return "\n".join(line.strip() for line in text.splitlines())
+
+    scripts = [lines(path.read_text()) for path in (ROOT / "examples").glob("*.py")]
+    excerpts = [block for page in PAGES for block in EXCERPT.findall(page.read_text())]
+    assert excerpts and all(any(lines(block) in each for each in scripts) for block in excerpts)
+
+
+def test_the_demo_prints_the_table_and_the_accuracy(capsys):
+    runpy.run_path(str(ROOT / "examples" / "demo.py"))
+    printed = capsys.readouterr().out
+    assert "valid_accuracy" in printed and float(printed.split()[-1]) > 0.95
+
+
+def test_the_site_builds_without_a_warning(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    subprocess.run(command, cwd=ROOT, check=True)
+    assert "predict_batch_size" in (tmp_path / "api" / "index.html").read_text()
