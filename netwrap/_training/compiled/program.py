@@ -68,7 +68,9 @@ def compile_function(function: Program, inputs: Sequence[Tensor]) -> Program:
     options = {
         "fallback_random": True,  # dropout keeps torch's own kernel and random stream
         "pattern_matcher": False,  # it would undo the rewrites
-        "cpp_wrapper": on_cpu,  # calling the kernels from Python is a fifth of a small step
+        # Calling the kernels from Python is a fifth of a small step. But in older versions, only
+        # the Python wrapper checks the shapes of its inputs.
+        "cpp_wrapper": on_cpu and torch.__version__ >= (2, 13),
     }
     direct = []
 
