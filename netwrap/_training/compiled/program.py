@@ -70,7 +70,7 @@ def compile_function(function: Program, inputs: Sequence[Tensor]) -> Program:
         "pattern_matcher": False,  # it would undo the rewrites
         # Calling the kernels from Python is a fifth of a small step. But in older versions, only
         # the Python wrapper checks the shapes of its inputs.
-        "cpp_wrapper": on_cpu and torch.__version__ >= (2, 13),
+        "cpp_wrapper": on_cpu and torch.__version__ >= "2.13",  # compares as versions
     }
     direct = []
 
