@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable
 from numbers import Integral, Real
@@ -145,10 +146,11 @@ class Collector:
 
     def __init__(self) -> None:
         self._batches = Accumulator(operator.iadd)
+        self._keep = functools.partial(_Kept, bytearray())
 
     def update(self, data: Any, n_rows: int) -> None:
         """Keep one batch."""
-        self._batches._fold([(map_tensors(_Kept, data), n_rows)], n_rows)
+        self._batches._fold([(map_tensors(self._keep, data), n_rows)], n_rows)
 
     def batches(self) -> list[tuple[Any, int]]:
         """Return all workers' batches with their row counts, in the order of the rows."""
@@ -164,14 +166,23 @@ class Collector:
 class _Kept:
     """A copy of a tensor, which may be a view of something large or a buffer that is reused.
 
-    It is in NumPy's memory. Small tensors that outlive their batches keep glibc from reusing the
-    gaps that the batches leave, so that memory would grow with all the rows read.
+    All copies share one growing block. Small allocations that outlive their batches keep glibc
+    from reusing the gaps that the batches leave, so that memory would grow with all rows read.
     """
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.dtype, values = tensor.dtype, tensor.detach().cpu().to_dense()
-        self.array = (values.float() if self.dtype == torch.bfloat16 else values).numpy().copy()
+    def __init__(self, block: bytearray, tensor: torch.Tensor) -> None:
+        self.block, self.start = block, len(block)
+        self.dtype, self.shape = tensor.dtype, tuple(tensor.shape)
+        flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+        flat.view(self.shape).copy_(tensor.detach().to_dense())
+        block += flat.view(torch.uint8).numpy().data
+
+    def tensor(self) -> torch.Tensor:
+        flat = torch.empty(math.prod(self.shape), dtype=self.dtype, device="cpu")
+        stored = memoryview(self.block)[self.start : self.start + flat.nbytes]
+        flat.view(torch.uint8).numpy()[:] = stored
+        return flat.view(self.shape)
 
 
 def _restored(leaf: Any) -> Any:
-    return torch.from_numpy(leaf.array).to(leaf.dtype) if isinstance(leaf, _Kept) else leaf
+    return leaf.tensor() if isinstance(leaf, _Kept) else leaf

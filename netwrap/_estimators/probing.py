@@ -77,13 +77,18 @@ def _scan_targets(inputs: Any, task: Task, size: int | None, limit: int | None) 
     else:
         batches = map(inputs.take, cut(np.arange(len(inputs)), size or 128))
     labelled = itertools.takewhile(lambda batch: batch.y is not None, batches)
-    # Copies: small tensors that outlive their batches keep the heap from reusing the gaps.
-    parts = [(task.read(b.y).copy(), as_weights(b.weight, all_zero_ok=True)) for b in labelled]
-    if not parts:
-        return None, None
-    return tuple(
-        None if field[0] is None else np.concatenate(field) for field in zip(*parts, strict=True)
-    )
+    parts: list[Any] = []
+    for batch in labelled:
+        parts.append((task.read(batch.y), as_weights(batch.weight, all_zero_ok=True)))
+        # Few parts, as many small ones between the batches would fragment the heap.
+        while len(parts) > 1 and len(parts[-1][0]) >= len(parts[-2][0]):
+            parts[-2:] = [_joined(parts[-2:])]
+    return _joined(parts) if parts else (None, None)
+
+
+def _joined(parts: list[Any]) -> tuple[Any, ...]:
+    fields = zip(*parts, strict=True)
+    return tuple(None if field[0] is None else np.concatenate(field) for field in fields)
 
 
 def probe(net: Any, model: Model, source: Source, first: Batch | None = None) -> None:
