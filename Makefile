@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 
+# Most installed files are never imported, so Python compiles and caches them on first use instead.
+INSTALL := $(BIN)/pip install -q --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow lint bench notebooks docs
 
 demo: $(VENV)/.with-pandas
 	$(BIN)/python examples/demo.py
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
 test-slow: $(VENV)/.with-test $(VENV)/.with-pretrained
 	$(BIN)/pytest -q -m slow
@@ -31,9 +35,9 @@ docs: $(VENV)/.with-test
 # torch goes in first, so that no other package picks its version.
 $(VENV)/.with-torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q "$(TORCH)"
+	$(INSTALL) "$(TORCH)"
 	touch $@
 
 $(VENV)/.with-%: setup.cfg $(VENV)/.with-torch
-	$(BIN)/pip install -q -e ".[$*]"
+	$(INSTALL) -e ".[$*]"
 	touch $@
