@@ -4,7 +4,6 @@ BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 
 # Most installed files are never imported, so Python compiles and caches them on first use instead.
-INSTALL := $(BIN)/pip install -q --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow lint bench notebooks docs
@@ -32,12 +31,13 @@ notebooks: $(VENV)/.with-test
 docs: $(VENV)/.with-test
 	$(BIN)/mkdocs build --strict
 
-# torch goes in first, so that no other package picks its version.
+# torch goes in first, from wherever pip is set to find it, so that no other package picks its
+# version. uv installs the rest, several times as fast.
 $(VENV)/.with-torch:
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) "$(TORCH)"
+	$(BIN)/pip install -q --no-compile "$(TORCH)" uv
 	touch $@
 
 $(VENV)/.with-%: setup.cfg $(VENV)/.with-torch
-	$(INSTALL) -e ".[$*]"
+	$(BIN)/uv pip install -q --python $(BIN)/python -e ".[$*]"
 	touch $@

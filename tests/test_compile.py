@@ -624,7 +624,8 @@ def test_a_running_profiler_goes_on(replayed, blobs):
     assert "check_result" in names
 
 
-# With Inductor. The first three tests share one program.
+# With Inductor. Tests in one process share their programs, and the compiler's start-up.
+ONE_PROCESS = pytest.mark.xdist_group("inductor")
 
 
 def real(**params):
@@ -632,6 +633,7 @@ def real(**params):
     return classifier(regularized, **{**settings, "param_groups": GROUPS, **params})
 
 
+@ONE_PROCESS
 def test_inductor_tracks_the_uncompiled_step_and_compiles_once(inductor, blobs):
     net = fit_both(real, *blobs, tolerance=1e-4)
     schedule = LRScheduler(OneCycleLR, step_every="step", max_lr=0.1)
@@ -642,6 +644,7 @@ def test_inductor_tracks_the_uncompiled_step_and_compiles_once(inductor, blobs):
     np.testing.assert_array_equal(restored.predict_proba(blobs[0]), net.predict_proba(blobs[0]))
 
 
+@ONE_PROCESS
 def test_a_split_run_equals_an_unbroken_one_and_files_load_either_way(inductor, blobs, tmp_path):
     real(compile=True, max_epochs=1).fit(*blobs).save(tmp_path / "compiled")
     resumed = real(compile=True, max_epochs=2, warm_start=True).load(tmp_path / "compiled")
@@ -655,6 +658,7 @@ def test_a_split_run_equals_an_unbroken_one_and_files_load_either_way(inductor, 
     assert inductor.compilations <= 1
 
 
+@ONE_PROCESS
 @pytest.mark.parametrize("label", [-1, 3])
 def test_a_label_out_of_range_is_still_an_error(inductor, blobs, label):
     X, y = blobs[0], blobs[1].copy()
@@ -664,6 +668,7 @@ def test_a_label_out_of_range_is_still_an_error(inductor, blobs, label):
         net.fit(X, y)
 
 
+@ONE_PROCESS
 def test_inductor_updates_in_place_and_returns_fresh_tensors():
     def function(tensors):
         total, value = tensors
@@ -678,6 +683,7 @@ def test_inductor_updates_in_place_and_returns_fresh_tensors():
         compiled([torch.zeros(1), value])
 
 
+@ONE_PROCESS
 def test_inductor_without_the_update(inductor, blobs):
     make = functools.partial(classifier, optimizer=torch.optim.RMSprop, accumulate_batches=2)
     fit_both(make, *blobs, warns="not the update")

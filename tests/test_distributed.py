@@ -165,6 +165,7 @@ def test_without_a_launcher_the_error_shows_the_command(monkeypatch):
         scenarios.build(True).fit(X, LABELS)
 
 
+@pytest.mark.slow
 def test_a_restart_after_a_killed_worker_gives_the_unbroken_result(tmp_path):
     process = torchrun(2, "-m", "tests.distributed_crash", tmp_path, restarts=1)
     assert process.returncode == 0, process.stderr

@@ -73,7 +73,8 @@ def convolutional_critic():
     return nn.Sequential(convolution, nn.ReLU(), *head)
 
 
-@pytest.mark.parametrize("distance", [None, pytest.param(Wasserstein, marks=SLOW)])
+@SLOW
+@pytest.mark.parametrize("distance", [None, Wasserstein])
 def test_a_convolutional_gan_learns_digits(distance):
     pixels, labels = load_digits(return_X_y=True)
     images = pixels.reshape(-1, 1, 8, 8) / 16

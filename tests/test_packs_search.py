@@ -276,6 +276,7 @@ def test_scikit_learn_callbacks_see_every_epoch():
     assert Counter.epochs == 2 * 2 * 3
 
 
+@pytest.mark.xdist_group("joblib")  # shares its pool of processes
 def test_two_processes():
     pipeline = Pipeline([("scale", StandardScaler()), ("net", classifier())])
     grid = {

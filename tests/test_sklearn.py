@@ -78,6 +78,7 @@ def test_meta_estimators(wrap, data):
     np.testing.assert_allclose(model.predict_proba(X).sum(1), 1, atol=1e-5)
 
 
+@pytest.mark.xdist_group("joblib")  # shares its pool of processes
 def test_search_in_processes_equals_the_serial_one(data):
     net = classifier(module__dropout=0.3, scoring="accuracy")
     grid = {"module__hidden": [(4,), (8,)]}
