@@ -325,10 +325,8 @@ def writing(net, folder):
 
 
 @observation
-def resumed(net, folder):
-    """Two workers train for two epochs; any other number goes on to the fourth."""
-    epochs = 2 if os.environ.get("WORLD_SIZE") == "2" else 4
-    chosen = [callbacks.Checkpoint(folder.parent / "checkpoints", resume=True), GradientLog()]
+def resumed(net, folder, epochs=4):
+    chosen = [callbacks.Checkpoint(folder / "checkpoints", resume=True), GradientLog()]
     fitted = net(callbacks=chosen, max_epochs=epochs).fit(X, LABELS, WEIGHTS)
     return outcome(fitted), len(fitted.callbacks_["GradientLog"].gradients)
 

@@ -3,6 +3,7 @@
 import functools
 import pickle
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import torch
 import netwrap
 from tests import distributed_scenarios as scenarios
 from tests.distributed_scenarios import LABELS, N_ROWS, SAME_AS_ALONE, WEIGHTS, X, outcome
-from tests.torchrun import ROOT, torchrun
+from tests.torchrun import ROOT, free_port, torchrun
 
 pytestmark = [
     pytest.mark.xdist_group("distributed"),  # the tests share their launches
@@ -22,8 +23,8 @@ alone = functools.partial(scenarios.build, False)
 
 class Job:
     def __init__(self, n_workers, folder):
-        folder.mkdir()
         self.n_workers, self.folder = n_workers, folder
+        scenarios.resumed(alone, folder, epochs=2)  # the checkpoint that the workers go on from
         self.process = torchrun(n_workers, "-m", scenarios.__name__, folder)
         assert self.process.returncode == 0, self.process.stderr
         self._results = read_results(folder, n_workers)
@@ -41,15 +42,11 @@ def read_results(folder, n_workers):
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(n_workers)]
 
 
-@pytest.fixture(scope="module")
-def jobs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("jobs")
-    return {n_workers: Job(n_workers, folder / str(n_workers)) for n_workers in (2, 3)}
-
-
-@pytest.fixture(params=[2, 3], ids="{} workers".format)
-def job(request, jobs):
-    return jobs[request.param]
+@pytest.fixture(
+    scope="module", params=[pytest.param(2, marks=pytest.mark.slow), 3], ids="{} workers".format
+)
+def job(request, tmp_path_factory):
+    return Job(request.param, tmp_path_factory.mktemp("job"))
 
 
 @functools.cache
@@ -134,11 +131,14 @@ def test_ddp_prints_no_advice(job):
     assert "torch.distributed" not in job.process.stderr
 
 
-def test_a_checkpoint_resumes_under_another_number_of_workers(jobs):
-    unbroken = outcome(alone(max_epochs=4).fit(X, LABELS, WEIGHTS))
-    for resumed, n_batches in jobs[3]["resumed"]:
+def test_a_checkpoint_resumes_under_another_number_of_workers(job):
+    unbroken = outcome(alone(max_epochs=6).fit(X, LABELS, WEIGHTS))
+    for resumed, n_batches in job["resumed"]:
         assert n_batches == 2 * 4
-        assert_close(resumed, unbroken)
+        assert_close(resumed[1], unbroken[1][:4])
+    resumed, n_batches = scenarios.resumed(alone, job.folder, epochs=6)
+    assert n_batches == 2 * 4
+    assert_close(resumed, unbroken)
 
 
 @pytest.mark.parametrize(
@@ -163,6 +163,23 @@ def test_without_a_launcher_the_error_shows_the_command(monkeypatch):
     monkeypatch.setattr("sys.argv", ["some/where/fit_all.py"])
     with pytest.raises(RuntimeError, match=r"torchrun .*--nproc-per-node=2 fit_all\.py"):
         scenarios.build(True).fit(X, LABELS)
+
+
+@pytest.mark.slow
+def test_two_nodes_give_the_result_of_one_process(tmp_path):
+    port = free_port()
+
+    def node(rank):
+        place = "--nnodes=2", f"--node-rank={rank}"
+        return torchrun(1, *place, "-m", scenarios.__name__, tmp_path, port=port)
+
+    with ThreadPoolExecutor(2) as pool:
+        main, other = pool.map(node, range(2))
+    assert (main.returncode, other.returncode) == (0, 0), main.stderr + other.stderr
+    assert "train_loss" in main.stdout and "train_loss" not in other.stdout
+    for results in read_results(tmp_path, 2):
+        for name in SAME_AS_ALONE:
+            assert_close(results[name], outcome_alone(name))
 
 
 @pytest.mark.slow

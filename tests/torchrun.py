@@ -13,9 +13,13 @@ LOOPBACK = "127.0.0.1"
 HANG_SECONDS = 600  # far below the half hour that a worker waits for a silent peer
 
 
-def torchrun(n_workers, *arguments, restarts=0, cwd=ROOT):
+def free_port():
     with socket.create_server((LOOPBACK, 0)) as server:
-        port = server.getsockname()[1]
+        return server.getsockname()[1]
+
+
+def torchrun(n_workers, *arguments, restarts=0, cwd=ROOT, port=None):
+    port = port or free_port()
     command = [
         *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={n_workers}"),
         *(f"--master-addr={LOOPBACK}", f"--master-port={port}", f"--max-restarts={restarts}"),
