@@ -6,13 +6,18 @@ TORCH ?= torch==2.13.0
 # Most installed files are never imported, so Python compiles and caches them on first use instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint bench notebooks docs
+.PHONY: demo test test-quick test-slow lint bench notebooks docs
 
 demo: $(VENV)/.with-pandas
 	$(BIN)/python examples/demo.py
 
-test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
+test: $(VENV)/.with-test
+	$(MAKE) --no-print-directory -j2 lint test-quick
+
+# Probing for vector instructions takes Inductor longer than compiling. The slow tests use them.
+test-quick: $(VENV)/.with-test
+	OMP_NUM_THREADS=1 TORCHINDUCTOR_VEC_ISA_OK=0 \
+		$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
 
 test-slow: $(VENV)/.with-test $(VENV)/.with-pretrained
 	$(BIN)/pytest -q -m slow

@@ -45,7 +45,8 @@ def mode_shares(**params):
     return (np.linalg.norm(samples[:, None] - CENTRES, axis=2) < 0.15).mean(0)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=SLOW) for seed in range(1, 5))])
+@SLOW
+@pytest.mark.parametrize("seed", range(5))
 def test_the_defaults_cover_all_modes_of_a_ring(seed):
     shares = mode_shares(random_state=seed)
     assert shares.min() > 0.04 and shares.sum() > 0.75
