@@ -127,7 +127,7 @@ def test_every_optimizer_trains(optimizer, blobs):
     module = nn.Linear(5, 3, bias=False)  # Muon takes matrices only
     if optimizer in (optim.SparseAdam, optim.Adagrad):
         X, module = y, nn.Embedding(3, 3, sparse=True)
-    lr = 1.0 if optimizer in (optim.Adadelta, optim.LBFGS) else 0.1
+    lr = {optim.Adadelta: 10.0, optim.LBFGS: 1.0}.get(optimizer, 0.1)  # Adadelta starts slowly
     size = None if optimizer is optim.LBFGS else 32
     net = classifier(module, optimizer=optimizer, lr=lr, batch_size=size, max_epochs=12)
     assert net.fit(X, y).score(X, y) > 0.95
