@@ -658,7 +658,7 @@ def test_a_split_run_equals_an_unbroken_one_and_files_load_either_way(inductor, 
     assert inductor.compilations <= 1
 
 
-@ONE_PROCESS
+@pytest.mark.slow
 @pytest.mark.parametrize("label", [-1, 3])
 def test_a_label_out_of_range_is_still_an_error(inductor, blobs, label):
     X, y = blobs[0], blobs[1].copy()
@@ -683,7 +683,7 @@ def test_inductor_updates_in_place_and_returns_fresh_tensors():
         compiled([torch.zeros(1), value])
 
 
-@ONE_PROCESS
+@pytest.mark.slow
 def test_inductor_without_the_update(inductor, blobs):
     make = functools.partial(classifier, optimizer=torch.optim.RMSprop, accumulate_batches=2)
     fit_both(make, *blobs, warns="not the update")

@@ -43,9 +43,17 @@ def failed_checks(estimator):
 
 
 @pytest.mark.parametrize("kind", DEFAULTS)
-def test_every_check_passes_in_float64(kind):
-    assert failed_checks(kind(precision="64")) == {}
-    estimator_checks.check_dataframe_column_names_consistency(kind.__name__, kind(precision="64"))
+@pytest.mark.parametrize(
+    "params",
+    [
+        pytest.param({"max_epochs": 20, "lr": 0.01}, id="short"),
+        pytest.param({}, id="defaults", marks=pytest.mark.slow),
+    ],
+)
+def test_every_check_passes_in_float64(kind, params):
+    net = kind(precision="64", **params)
+    assert failed_checks(net) == {}
+    estimator_checks.check_dataframe_column_names_consistency(kind.__name__, net)
 
 
 @pytest.mark.slow
