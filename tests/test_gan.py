@@ -45,8 +45,7 @@ def mode_shares(**params):
     return (np.linalg.norm(samples[:, None] - CENTRES, axis=2) < 0.15).mean(0)
 
 
-@SLOW
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=SLOW) for seed in range(1, 5))])
 def test_the_defaults_cover_all_modes_of_a_ring(seed):
     shares = mode_shares(random_state=seed)
     assert shares.min() > 0.04 and shares.sum() > 0.75
@@ -74,8 +73,7 @@ def convolutional_critic():
     return nn.Sequential(convolution, nn.ReLU(), *head)
 
 
-@SLOW
-@pytest.mark.parametrize("distance", [None, Wasserstein])
+@pytest.mark.parametrize("distance", [None, pytest.param(Wasserstein, marks=SLOW)])
 def test_a_convolutional_gan_learns_digits(distance):
     pixels, labels = load_digits(return_X_y=True)
     images = pixels.reshape(-1, 1, 8, 8) / 16
