@@ -82,7 +82,6 @@ def text():
 @pytest.mark.parametrize("validate_every_steps", [None, 5])
 def test_it_trains_as_a_plain_loop_does(text, validate_every_steps):
     train, valid = text
-    torch.manual_seed(0)
     module = WordModel()
     options = {"optimizer": torch.optim.SGD, "lr": 1.0, "clip_grad_norm": 0.5, "device": "cpu"}
     net = LanguageModel(module, max_epochs=3, validate_every_steps=validate_every_steps, **options)

@@ -70,7 +70,6 @@ def changed(net, module):
 
 def test_fine_tuning_equals_a_plain_loop(encoded):
     X, y = encoded
-    torch.manual_seed(0)
     module = TextClassifier()
     options = {"lr": 0.01, "param_groups": [("classifier.*", {"lr": 0.1})], "device": "cpu"}
     net = fine_tuner(module, "embeddings.*", max_epochs=30, shuffle=False, **options).fit(X, y)
@@ -115,7 +114,6 @@ def test_distilbert(tmp_path):
 @pytest.mark.slow
 def test_resnet():
     transformers = pytest.importorskip("transformers")
-    torch.manual_seed(0)
     module = transformers.AutoModelForImageClassification.from_pretrained(
         "microsoft/resnet-50", num_labels=2, ignore_mismatched_sizes=True
     )
