@@ -1,0 +1,77 @@
+"""What users stored with each format version opens whole, and goes on as it would have then."""
+
+import json
+import pickle
+import shutil
+import sys
+
+import joblib
+import numpy as np
+import pytest
+import torch
+
+import netwrap
+from tests.fixtures import stored
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+OPENERS = {"pkl": lambda path: pickle.loads(path.read_bytes()), "joblib": joblib.load}
+
+
+@pytest.fixture(params=sorted(stored.FOLDER.glob("*/stored")), ids=lambda path: path.parent.name)
+def folder(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return request.param
+
+
+def expected(folder, kind):
+    return json.loads((folder / "expected.json").read_text())[kind]
+
+
+def assert_as_stored(estimator, folder, kind):
+    data, then = stored.case(kind)[1], expected(folder, kind)
+    np.testing.assert_allclose(stored.outputs(estimator, data), then["outputs"], 1e-5, 1e-6)
+    assert list(stored.net_of(estimator).history_) == then["history"]
+    if kind in stored.NETS:
+        continued = stored.outputs(estimator.partial_fit(*data), data)
+        np.testing.assert_allclose(continued, then["continued"], 1e-3, 1e-4)
+
+
+@pytest.mark.parametrize("kind", stored.NETS)
+def test_saved_files(folder, kind):
+    assert_as_stored(stored.case(kind)[0].load(folder / f"{kind}.pt"), folder, kind)
+
+
+@pytest.mark.parametrize("suffix", OPENERS)
+@pytest.mark.parametrize("kind", sorted(set(stored.PICKLED) - {"unfitted", "parts"}))
+def test_fitted_pickles(folder, kind, suffix):
+    estimator = OPENERS[suffix](folder / f"{kind}.{suffix}")
+    assert_as_stored(pickle.loads(pickle.dumps(estimator)), folder, kind)
+    assert_as_stored(estimator, folder, kind)
+
+
+@pytest.mark.parametrize("suffix", OPENERS)
+def test_an_unfitted_pickle_fits(folder, suffix):
+    net, data = OPENERS[suffix](folder / f"unfitted.{suffix}"), stored.case("classifier")[1]
+    then = expected(folder, "classifier")["outputs"]
+    np.testing.assert_allclose(stored.outputs(net.fit(*data), data), then, 1e-3, 1e-4)
+
+
+def test_pickles_of_the_other_public_objects(folder):
+    parts, now = OPENERS["pkl"](folder / "parts.pkl"), stored.parts()
+    for name in ("history", "component", "functions", "searching"):
+        assert parts[name] == now[name]
+    for name in ("module", "rows", "batch", "error", "distances", "callbacks"):
+        assert repr(parts[name]) == repr(now[name])
+    assert parts["accumulator"].compute() == (torch.tensor(2.0), 3)
+    assert isinstance(parts["history"], netwrap.History)
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the folders' names hash bytecode")
+@pytest.mark.parametrize("kind", stored.RESUMED)
+def test_an_unfinished_fit_resumes_to_the_same_result(folder, kind):
+    shutil.copytree(folder / "checkpoints", "checkpoints")
+    (net, data), then = stored.case(kind), expected(folder, kind)
+    assert net.fit(*data).callbacks_["Checkpoint"].resumed_from_.name == "epoch-000002.pt"
+    np.testing.assert_allclose(stored.outputs(net, data), then["outputs"], 1e-3, 1e-4)
+    for name in ("train_loss", "valid_loss", "lr"):
+        assert net.history_[:, name] == pytest.approx([row[name] for row in then["history"]], 1e-3)
