@@ -4,19 +4,19 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from netwrap import callbacks, distances, metrics
-from netwrap._components import Component, Infer
 from netwrap._data.batch import Batch
 from netwrap._data.rows import Rows
 from netwrap._data.sequences import pack_sequences, pad_sequences
-from netwrap._ensemble import CheckpointEnsemble
+from netwrap._ensembles.checkpoints import CheckpointEnsemble
 from netwrap._estimators.classifier import NeuralNetClassifier
 from netwrap._estimators.gan import NeuralNetGAN
 from netwrap._estimators.net import NeuralNet
 from netwrap._estimators.regressor import NeuralNetRegressor
-from netwrap._exceptions import NonFiniteLossError
-from netwrap._history import History
-from netwrap._mlp import MLP
-from netwrap._nested import to_device
+from netwrap._history.history import History
+from netwrap._model.components import Component, Infer
+from netwrap._modules.mlp import MLP
+from netwrap._utils.errors import NonFiniteLossError
+from netwrap._utils.nested import to_device
 
 if TYPE_CHECKING:
     from netwrap import model_selection

@@ -265,5 +265,5 @@ def _by_row(values: Tensor) -> Tensor:
 def _mean(values: Tensor, weight: Tensor | None) -> Tensor:
     if weight is None:
         return values.mean()
-    mass = weight.sum()
-    return (_by_row(values) * weight).sum() / torch.where(mass > 0, mass, 1)
+    total = weight.sum()
+    return (_by_row(values) * weight).sum() / torch.where(total > 0, total, 1)

@@ -1,5 +1,5 @@
 """Building blocks for metrics of one's own."""
 
-from netwrap._accumulators import Accumulator
+from netwrap._utils.accumulators import Accumulator
 
 __all__ = ["Accumulator"]

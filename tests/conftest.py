@@ -36,3 +36,8 @@ def blobs():
     rng = np.random.default_rng(0)
     y = rng.permutation(np.arange(300) % 3)
     return (3 * np.eye(3, 5)[y] + 0.6 * rng.normal(size=(300, 5))).astype(np.float32), y
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "net.pt"

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from netwrap import NeuralNetClassifier
 from netwrap.callbacks import Callback
@@ -39,3 +40,17 @@ class Spy(Callback):
 
 def seen(net):
     return net.callbacks_["Spy"].batches
+
+
+class Interrupt(Callback):
+    def on_batch_end(self, ctx, batch, output):
+        if ctx.epoch == 2:
+            raise KeyboardInterrupt
+
+
+def loader(X, y, size):
+    return DataLoader(TensorDataset(torch.tensor(X), torch.tensor(y)), size)
+
+
+def noisy(**params):
+    return classifier(module__dropout=0.3, scoring="accuracy", batch_size=64, **params)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from netwrap._exceptions import import_extra
+from netwrap._utils.errors import import_extra
 
 ROOT = Path(__file__).parents[1]
 MODULES = ["netwrap"] + [

@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader
 from netwrap._data.batch import Batch
 from netwrap._data.inputs import Stream
 from netwrap._data.source import Source
-from netwrap._nested import concatenate, leaves, map_leaves, map_tensors
-from netwrap._workers import ALONE, Workers
+from netwrap._utils.nested import concatenate, leaves, map_leaves, map_tensors
+from netwrap._utils.workers import ALONE, Workers
 
 # Rows are gathered a block at a time and batches are views of it: indexing once for many
 # batches is what makes a step cheap, and the bound keeps memory flat.
@@ -31,7 +31,7 @@ class Batching:
     limit: int | None
     join_lone_row: bool  # BatchNorm cannot train on one row
 
-    def plan(self, source: Source, rng: np.random.Generator) -> list[np.ndarray]:
+    def batch_indices(self, source: Source, rng: np.random.Generator) -> list[np.ndarray]:
         """List the rows of each batch of one epoch."""
         rows, options = source.rows(), source.inputs.reader.loader
         if options.get("batch_sampler") is not None:
@@ -46,17 +46,17 @@ class Batching:
         elif self.shuffle:
             rows = rng.permutation(rows)
         size = self.size or max(len(rows), 1)
-        plan = cut(rows, size)
-        if plan and len(plan[-1]) < size and options.get("drop_last"):
-            plan.pop()
-        if self.join_lone_row and len(plan) > 1 and len(plan[-1]) == 1 < size:
-            plan[-2:] = [rows[-size - 1 :]]
-        return plan[: self.limit]
+        indices = cut(rows, size)
+        if indices and len(indices[-1]) < size and options.get("drop_last"):
+            indices.pop()
+        if self.join_lone_row and len(indices) > 1 and len(indices[-1]) == 1 < size:
+            indices[-2:] = [rows[-size - 1 :]]
+        return indices[: self.limit]
 
     def count(self, source: Source) -> int | None:
         """Count the batches of an epoch, if that is known."""
         if not isinstance(source.inputs, Stream):
-            return len(self.plan(source, np.random.default_rng(0)))
+            return len(self.batch_indices(source, np.random.default_rng(0)))
         known = [n for n in (source.inputs.n_batches(self.size), self.limit) if n is not None]
         return min(known, default=None)
 
@@ -69,7 +69,7 @@ class Batching:
     ) -> Iterator[Batch]:
         """Yield this worker's share of each training batch."""
         if not isinstance(source.inputs, Stream):
-            return _load(source, workers.from_main(self.plan(source, rng)), place, workers)
+            return _load(source, workers.from_main(self.batch_indices(source, rng)), place, workers)
         batches: Iterator[Batch] = map(source.encode, source.inputs.epoch(self.size, self.limit))
         return _deal(_join_lone_row(batches) if self.join_lone_row else batches, place, workers)
 
@@ -139,31 +139,31 @@ def _has_rows(leaf: Any, n_rows: int) -> bool:
 
 
 def _load(
-    source: Source, plan: list[np.ndarray], place: Callable[[Batch], Batch], workers: Workers
+    source: Source, indices: list[np.ndarray], place: Callable[[Batch], Batch], workers: Workers
 ) -> Iterator[Batch]:
-    counts = [len(rows) for rows in plan]
+    counts = [len(rows) for rows in indices]
     if workers.count > 1:
         shares = [_share(count, workers) for count in counts]
-        plan = [rows[part] for rows, (part, _) in zip(plan, shares, strict=True)]
+        indices = [rows[part] for rows, (part, _) in zip(indices, shares, strict=True)]
         counts = [count for _, count in shares]
-    row_size = source.row_size if len(plan) > 1 else None
-    step = max(1, _BLOCK_SIZE // (row_size * len(plan[0]))) if row_size else 1
+    row_size = source.row_size if len(indices) > 1 else None
+    step = max(1, _BLOCK_SIZE // (row_size * len(indices[0]))) if row_size else 1
     if step == 1 and workers.count == 1:
-        return map(place, _fetch(source, iter(plan)))
-    return _load_blocks(source, plan, counts, step, place)
+        return map(place, _fetch(source, iter(indices)))
+    return _load_blocks(source, indices, counts, step, place)
 
 
 def _load_blocks(
     source: Source,
-    plan: list[np.ndarray],
+    indices: list[np.ndarray],
     counts: list[int],
     step: int,
     place: Callable[[Batch], Batch],
 ) -> Iterator[Batch]:
-    starts = range(0, len(plan), step)
-    blocks = _fetch(source, (np.concatenate(plan[start : start + step]) for start in starts))
+    starts = range(0, len(indices), step)
+    blocks = _fetch(source, (np.concatenate(indices[start : start + step]) for start in starts))
     for start, block in zip(starts, map(place, blocks), strict=True):
-        sizes = [len(rows) for rows in plan[start : start + step]]
+        sizes = [len(rows) for rows in indices[start : start + step]]
         parts = (_split(field, sizes) for field in (block.X, block.y, block.weight))
         yield from map(Batch, *parts, counts[start : start + step])
 

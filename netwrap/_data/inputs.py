@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from netwrap._data.batch import Batch
 from netwrap._data.columns import as_column, check_finite, is_frame, take
 from netwrap._data.rows import Rows, is_record, map_fields, same_count
-from netwrap._nested import leaves, map_leaves
+from netwrap._utils.nested import leaves, map_leaves
 
 _TARGET_KEYS = ("y", "label", "labels")
 

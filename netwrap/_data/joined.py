@@ -8,7 +8,7 @@ import torch
 from netwrap._data.batch import Batch
 from netwrap._data.inputs import Arrays
 from netwrap._data.source import Source
-from netwrap._nested import leaves, map_leaves
+from netwrap._utils.nested import leaves, map_leaves
 
 
 class Joined(Source):

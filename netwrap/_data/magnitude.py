@@ -1,12 +1,12 @@
 """Noticing rows that have missed the scaling that the training rows went through."""
 
 import math
-import warnings
 
 import torch
 
 from netwrap._data.source import Source
-from netwrap._nested import leaves
+from netwrap._utils.errors import warn
+from netwrap._utils.nested import leaves
 
 _SUSPECT_RATIO = 4
 _SAMPLE_SIZE = 2**18  # numbers
@@ -18,10 +18,9 @@ def warn_of_other_scale(train: Source, other: Source, name: str, advice: str) ->
         return
     sizes = _magnitude(train), _magnitude(other)
     if max(sizes) > _SUSPECT_RATIO * min(sizes):
-        warnings.warn(
+        warn(
             f"The values of X have a mean size of {sizes[0]:.3g}, and those of {name} "
-            f"{sizes[1]:.3g}. Transform {name} as X is: {advice}.",
-            stacklevel=2,
+            f"{sizes[1]:.3g}. Transform {name} as X is: {advice}."
         )
 
 

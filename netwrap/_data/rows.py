@@ -8,7 +8,7 @@ import scipy.sparse as sp
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
-from netwrap._nested import map_leaves
+from netwrap._utils.nested import map_leaves
 
 
 class Rows:

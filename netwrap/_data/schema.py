@@ -39,7 +39,7 @@ class Schema:
         return math.prod(self.row_shape) if flattened else self.row_shape[-1]
 
     def chunk_rows(self, inputs: Any, wanted: Any, batch_size: int | None) -> int | None:
-        """Settle `predict_batch_size` for `inputs`."""
+        """Resolve `predict_batch_size` for `inputs`."""
         if wanted != "auto":
             return wanted
         rows = batch_size or 128

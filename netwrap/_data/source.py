@@ -12,7 +12,7 @@ from netwrap._data.batch import Batch
 from netwrap._data.columns import check_finite, take, to_numpy
 from netwrap._data.inputs import Arrays, Items, Stream
 from netwrap._data.rows import same_count
-from netwrap._nested import leaves, map_leaves, to_device
+from netwrap._utils.nested import leaves, map_leaves, to_device
 
 
 class Encoder(Protocol):

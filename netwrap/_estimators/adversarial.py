@@ -5,14 +5,14 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from netwrap._components import Component
 from netwrap._data.batch import Batch
 from netwrap._data.schema import Schema
 from netwrap._estimators.base import BaseNet
-from netwrap._inference import call
-from netwrap._params import keywords
+from netwrap._model.components import Component
+from netwrap._model.inference import call
 from netwrap._tasks.general import Task
 from netwrap._tasks.loss import main_output
+from netwrap._utils.params import keywords
 from netwrap.distances import JensenShannon, Wasserstein
 
 _STOCK = (Wasserstein, JensenShannon)  # not their subclasses, which may override any method

@@ -11,9 +11,6 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from torch import nn
 
-from netwrap import _inference, _storage
-from netwrap._components import Component
-from netwrap._copying import copy_instance
 from netwrap._data.schema import Schema
 from netwrap._data.source import Source
 from netwrap._estimators import building, fitting, state
@@ -22,14 +19,18 @@ from netwrap._estimators.fitting import FitCall
 from netwrap._estimators.probing import probe
 from netwrap._estimators.steps import Steps
 from netwrap._estimators.watching import CallbackSupport
-from netwrap._history import History
-from netwrap._mlp import MLP
-from netwrap._params import Parameters, named_parameters, with_prefix
+from netwrap._history.history import History
+from netwrap._model import inference
+from netwrap._model.components import Component
+from netwrap._model.copying import copy_instance
+from netwrap._model.model import Model
+from netwrap._model.validation import Scorers, Validation, build_scorers
+from netwrap._modules.mlp import MLP
+from netwrap._storage import file
 from netwrap._tasks.general import Task
-from netwrap._training.loop import Trainer
-from netwrap._training.model import Model
-from netwrap._training.validation import Scorers, Validation, build_scorers
-from netwrap._workers import ALONE
+from netwrap._training.trainer import Trainer
+from netwrap._utils.params import Parameters, named_parameters, with_prefix
+from netwrap._utils.workers import ALONE
 
 _ROUTED = {"X_val": True, "y_val": True, "sample_weight_val": True, "groups": True}
 
@@ -143,7 +144,7 @@ class BaseNet(Parameters, Steps, CallbackSupport, BaseEstimator):
         tensor, or the module's tuple, dict or namedtuple of tensors
             On the CPU, with one entry per row.
         """
-        return _inference.stack(*self._outputs(X))
+        return inference.stack(*self._outputs(X))
 
     def forward_iter(self, X: Any) -> Iterator[Any]:
         """Yield the module's raw outputs batch by batch, in the order of the rows.
@@ -186,7 +187,7 @@ class BaseNet(Parameters, Steps, CallbackSupport, BaseEstimator):
         """
         model = self._fitted()
         if model.is_main:
-            _storage.write(state.collect(self, model), path)
+            file.write(state.collect(self, model), path)
 
     def load(self, path: str | os.PathLike[str]) -> Self:
         """Take the fitted state from a file that `save` or a checkpoint wrote.
@@ -258,7 +259,7 @@ class BaseNet(Parameters, Steps, CallbackSupport, BaseEstimator):
             self.__dict__.pop(name, None)
 
     def _resume(self, path: str | os.PathLike[str]) -> None:
-        state.restore(self._fitted(), _storage.read(path), path)
+        state.restore(self._fitted(), file.read(path), path)
 
     def _twin(self) -> Self:
         """Return a shallow copy, which shares the fitted state."""
@@ -273,17 +274,17 @@ class BaseNet(Parameters, Steps, CallbackSupport, BaseEstimator):
             return self._cached[1], sum(n_rows for _, n_rows in self._cached[1])
         data = X if isinstance(X, Source) else read_inputs(self, model.reader, X, model)
         inputs = data.inputs if isinstance(data, Source) else data
-        if not model.task.is_settled:  # built by `initialize` without rows
+        if not model.task.knows_output:  # built by `initialize` without rows
             probe(self, model, Source(inputs))
         size = model.schema.chunk_rows(inputs, self.predict_batch_size, self.batch_size)
-        return _inference.outputs(self.module_, data, size, model.runtime), _inference.count_rows(
+        return inference.outputs(self.module_, data, size, model.runtime), inference.count_rows(
             data
         )
 
     def _predict(self, X: Any, convert: Callable[[Any], Any]) -> Any:
         """Convert each chunk's output to arrays, and join them."""
         outputs, total = self._outputs(X)
-        return _inference.stack(((convert(output), n_rows) for output, n_rows in outputs), total)
+        return inference.stack(((convert(output), n_rows) for output, n_rows in outputs), total)
 
     def _evaluate(self, source: Source, scorers: Scorers) -> dict[str, float]:
         twin, model = self._twin(), self._fitted()

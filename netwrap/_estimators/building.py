@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,17 +11,17 @@ import torch
 from torch import nn
 from torch.optim import Adam, Optimizer
 
-from netwrap._components import Component, build, check_keywords
 from netwrap._data.inputs import Reader
 from netwrap._data.schema import Schema
-from netwrap._exceptions import did_you_mean
-from netwrap._params import keywords, named_parameters, with_prefix
+from netwrap._model.components import Component, build, check_keywords
+from netwrap._model.model import Model, Progress
+from netwrap._model.optimizers import build_optimizer, match_parameters
+from netwrap._model.runtime import Runtime
 from netwrap._tasks.general import Task
 from netwrap._tasks.loss import Loss
 from netwrap._training.callback import Callback
-from netwrap._training.model import Model, Progress
-from netwrap._training.optimizers import build_optimizer, match_parameters
-from netwrap._training.runtime import Runtime
+from netwrap._utils.errors import did_you_mean, warn
+from netwrap._utils.params import keywords, named_parameters, with_prefix
 
 
 def declared_components(net: Any) -> dict[str, Component]:
@@ -70,13 +69,12 @@ def build_model(
     )
     for name, module in model.modules.items():
         if any(p.is_floating_point() and p.dtype.itemsize < 4 for p in module.parameters()):
-            warnings.warn(
+            warn(
                 f"{name} has half-precision weights, which train badly; its copy is upcast. For "
-                "half-precision speed, set precision='bf16-mixed'.",
-                stacklevel=2,
+                "half-precision speed, set precision='bf16-mixed'."
             )
         runtime.adopt(module)
-    model.rest()
+    model.eval()
     return model
 
 
@@ -95,9 +93,7 @@ def _uncompiled(name: str, part: Any) -> Any:
     """Take a module out of `torch.compile`'s private wrapper, which renames its weights."""
     if not hasattr(part, "_orig_mod"):
         return part
-    warnings.warn(
-        f"{name} is used without its torch.compile wrapper. Set compile=True.", stacklevel=2
-    )
+    warn(f"{name} is used without its torch.compile wrapper. Set compile=True.")
     return part._orig_mod
 
 
@@ -165,7 +161,7 @@ def _named_callbacks(callbacks: Any) -> dict[str, Callback]:
         for method in vars(type(callback)):
             if method.startswith("on_") and not hasattr(Callback, method):
                 hint = did_you_mean(method, (hook for hook in vars(Callback) if hook[:3] == "on_"))
-                warnings.warn(f"{method} is not a hook, so no fit calls it.{hint}", stacklevel=2)
+                warn(f"{method} is not a hook, so no fit calls it.{hint}")
         if name is None:
             count = sum(type(other) is type(callback) for other in named.values())
             name = type(callback).__name__

@@ -1,7 +1,6 @@
 """Refusing wrong parameters, and input that does not match the first fit's."""
 
 import math
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -10,13 +9,13 @@ import numpy as np
 from sklearn.utils.validation import validate_data
 from torch.utils.data import DataLoader
 
-from netwrap._components import check_keywords
 from netwrap._data.columns import is_frame
 from netwrap._data.inputs import Arrays, Items, Reader, Stream
-from netwrap._exceptions import did_you_mean
-from netwrap._params import named_parameters, with_prefix
-from netwrap._training.model import Model
-from netwrap._training.runtime import PRECISIONS
+from netwrap._model.components import check_keywords
+from netwrap._model.model import Model
+from netwrap._model.runtime import PRECISIONS
+from netwrap._utils.errors import did_you_mean, warn
+from netwrap._utils.params import named_parameters, with_prefix
 
 Rule = tuple[str, Callable[[Any], bool]]
 
@@ -122,7 +121,7 @@ def check_params(net: Any, params: Mapping[str, Any], prefixes: Collection[str])
             check_value(name, value, _RULES[name])
     for method, own in _SKORCH_METHODS.items():
         if hasattr(type(net), method):
-            warnings.warn(f"netwrap never calls {method}. Use {own} instead.", stacklevel=2)
+            warn(f"netwrap never calls {method}. Use {own} instead.")
     check_keywords("loader", DataLoader, with_prefix(params, "loader"))
     if params["lr"] is not None and "optimizer__lr" in params:
         raise ValueError(

@@ -1,6 +1,5 @@
 """Noticing a fit that cannot give, or has not given, a useful model."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,11 @@ from netwrap._data.batches import Batching
 from netwrap._data.columns import to_numpy
 from netwrap._data.inputs import Stream
 from netwrap._data.source import Source
-from netwrap._exceptions import NonFiniteLossError
+from netwrap._model.model import Model
 from netwrap._tasks.general import moments
 from netwrap._tasks.regression import Regression
-from netwrap._training.loop import Trainer
-from netwrap._training.model import Model
+from netwrap._training.trainer import Trainer
+from netwrap._utils.errors import NonFiniteLossError, warn
 
 _MOST_SHIFTED_WEIGHT = 0.15
 
@@ -29,9 +28,7 @@ def check_batching(net: Any, source: Source, batching: Batching) -> None:
         if net.batch_size not in (128, given.batch_size):  # 128 is the default
             idle.append("batch_size")
         if idle:
-            warnings.warn(
-                f"{idle[0]} has no effect: a DataLoader makes its own batches.", stacklevel=2
-            )
+            warn(f"{idle[0]} has no effect: a DataLoader makes its own batches.")
     in_order = not (batching.shuffle or {"sampler", "batch_sampler"} & options.keys())
     limited = batching.limit and batching.size and not isinstance(source.inputs, Stream)
     if in_order and limited and len(source.rows()) > net.max_batches_per_epoch * net.batch_size + 1:
@@ -52,11 +49,10 @@ def check_weights(weight: np.ndarray, batch_size: int | None) -> None:
     applied = batches / batches.sum(1, keepdims=True) / len(batches)
     lost = (batches / batches.sum() - applied).ravel()[np.argsort(-batches.ravel(), kind="stable")]
     if (shifted := np.cumsum(lost).max()) > _MOST_SHIFTED_WEIGHT:
-        warnings.warn(
+        warn(
             f"The heaviest rows are so rare that most batches of {batch_size} lack them, so "
             f"{shifted:.0%} of the total weight goes to lighter rows instead. Raise batch_size, or "
-            "draw rows by weight: loader__sampler=WeightedRandomSampler(weights, len(weights)).",
-            stacklevel=2,
+            "draw rows by weight: loader__sampler=WeightedRandomSampler(weights, len(weights))."
         )
 
 
@@ -64,10 +60,9 @@ def check_target_scale(source: Source) -> None:
     """Warn if a continued fit's targets lie far outside the first fit's, which set their scale."""
     task, y = source.encoder, source.y
     if isinstance(task, Regression) and task.scaled and y is not None and np.abs(y).mean() > 30:
-        warnings.warn(
+        warn(
             "These targets lie far outside those of the first fit, which fixed their scale. Start "
-            "with rows that cover the range of y, or scale y yourself and set scale_target=False.",
-            stacklevel=2,
+            "with rows that cover the range of y, or scale y yourself and set scale_target=False."
         )
 
 
@@ -86,12 +81,11 @@ def check_result(trainer: Trainer, data: Any) -> None:
         loss = net._evaluate(source, {})["loss"]
     if loss >= 0.999 * constant:
         unscaled = isinstance(model.task, Regression) and not model.task.scaled
-        warnings.warn(
+        warn(
             f"The training loss ended at {loss:.4g}, no better than predicting a constant "
             f"({constant:.4g}). Scale the inputs, {'set scale_target=True, ' * unscaled}change lr "
             "or raise max_epochs.",
             ConvergenceWarning,
-            stacklevel=4,
         )
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -27,14 +26,15 @@ from netwrap._estimators.diagnosis import (
 )
 from netwrap._estimators.probing import learn_targets, probe
 from netwrap._estimators.watching import own_callbacks
-from netwrap._params import with_prefix
-from netwrap._training import seeds
-from netwrap._training.loop import Trainer
-from netwrap._training.model import Model
-from netwrap._training.runtime import Runtime
+from netwrap._model import seeds
+from netwrap._model.model import Model
+from netwrap._model.runtime import Runtime
+from netwrap._model.validation import Validation, build_scorers
 from netwrap._training.step import Stepper
-from netwrap._training.validation import Validation, build_scorers
-from netwrap._workers import ALONE, Workers
+from netwrap._training.trainer import Trainer
+from netwrap._utils.errors import warn
+from netwrap._utils.params import with_prefix
+from netwrap._utils.workers import ALONE, Workers
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _MIN_EPOCHS = 20  # for max_epochs="auto"
@@ -149,7 +149,7 @@ def _stepper(params: dict[str, Any]) -> type[Stepper]:
         from netwrap._training.distributed import DistributedStepper
 
         if params["compile"]:
-            warnings.warn("compile=True has no effect in a distributed fit.", stacklevel=2)
+            warn("compile=True has no effect in a distributed fit.")
         return DistributedStepper
     if params["compile"]:
         from netwrap._training.compiled import CompiledStepper

@@ -9,7 +9,6 @@ import torch
 from torch.optim import Adam
 from torch.utils.data import DataLoader, Dataset
 
-from netwrap import _inference
 from netwrap._data.batch import Batch
 from netwrap._data.batches import in_order
 from netwrap._data.columns import to_numpy
@@ -20,10 +19,10 @@ from netwrap._data.source import Source
 from netwrap._estimators import fitting
 from netwrap._estimators.adversarial import AdversarialNet
 from netwrap._estimators.checks import COUNT, check_value
-from netwrap._mlp import MLP
+from netwrap._model import inference, seeds
+from netwrap._modules.mlp import MLP
 from netwrap._tasks.general import Task
 from netwrap._tasks.generation import Generation, SlicedWasserstein
-from netwrap._training import seeds
 from netwrap.distances import JensenShannon
 
 # A generator of tanh units and a penalized critic both keep early training from collapsing.
@@ -283,7 +282,7 @@ class NeuralNetGAN(AdversarialNet):
         noise.collate = None  # it is for the real rows
         schema = dataclasses.replace(model.schema, probed_shapes=noise.row_shapes)
         size = schema.chunk_rows(noise, self.predict_batch_size, self.batch_size)
-        return _inference.outputs(self.module_, noise, size, model.runtime), len(noise)
+        return inference.outputs(self.module_, noise, size, model.runtime), len(noise)
 
     def _new_task(self, classes: Any) -> Generation:
         return Generation(scaled=self.module is None)

@@ -9,7 +9,7 @@ from torch.optim import Adam
 from netwrap._data.columns import to_numpy
 from netwrap._estimators.adversarial import AdversarialNet
 from netwrap._estimators.fitting import validation_source
-from netwrap._nested import map_tensors
+from netwrap._utils.nested import map_tensors
 
 
 class NeuralNet(AdversarialNet):

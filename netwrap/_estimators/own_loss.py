@@ -9,8 +9,9 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from netwrap._data.batch import Batch
-from netwrap._nested import leaves
 from netwrap._tasks.general import Task
+from netwrap._utils.errors import warn
+from netwrap._utils.nested import leaves
 
 _ELEMENTWISE = ("sub", "__sub__", "__rsub__", "mul", "__mul__", "div", "__truediv__")
 
@@ -29,10 +30,9 @@ def check_own_loss(net: Any, task: Task, output: Any, batch: Batch) -> None:
             )
         )
     if watch.takes_probabilities:
-        warnings.warn(
+        warn(
             "The module returns probabilities, but get_loss passes them to a loss that takes "
-            "logits or log-probabilities. Call super().get_loss, which converts them.",
-            stacklevel=2,
+            "logits or log-probabilities. Call super().get_loss, which converts them."
         )
 
 

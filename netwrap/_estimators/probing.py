@@ -14,9 +14,9 @@ from netwrap._data.batches import cut
 from netwrap._data.inputs import Arrays, Stream
 from netwrap._data.source import Source, as_weights, check_aligned
 from netwrap._estimators.own_loss import check_own_loss
-from netwrap._inference import ActivationMeter, call
+from netwrap._model.inference import ActivationMeter, call
+from netwrap._model.model import Model
 from netwrap._tasks.general import Task
-from netwrap._training.model import Model
 
 _PROBE_ROWS = 8
 
@@ -111,7 +111,7 @@ def probe(net: Any, model: Model, source: Source, first: Batch | None = None) ->
         if type(model.task) is not Task or not net._overrides("compute_loss", "train_step"):
             with ActivationMeter() as meter:
                 output = call(module, net._module_input(batch))
-            model.task.settle(output, model.loss, in_training)
+            model.task.inspect_output(output, model.loss, in_training)
             if net._overrides("get_loss") or not (
                 model.loss.kind or isinstance(output, torch.Tensor)
             ):

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from netwrap import _storage
 from netwrap._data.schema import Schema
 from netwrap._estimators import building
 from netwrap._estimators.fitting import configure
-from netwrap._history import History
-from netwrap._nested import leaves
-from netwrap._training.model import Model, Progress
-from netwrap._training.seeds import preserved_generators
+from netwrap._history.history import History
+from netwrap._model.model import Model, Progress
+from netwrap._model.seeds import preserved_generators
+from netwrap._storage import file
+from netwrap._utils.nested import leaves
 
 _ENTRIES = (
     *("task", "schema", "features", "dtype", "layers", "components"),
@@ -53,7 +53,7 @@ def collect(net: Any, model: Model) -> dict[str, Any]:
 
 def load(net: Any, path: str | os.PathLike[str]) -> None:
     """Fill `net` from a file; on any error it stays as it was."""
-    state = _storage.read(path)
+    state = file.read(path)
     if missing := [name for name in _ENTRIES if name not in state]:
         raise ValueError(f"{path} is damaged: it lacks the entries {missing}.")
     twin = net._twin()

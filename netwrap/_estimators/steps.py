@@ -6,11 +6,11 @@ from typing import Any
 from sklearn.exceptions import NotFittedError
 from torch import nn
 
-from netwrap import _inference
 from netwrap._data.batch import Batch
-from netwrap._training.loop import Trainer
-from netwrap._training.model import Model
+from netwrap._model import inference
+from netwrap._model.model import Model
 from netwrap._training.step import as_output
+from netwrap._training.trainer import Trainer
 
 STEPS = ("get_loss", "compute_loss", "train_step", "valid_step", "train_epoch", "valid_epoch")
 
@@ -52,7 +52,7 @@ class Steps:
         dict
             ``"loss"``, ``"y_pred"`` and the other entries of `get_loss`.
         """
-        y_pred = _inference.call(self.module_, self._module_input(batch))
+        y_pred = inference.call(self.module_, self._module_input(batch))
         if self._trainer is not None:
             batch = self._trainer.forward_ended(batch, y_pred)
         return {**as_output(self.get_loss(y_pred, batch)), "y_pred": y_pred}

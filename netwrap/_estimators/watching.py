@@ -124,5 +124,5 @@ def _snapshot(ctx: Context) -> dict[str, Any]:
     fitted = {k: v for k, v in vars(net).items() if k == "_model" or k.endswith("_")}
     shared = [model.params, model.reader, *model.callbacks.values()]
     fitted = copy.deepcopy(fitted, {id(each): each for each in shared})
-    fitted["_model"].rest()
+    fitted["_model"].eval()
     return fitted

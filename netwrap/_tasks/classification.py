@@ -1,6 +1,5 @@
 """Labels of any type, and outputs that are logits or probabilities."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ from netwrap._data.columns import check_finite, to_numpy
 from netwrap._tasks.general import Task, entropy, without_nan, without_spare_axis
 from netwrap._tasks.loss import Loss, in_shape_of, main_output
 from netwrap._tasks.probabilities import are_probabilities
+from netwrap._utils.errors import warn
 
 
 class Classification(Task):
@@ -43,7 +43,7 @@ class Classification(Task):
         return self.classes is None
 
     @property
-    def is_settled(self) -> bool:
+    def knows_output(self) -> bool:
         return self.n_columns is not None
 
     def read(self, y: Any) -> Any:
@@ -54,11 +54,10 @@ class Classification(Task):
         labels = to_numpy(y)
         if labels.ndim == 2 and labels.shape[1] == 1:
             if not isinstance(y, torch.Tensor):
-                warnings.warn(
+                warn(
                     "A column-vector y was passed when a 1d array was expected. Please change the "
                     "shape of y to (n_samples,), for example using ravel().",
                     DataConversionWarning,
-                    stacklevel=2,
                 )
             labels = labels[:, 0]
         if labels.dtype.kind == "T":
@@ -156,7 +155,7 @@ class Classification(Task):
     def read_criterion(self, loss: Loss) -> None:
         self.one_vs_rest = self.multilabel or str(loss.kind).startswith("binary")
 
-    def settle(self, output: Any, loss: Loss, in_training: Callable[[], Any]) -> None:
+    def inspect_output(self, output: Any, loss: Loss, in_training: Callable[[], Any]) -> None:
         values = self._columns(output)
         self.n_columns = values.shape[1]
         if self.multilabel and loss.takes_classes:

@@ -12,8 +12,8 @@ from torch import nn
 from netwrap._data.batch import Batch
 from netwrap._data.columns import as_column, to_numpy
 from netwrap._data.rows import map_fields
-from netwrap._nested import leaves
 from netwrap._tasks.loss import Loss, in_shape_of, main_output
+from netwrap._utils.nested import leaves
 
 
 class Task:
@@ -32,8 +32,8 @@ class Task:
         return False
 
     @property
-    def is_settled(self) -> bool:
-        """Whether outputs can be interpreted without a call of `settle`."""
+    def knows_output(self) -> bool:
+        """Whether outputs can be interpreted without a call of `inspect_output`."""
         return True
 
     def read(self, y: Any) -> Any:
@@ -56,7 +56,7 @@ class Task:
             self.out_features = None
 
     def weigh_classes(self, class_weight: Any, y: Any, weight: np.ndarray | None) -> None:
-        """Settle the class weights of one fit."""
+        """Resolve the class weights of one fit."""
 
     def encode(self, y: Any) -> Any:
         """Turn the user's `y` into the columns that batches carry."""
@@ -89,7 +89,7 @@ class Task:
     def read_criterion(self, loss: Loss) -> None:
         """Note what the criterion of the coming fit says about the module's output."""
 
-    def settle(self, output: Any, loss: Loss, in_training: Callable[[], Any]) -> None:
+    def inspect_output(self, output: Any, loss: Loss, in_training: Callable[[], Any]) -> None:
         """Look at the module's first output. `in_training` gives it for training mode."""
 
     def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:

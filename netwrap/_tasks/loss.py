@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from netwrap._data.batch import Batch
-from netwrap._params import keywords
+from netwrap._utils.params import keywords
 
 # What a criterion takes as its input; "elementwise" ones take it in the target's shape.
 _KINDS: dict[Any, str] = {
@@ -65,13 +65,13 @@ class Loss:
         total = (per_row * weight).sum()
         if self.sums:
             return total
-        mass = self._class_mass(target, weight)
-        if mass is None:
+        divisor = self._class_total(target, weight)
+        if divisor is None:
             batch_mean = self.option("reduction") == "batchmean"
-            mass = weight.sum() * (1 if batch_mean else each[0].numel())
-        return total / torch.where(mass > 0, mass, 1)
+            divisor = weight.sum() * (1 if batch_mean else each[0].numel())
+        return total / torch.where(divisor > 0, divisor, 1)
 
-    def mass(self, batch: Batch, plain_labels: bool = False) -> float | torch.Tensor:
+    def total_weight(self, batch: Batch, plain_labels: bool = False) -> float | torch.Tensor:
         """Return the divisor of the batch's mean loss: its share when batches are combined.
 
         `plain_labels` promises that no target is the criterion's `ignore_index`.
@@ -79,9 +79,9 @@ class Loss:
         if not batch.n_rows:
             return 0
         if self.takes_classes and not (plain_labels and self.option("weight") is None):
-            mass = self._class_mass(batch.y, batch.weight)
-            if mass is not None:
-                return mass
+            divisor = self._class_total(batch.y, batch.weight)
+            if divisor is not None:
+                return divisor
         return batch.n_rows if batch.weight is None else batch.weight.sum()
 
     @property
@@ -96,7 +96,7 @@ class Loss:
         """Return what the criterion gets: torch's own take one tensor, others the whole output."""
         return main_output(output) if self.kind or self.is_torchs else output
 
-    def _class_mass(self, target: Any, weight: torch.Tensor | None) -> torch.Tensor | None:
+    def _class_total(self, target: Any, weight: torch.Tensor | None) -> torch.Tensor | None:
         """Sum the targets as cross-entropy does: by class weight, without the ignored ones."""
         if not self.takes_classes or not isinstance(target, torch.Tensor):
             return None

@@ -11,8 +11,8 @@ from torch.utils.data import DistributedSampler
 
 from netwrap._data.inputs import Arrays, Stream
 from netwrap._data.source import Source
-from netwrap._nested import leaves
-from netwrap._training.loop import Trainer
+from netwrap._training.trainer import Trainer
+from netwrap._utils.nested import leaves
 
 _SAMPLED_ROWS = 16
 _SAME_DATA = (

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from netwrap._data.batch import Batch
-from netwrap._params import Parameters, named_parameters
+from netwrap._utils.params import Parameters, named_parameters
 
 if TYPE_CHECKING:
     from netwrap._training.context import Context

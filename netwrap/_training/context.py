@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 from torch.optim import Optimizer
 
-from netwrap._history import History
+from netwrap._history.history import History
 
 if TYPE_CHECKING:
-    from netwrap._training.loop import Trainer
+    from netwrap._training.trainer import Trainer
 
 
 class Context:

@@ -13,10 +13,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from netwrap._data.batch import Batch
-from netwrap._nested import to_device
 from netwrap._training.agreement import require_agreement
 from netwrap._training.step import LossFunction, Slot, Stepper
-from netwrap._workers import Workers
+from netwrap._utils.nested import to_device
+from netwrap._utils.workers import Workers
 
 T = TypeVar("T")
 

@@ -8,13 +8,13 @@ import torch
 from torch.optim import Optimizer
 
 from netwrap._data.batch import Batch
-from netwrap._exceptions import did_you_mean
-from netwrap._nested import map_tensors
+from netwrap._model.model import Model
+from netwrap._model.optimizers import fast_step
 from netwrap._training.callback import Hooks
 from netwrap._training.context import Context
-from netwrap._training.model import Model
-from netwrap._training.optimizers import fast_step
-from netwrap._workers import Workers
+from netwrap._utils.errors import did_you_mean
+from netwrap._utils.nested import map_tensors
+from netwrap._utils.workers import Workers
 
 LossFunction = Callable[[Batch], Any]
 
@@ -30,7 +30,7 @@ class Slot:
         self.scaler = None
         if model.runtime.mixed_dtype == torch.float16:
             self.scaler = torch.amp.GradScaler(model.runtime.device.type)
-        self.mass: Any = None  # of the batches gathered; `None` between steps
+        self.gathered: Any = None  # of the batches gathered; `None` between steps
         self.weights_checked = False
 
     def parameters(self) -> list[torch.Tensor]:
@@ -86,9 +86,9 @@ class Stepper:
         for hook in self.hooks.step_end:
             hook(self.ctx, name)
 
-    def mass(self, batch: Batch) -> Any:
+    def total_weight(self, batch: Batch) -> Any:
         """Return the share of the current training batch among others."""
-        mass = self.model.loss.mass(self.replacement or batch, self.model.task.plain_labels)
+        mass = self.model.loss.total_weight(self.replacement or batch, self.model.task.plain_labels)
         return mass.to(self.model.runtime.dtype) if isinstance(mass, torch.Tensor) else mass
 
     def synchronize(self) -> None:
@@ -122,8 +122,8 @@ class Stepper:
         return output
 
     def _backward(self, slot: Slot, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
-        if slot.mass is None:
-            slot.mass = 0
+        if slot.gathered is None:
+            slot.gathered = 0
             for parameter in slot.parameters():
                 parameter.grad = None
         output = self._evaluate(slot, loss_fn, batch)
@@ -136,7 +136,7 @@ class Stepper:
             )
         if self.combines:
             share = self._share(batch)
-            loss, slot.mass = loss * share, slot.mass + share
+            loss, slot.gathered = loss * share, slot.gathered + share
         if slot.scaler is not None:
             loss = slot.scaler.scale(loss)
         # With several optimizers, one's loss must leave no gradient on another's parameters.
@@ -147,10 +147,12 @@ class Stepper:
 
     def _share(self, batch: Batch) -> Any:
         """Return the factor of a batch's gradients among those that one step combines."""
-        return min(batch.n_rows, 1) if self.model.loss.sums else self.mass(batch) / self._unit
+        return (
+            min(batch.n_rows, 1) if self.model.loss.sums else self.total_weight(batch) / self._unit
+        )
 
     def _finish_gradients(self, slot: Slot) -> None:
-        mass, slot.mass = slot.mass, None
+        mass, slot.gathered = slot.gathered, None
         if slot.scaler is not None:
             slot.scaler.unscale_(slot.optimizer)
         if self.combines:
@@ -176,7 +178,7 @@ class Stepper:
 
         def closure() -> Any:
             outputs.append(self._backward(slot, loss_fn, batch))
-            loss, share = outputs[-1]["loss"], slot.mass
+            loss, share = outputs[-1]["loss"], slot.gathered
             self._finish_gradients(slot)
             if not self.combines:
                 return loss

@@ -2,15 +2,15 @@
 
 import os
 import re
-import warnings
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from netwrap._storage import TEMPORARY_SUFFIX
+from netwrap._storage.file import TEMPORARY_SUFFIX
 from netwrap._training.callback import REPORT, Callback
 from netwrap._training.context import Context
+from netwrap._utils.errors import warn
 from netwrap.callbacks._checks import check_count
 from netwrap.callbacks._fingerprint import fingerprint
 from netwrap.callbacks._monitor import Monitor, comes_from_validation
@@ -134,10 +134,9 @@ class Checkpoint(Callback):
                 return
         twins = self.folder_.parent.glob(f"{self.folder_.name.partition('-')[0]}-*")
         if ctx.is_main and not self.folder_.exists() and any(twins):
-            warnings.warn(
+            warn(
                 f"Not resuming: {self.dirname} has this fit, but begun from another module "
-                "instance. Call torch.manual_seed before building it, or pass its class.",
-                stacklevel=2,
+                "instance. Call torch.manual_seed before building it, or pass its class."
             )
 
     def on_train_begin(self, ctx: Context) -> None:
@@ -151,10 +150,9 @@ class Checkpoint(Callback):
         if any(isinstance(each, Checkpoint) and each.folder_ == self.folder_ for each in others):
             raise ValueError("Two Checkpoint callbacks of one fit need a dirname each.")
         if ctx.epoch > ctx._trainer.last_epoch:
-            warnings.warn(
+            warn(
                 f"The resumed fit has {ctx.epoch} epochs, more than the "
-                f"{ctx._trainer.last_epoch} of max_epochs='auto'. Give max_epochs as a number.",
-                stacklevel=2,
+                f"{ctx._trainer.last_epoch} of max_epochs='auto'. Give max_epochs as a number."
             )
         self._is_best = False
         self._outdated: set[Path] = set()

@@ -3,10 +3,10 @@
 import sys
 from typing import Any
 
-from netwrap._exceptions import import_extra
-from netwrap._rendering import Records, cell, columns
+from netwrap._history.rendering import Records, cell, columns
 from netwrap._training.callback import REPORT, Callback
 from netwrap._training.context import Context
+from netwrap._utils.errors import import_extra
 
 _MIN_WIDTH = 8
 
@@ -68,7 +68,7 @@ class EpochTableWithBar(EpochTable):
         if ctx._trainer.stepper.window_ends and self._bar.update():
             loss = float(output["loss"])
             if ctx._model.loss.sums:
-                loss /= float(ctx._trainer.stepper.mass(batch)) or 1
+                loss /= float(ctx._trainer.stepper.total_weight(batch)) or 1
             self._bar.set_postfix_str(f"loss={cell('loss', loss)}")
 
     def on_epoch_end(self, ctx: Context) -> None:

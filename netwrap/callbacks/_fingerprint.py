@@ -26,8 +26,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torch.utils.hooks import RemovableHandle
 
 from netwrap._data.columns import is_frame
+from netwrap._model.seeds import preserved_generators, seed_globals
 from netwrap._training.callback import Callback
-from netwrap._training.seeds import preserved_generators, seed_globals
 
 SAMPLED_ITEMS = 1024
 _CHUNK = 2**22  # numbers hashed at a time, so that a memory map is never all in memory

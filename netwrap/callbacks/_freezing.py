@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
+from netwrap._model.optimizers import match_parameters
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
-from netwrap._training.optimizers import match_parameters
 from netwrap.callbacks._checks import check_count
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from netwrap._exceptions import import_extra
-from netwrap._rendering import numbers
+from netwrap._history.rendering import numbers
 from netwrap._training.callback import REPORT, Callback
 from netwrap._training.context import Context
+from netwrap._utils.errors import import_extra
 
 
 class _Logger(Callback):

@@ -40,7 +40,7 @@ class BatchHistory(Callback):
 
     def on_batch_end(self, ctx: Context, batch: Batch, output: dict[str, Any]) -> None:
         trainer = ctx._trainer
-        mass = float(trainer.stepper.mass(batch))
+        mass = float(trainer.stepper.total_weight(batch))
         means = {k: float(trainer._scalar(k, v)) for k, v in output.items() if k != "y_pred"}
         if ctx._model.loss.sums:
             means["loss"] /= mass or 1
@@ -50,11 +50,11 @@ class BatchHistory(Callback):
     def on_epoch_end(self, ctx: Context) -> None:
         rows = []
         for shares in zip(*ctx._trainer.workers.gather(self._batches), strict=True):
-            facts, means, masses = zip(*shares, strict=True)
+            facts, means, totals_w = zip(*shares, strict=True)
             row = facts[0] | {"n_rows": sum(each["n_rows"] for each in facts)}
             for name in means[0]:
-                total = np.dot([each[name] for each in means], masses)
-                row[f"train_{name}"] = total / sum(masses) if sum(masses) else None
+                total = np.dot([each[name] for each in means], totals_w)
+                row[f"train_{name}"] = total / sum(totals_w) if sum(totals_w) else None
             rows.append(row)
         ctx.history.record("batches", rows)
         self._batches = []

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from netwrap._accumulators import Collector
 from netwrap._data.batch import Batch
-from netwrap._nested import map_tensors, to_device
-from netwrap._params import keywords
 from netwrap._tasks.general import without_spare_axis
 from netwrap._tasks.loss import main_output
 from netwrap._training.callback import MEASURE, Callback
 from netwrap._training.context import Context
+from netwrap._utils.accumulators import Collector
+from netwrap._utils.nested import map_tensors, to_device
+from netwrap._utils.params import keywords
 
 
 class Metric(Callback):

@@ -10,10 +10,10 @@ import torch
 from torch.nn import functional as F
 
 from netwrap._data.batch import Batch
-from netwrap._nested import leaves, map_leaves
 from netwrap._tasks.classification import Classification
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
+from netwrap._utils.nested import leaves, map_leaves
 
 
 class Mixup(Callback):

@@ -1,12 +1,11 @@
 """Following one value of the history: its name, its direction and its best so far."""
 
 import math
-import warnings
 from typing import Any
 
-from netwrap._direction import infer_mode
-from netwrap._exceptions import did_you_mean
+from netwrap._history.direction import infer_mode
 from netwrap._training.context import Context
+from netwrap._utils.errors import did_you_mean, warn
 
 
 class Monitor:
@@ -22,10 +21,9 @@ class Monitor:
         if names is not None and name not in names:
             raise self._missing(names)
         if ctx._trainer.net._generates and name in ("train_loss", "valid_loss"):
-            warnings.warn(
+            warn(
                 f"{owner} monitors {name!r}, which in a GAN moves with the critic and does not "
-                "measure the samples. Set scoring=NeuralNetGAN.score and monitor 'valid_score'.",
-                stacklevel=2,
+                "measure the samples. Set scoring=NeuralNetGAN.score and monitor 'valid_score'."
             )
         self.mode = self._direction(ctx) if mode == "auto" else mode
         self._validated_in = 0

@@ -12,9 +12,9 @@ from netwrap._data.inputs import Stream
 from netwrap._data.joined import Joined
 from netwrap._data.magnitude import warn_of_other_scale
 from netwrap._data.source import Source
-from netwrap._nested import leaves
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
+from netwrap._utils.nested import leaves
 from netwrap.callbacks._checks import check_count, single_label_task
 from netwrap.callbacks._scheduling import LRScheduler
 

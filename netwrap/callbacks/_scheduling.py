@@ -2,7 +2,6 @@
 
 import copy
 import math
-import warnings
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,12 @@ import torch
 from torch.optim import Optimizer, lr_scheduler, swa_utils
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 
-from netwrap._components import check_keywords
-from netwrap._exceptions import did_you_mean
-from netwrap._nested import map_leaves
-from netwrap._params import keywords
+from netwrap._model.components import check_keywords
 from netwrap._training.callback import CONTROL, Callback
 from netwrap._training.context import Context
+from netwrap._utils.errors import did_you_mean, warn
+from netwrap._utils.nested import map_leaves
+from netwrap._utils.params import keywords
 from netwrap.callbacks._monitor import Monitor, comes_from_validation
 
 _POLICIES = {name: getattr(lr_scheduler, name) for name in lr_scheduler.__all__}
@@ -100,9 +99,7 @@ class LRScheduler(Callback):
         same = state.get("settings") == self._settings() and not self._has_new_end(ctx)
         own_rate = self._rate_argument()
         if same and new_rate and own_rate in self._given():
-            warnings.warn(
-                f"The new lr has no effect: the scheduler follows its {own_rate}.", stacklevel=2
-            )
+            warn(f"The new lr has no effect: the scheduler follows its {own_rate}.")
             _set_rates(optimizer, state["rates"])
             new_rate = False
         if same and not new_rate:
@@ -113,10 +110,9 @@ class LRScheduler(Callback):
             needed = scheduler.last_epoch + (self._steps_left(ctx) or 0)
             per_step = ctx._trainer.last_epoch * (ctx._trainer.steps_per_epoch or 0)
             if self.step_every == "epoch" and needed < scheduler.total_steps == per_step:
-                warnings.warn(
+                warn(
                     f"OneCycleLR's total_steps={per_step} counts this fit's batches, but it steps "
-                    "once an epoch. Set step_every='step'.",
-                    stacklevel=2,
+                    "once an epoch. Set step_every='step'."
                 )
             if needed > scheduler.total_steps:
                 raise ValueError(

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from netwrap._nested import map_leaves
 from netwrap._training.callback import CONTROL, Callback
 from netwrap._training.context import Context
+from netwrap._utils.nested import map_leaves
 from netwrap.callbacks._checks import check_count, check_range
 from netwrap.callbacks._monitor import Monitor, comes_from_validation
 

@@ -14,9 +14,10 @@ from sklearn import clone
 from sklearn.utils.parallel import Parallel, delayed
 
 from netwrap._estimators.watching import is_watched
-from netwrap._exceptions import import_extra
-from netwrap._training.seeds import draw_seed
-from netwrap.model_selection import _eligibility, _pipelines, _sklearn
+from netwrap._model.seeds import draw_seed
+from netwrap._packs import eligibility
+from netwrap._utils.errors import import_extra
+from netwrap.model_selection import _pipelines, _sklearn
 from netwrap.model_selection._fits import Fit
 from netwrap.model_selection._job import Outcome, Run, run_job
 
@@ -125,7 +126,7 @@ class Dispatcher:
     def _examine(self, base: Any, parameters: Mapping[str, Any]) -> _Candidate:
         estimator = _pipelines.configured(base, parameters)
         prefix, net = _pipelines.last_step(estimator)
-        if not _eligibility.is_net(net):
+        if not eligibility.is_net(net):
             return _Candidate(f"{type(net).__name__} does not have netwrap's own fit")
         unseeded = net.random_state is None
         if self.watched or is_watched(estimator) or is_watched(net):
@@ -134,8 +135,8 @@ class Dispatcher:
         steps = tuple(item for item in keys.items() if not item[0].startswith(prefix))
         candidate = _Candidate(earlier_steps=steps, unseeded=unseeded)
         try:
-            candidate.why = _eligibility.obstacle(net) or ""
-            if not candidate.why and _eligibility.is_start_of_longer_fit(net):
+            candidate.why = eligibility.obstacle(net) or ""
+            if not candidate.why and eligibility.is_start_of_longer_fit(net):
                 keys.pop(f"{prefix}max_epochs", None)
                 candidate.family, candidate.epochs = tuple(keys.items()), net.max_epochs
         except Exception:  # `fit` raises it again, where `error_score` applies

@@ -11,9 +11,11 @@ from typing import Any
 from sklearn import clone, get_config
 
 from netwrap._estimators.fitting import FitCall
-from netwrap.model_selection import _eligibility, _pack, _pipelines, _sklearn
+from netwrap._packs import eligibility
+from netwrap._packs import pack as _pack
+from netwrap._packs.member import Member, seed_source
+from netwrap.model_selection import _pipelines, _sklearn
 from netwrap.model_selection._fits import ALONE, PACKED, SHARED, Fit, Unpackable
-from netwrap.model_selection._member import Member, seed_source
 
 Run = list[Fit]  # fits that differ only in `max_epochs`, the longest last
 
@@ -106,18 +108,18 @@ class _Job:
             with _timing(run):
                 fold.data = fold.data or _fit_call(*fold.args, **fold.kwargs)
                 member = Member(run, fold.data)
-                kind = _eligibility.kind(member.trainer)
+                kind = eligibility.kind(member.trainer)
         except Exception as error:
             why = _reason(error, "setting up failed")
         if why:  # outside the handler, or a fit's own error would be chained to this one
             self._one_by_one(run, fold, why)
             return
         sizes = {
-            id(member): _eligibility.step_bytes(member.trainer),
-            id(fold): _eligibility.data_bytes(member.trainer),
+            id(member): eligibility.step_bytes(member.trainer),
+            id(fold): eligibility.data_bytes(member.trainer),
         }
-        fewest = _eligibility.fewest_members(member.trainer)
-        if _eligibility.most_members(member.trainer) < fewest:
+        fewest = eligibility.fewest_members(member.trainer)
+        if eligibility.most_members(member.trainer) < fewest:
             self._train([(member, fold)], "a step is too large to gain from a pack")
         elif fewest * sum(sizes.values()) > self.budget:
             self._train([(member, fold)], "a pack would exceed scikit-learn's working_memory")
@@ -133,7 +135,7 @@ class _Job:
             alike = self.waiting.pop(next(iter(self.waiting)))
             alike.sort(key=lambda pair: pair[0].order)
             trainer = alike[0][0].trainer
-            fewest, most = _eligibility.fewest_members(trainer), _eligibility.most_members(trainer)
+            fewest, most = eligibility.fewest_members(trainer), eligibility.most_members(trainer)
             count = min(max(1, math.ceil(len(alike) / most)), len(alike) // fewest) or len(alike)
             for left in range(count, 0, -1):
                 size = math.ceil(len(alike) / left)

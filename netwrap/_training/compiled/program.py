@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from netwrap._model.seeds import preserved_generators
 from netwrap._training.compiled.tape import Tape
 from netwrap._training.compiled.update import Rule
-from netwrap._training.seeds import preserved_generators
 
 # Takes the inputs of the tape, then of the rule. Returns the tape's outputs, then the gradients.
 # It must run without autograd, and may empty the list.

@@ -1,27 +1,27 @@
 """Deciding, step by step, between the compiled program, a new recording and an ordinary step."""
 
 import operator
-import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from netwrap._data.batch import Batch
-from netwrap._nested import map_tensors
+from netwrap._model.optimizers import has_step_hooks
 from netwrap._training.compiled.call import Call
 from netwrap._training.compiled.guard import Guard
-from netwrap._training.compiled.plan import Plan
 from netwrap._training.compiled.program import program_for
+from netwrap._training.compiled.recording import Recording
 from netwrap._training.compiled.tape import Recorder
 from netwrap._training.compiled.update import OPTIMIZERS, Update
-from netwrap._training.optimizers import has_step_hooks
 from netwrap._training.step import LossFunction, Slot, Stepper
+from netwrap._utils.errors import warn
+from netwrap._utils.nested import map_tensors
 
 _AUDIT_EVERY = 500  # steps between recordings that look for what the guard cannot see
 _MAX_RECORDINGS = 12  # in a row
 _MAX_PROGRAMS = 6  # for one optimizer in one fit
-_MAX_PLANS = 16
+_MAX_KEPT = 16
 _ADVICE = "keep a value that changes in a buffer, and change that in place"
 
 
@@ -29,7 +29,7 @@ _ADVICE = "keep a value that changes in a buffer, and change that in place"
 class _Track:
     """What has been captured for one optimizer."""
 
-    plans: dict[Any, Plan] = field(default_factory=dict)  # by the signature of the call
+    kept: dict[Any, Recording] = field(default_factory=dict)  # by the signature of the call
     keys: set[Any] = field(default_factory=set)
     recordings: int = 0
     abandoned: bool = False
@@ -53,15 +53,19 @@ class CompiledStepper(Stepper):
         self._updated, track, parameters = False, self._tracks[slot.name], slot.parameters()
         if not self._applies(slot, track, batch, parameters):
             return super()._backward(slot, loss_fn, batch)
-        gathered = None if slot.mass is None else [parameter.grad for parameter in parameters]
+        gathered = None if slot.gathered is None else [parameter.grad for parameter in parameters]
         for parameter in parameters:
             parameter.grad = None
         call, whole = Call(loss_fn, batch), self._can_update(slot)
-        plan = track.plans.get(call.signature)
-        if plan is not None and plan.steps_left > 1 and _fits(plan, parameters, whole):
-            plan.steps_left -= 1
+        recording = track.kept.get(call.signature)
+        if (
+            recording is not None
+            and recording.steps_left > 1
+            and _fits(recording, parameters, whole)
+        ):
+            recording.steps_left -= 1
             track.recordings, self._updated = 0, whole
-            output = plan.run(call)
+            output = recording.run(call)
         else:
             output = self._record(slot, loss_fn, batch, call, whole)
         if self.combines:
@@ -113,7 +117,7 @@ class CompiledStepper(Stepper):
         track, parameters = self._tracks[slot.name], slot.parameters()
         if whole and not track.keys:
             slot.optimizer.step()  # idle without gradients; schedulers warn until they see a step
-        last = track.plans.pop(call.signature, None)
+        last = track.kept.pop(call.signature, None)
         unchanged = last is not None and not last.guard.change()
         before = None
         if last is not None:
@@ -127,59 +131,63 @@ class CompiledStepper(Stepper):
                 output["loss"].backward(inputs=own)
         if not output["loss"].requires_grad:
             return super()._backward(slot, lambda _: output, batch)  # which says what is wrong
-        plan = Plan(recorder, call, output, parameters)
+        recording = Recording(recorder, call, output, parameters)
         output = {key: map_tensors(torch.Tensor.detach, value) for key, value in output.items()}
 
-        problem = plan.problem or _side_effect(before, addresses, call, Call(loss_fn, batch))
-        familiar = last is not None and plan.code.keys() <= last.code.keys()
+        problem = recording.problem or _side_effect(before, addresses, call, Call(loss_fn, batch))
+        familiar = last is not None and recording.code.keys() <= last.code.keys()
         if not problem:
-            guard = before if before and familiar else Guard(call.objects, plan.code)
-            plan.protect(guard, call, batch)
-            problem = plan.problem
+            guard = before if before and familiar else Guard(call.objects, recording.code)
+            recording.protect(guard, call, batch)
+            problem = recording.problem
         track.recordings += 1
         if last is not None and not problem:
-            if plan.repeats(last):
-                plan.steps_left = _AUDIT_EVERY if familiar else 0
-            elif unchanged and last.steps_left and _are(plan.parameters, last.parameters):
+            if recording.repeats(last):
+                recording.steps_left = _AUDIT_EVERY if familiar else 0
+            elif unchanged and last.steps_left and _are(recording.parameters, last.parameters):
                 problem = (
                     "the loss depends on something that changed unnoticed, so up to "
                     f"{_AUDIT_EVERY} steps used its old value. Fit again with compile=False"
                 )
         if track.recordings > _MAX_RECORDINGS:
             problem = problem or f"its shapes or Python values change at every step; {_ADVICE}"
-        if not problem and plan.trained:
-            track.plans[call.signature] = plan
-            if len(track.plans) > _MAX_PLANS:
-                del track.plans[next(iter(track.plans))]
-            plan.update = Update(slot.optimizer, plan.trained, self.clip) if whole else None
-            if plan.update and not plan.update.is_ready:
-                plan.steps_left = 0
+        if not problem and recording.trained:
+            track.kept[call.signature] = recording
+            if len(track.kept) > _MAX_KEPT:
+                del track.kept[next(iter(track.kept))]
+            recording.update = (
+                Update(slot.optimizer, recording.trained, self.clip) if whole else None
+            )
+            if recording.update and not recording.update.is_ready:
+                recording.steps_left = 0
                 return output
-            problem = self._compile(track, plan, call)
+            problem = self._compile(track, recording, call)
             if not problem:
                 recorder.undo()
                 self._updated = whole
-                return plan.run(call)
+                return recording.run(call)
         if problem:
             self._abandon(slot, problem)
         return output
 
-    def _compile(self, track: _Track, plan: Plan, call: Call) -> str | None:
-        """Give `plan` its program, or say why there is none."""
-        key, rule = plan.key(), plan.update.rule if plan.update else None
+    def _compile(self, track: _Track, recording: Recording, call: Call) -> str | None:
+        """Give `recording` its program, or say why there is none."""
+        key, rule = recording.key(), recording.update.rule if recording.update else None
         track.keys.add(key)
         if len(track.keys) > _MAX_PROGRAMS:
             return f"changing shapes or Python values gave {_MAX_PROGRAMS} graphs; {_ADVICE}"
-        program = program_for(key, plan.tape, rule, plan.inputs(call), self.model.runtime.device)
+        program = program_for(
+            key, recording.tape, rule, recording.inputs(call), self.model.runtime.device
+        )
         if isinstance(program, str):
             return program
-        plan.program = program
+        recording.program = program
         return None
 
     def _gather(self, slot: Slot, batch: Batch, gathered: list[Any] | None) -> None:
         """Weigh a batch's gradients by its share, and add those of the batches before it."""
         share = self._share(batch)
-        slot.mass = share if slot.mass is None else slot.mass + share
+        slot.gathered = share if slot.gathered is None else slot.gathered + share
         for index, parameter in enumerate(slot.parameters()):
             earlier = gathered[index] if gathered else None
             if parameter.grad is None:
@@ -190,22 +198,22 @@ class CompiledStepper(Stepper):
 
     def _abandon(self, slot: Slot, reason: str) -> None:
         self._tracks[slot.name].abandoned = True
-        self._tracks[slot.name].plans.clear()
+        self._tracks[slot.name].kept.clear()
         self._warn(f"runs the steps of {slot.name!r} uncompiled", reason)
 
     def _warn(self, outcome: str, reason: str) -> None:
         if outcome not in self._warned:
             self._warned.add(outcome)
-            warnings.warn(f"compile=True {outcome}: {reason}.", stacklevel=2)
+            warn(f"compile=True {outcome}: {reason}.")
 
 
 _requires_grad = operator.attrgetter("requires_grad")
 
 
-def _fits(plan: Plan, parameters: list[Any], whole: bool) -> bool:
-    if plan.guard.change() or not _are(parameters, plan.parameters):
+def _fits(recording: Recording, parameters: list[Any], whole: bool) -> bool:
+    if recording.guard.change() or not _are(parameters, recording.parameters):
         return False
-    return whole and plan.update.refresh() if plan.update else not whole
+    return whole and recording.update.refresh() if recording.update else not whole
 
 
 def _are(these: list[Any], those: list[Any]) -> bool:

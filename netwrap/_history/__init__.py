@@ -1,0 +1,1 @@
+"""The record of a fit, and how it is shown."""

@@ -1,0 +1,122 @@
+"""Running a module over rows, a chunk at a time."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import PackedSequence
+from torch.overrides import TorchFunctionMode
+
+from netwrap._data.batches import in_order
+from netwrap._data.inputs import Arrays, Stream
+from netwrap._data.source import Source
+from netwrap._model.runtime import Runtime
+from netwrap._utils.nested import map_leaves, to_device
+
+
+def call(module: Callable[..., Any], X: Any) -> Any:
+    """Pass a dict as keyword arguments, a tuple as positional ones, and all else as it is."""
+    if isinstance(X, torch.Tensor | PackedSequence):
+        return module(X)
+    if isinstance(X, Mapping):
+        return module(**X)
+    return module(*X) if isinstance(X, list | tuple) else module(X)
+
+
+def count_rows(data: Any) -> int | None:
+    """Count the rows of wrapped inputs or of a source, if that is known."""
+    if isinstance(data, Source):
+        return len(data.rows())
+    return None if isinstance(data, Stream) else len(data)
+
+
+def outputs(
+    module: Callable[..., Any], data: Any, size: int | None, runtime: Runtime
+) -> Iterator[tuple[Any, int]]:
+    """Yield each chunk's output, on the CPU, with its row count."""
+    for X, n_rows in _chunks(data, size, runtime):
+        with torch.no_grad(), runtime.autocast():
+            output = call(module, X)
+        yield (output if runtime.device.type == "cpu" else to_device(output, "cpu")), n_rows
+
+
+def _chunks(data: Any, size: int | None, runtime: Runtime) -> Iterator[tuple[Any, int]]:
+    if isinstance(data, Arrays):
+        step = size or data.n_rows
+        for start in range(0, data.n_rows, step):
+            stop = min(start + step, data.n_rows)
+            yield runtime.place_inputs(data.inputs(slice(start, stop))), stop - start
+    else:
+        for batch in in_order(
+            data if isinstance(data, Source) else Source(data), size, runtime.place
+        ):
+            yield batch.X, batch.n_rows
+
+
+def stack(chunks: Iterable[tuple[Any, int]], total: int | None) -> Any:
+    """Join nested arrays or tensors row-wise, without keeping the chunks."""
+    whole, room, start = None, 0, 0
+    for chunk, n_rows in chunks:
+        chunk = map_leaves(functools.partial(_one_per_row, n_rows=n_rows), chunk)
+        if n_rows == total:
+            return chunk
+        if start + n_rows > room:  # doubles, where the total is unknown
+            room = max(total or 2 * room, start + n_rows)
+            whole = map_leaves(functools.partial(_resized, room, start), whole if start else chunk)
+        map_leaves(functools.partial(_fill, start=start), whole, chunk)
+        start += n_rows
+    if not start:
+        raise ValueError("X has no rows to predict.")
+    return whole if start == room else map_leaves(functools.partial(_resized, start, start), whole)
+
+
+def _one_per_row(leaf: Any, n_rows: int) -> Any:
+    if leaf is None:
+        return None
+    shape = getattr(leaf, "shape", None)
+    if shape == () and n_rows == 1:  # `squeeze()` has dropped the row axis
+        return leaf.reshape(1)
+    if not shape or shape[0] != n_rows:
+        got = f"a {type(leaf).__name__}" if shape is None else f"shape {tuple(shape)}"
+        raise ValueError(
+            f"For {n_rows} rows the module returned {got}: outputs need one entry per row on "
+            "their first axis. forward_iter yields any output as it is."
+        )
+    return leaf
+
+
+def _resized(room: int, filled: int, leaf: Any) -> Any:
+    if leaf is None:
+        return None
+    shape = (room, *leaf.shape[1:])
+    resized = np.empty(shape, leaf.dtype) if isinstance(leaf, np.ndarray) else leaf.new_empty(shape)
+    resized[:filled] = leaf[:filled]
+    return resized
+
+
+def _fill(whole: Any, leaf: Any, start: int) -> Any:
+    if leaf is not None:
+        if leaf.shape[1:] != whole.shape[1:]:
+            raise ValueError(
+                f"The module returned rows of shape {tuple(whole.shape[1:])} and then of shape "
+                f"{tuple(leaf.shape[1:])}, which cannot be joined. Use forward_iter."
+            )
+        whole[start : start + len(leaf)] = leaf
+    return whole
+
+
+class ActivationMeter(TorchFunctionMode):
+    """Adds up the bytes of the tensors that torch functions return inside it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.total = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for leaf in result if isinstance(result, tuple) else (result,):
+            if type(leaf) is torch.Tensor:
+                self.total += leaf.numel() * leaf.element_size()
+        return result

@@ -1,0 +1,108 @@
+"""Where and in which precision a model runs."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+from netwrap._data.batch import Batch
+from netwrap._utils.nested import map_leaves, to_device
+
+PRECISIONS = {
+    "32": (torch.float32, None),
+    "64": (torch.float64, None),
+    "bf16-mixed": (torch.float32, torch.bfloat16),
+    "16-mixed": (torch.float32, torch.float16),
+}
+_NO_AUTOCAST = contextlib.nullcontext()
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """The device, the precision, and what becomes of integer input.
+
+    `integers` is "float" (cast them), "keep", "index" (cast to int64) or "fields" (cast a lone
+    tensor to float, and keep those in a dict or tuple).
+    """
+
+    device: torch.device
+    dtype: torch.dtype
+    mixed_dtype: torch.dtype | None
+    integers: str = "fields"
+
+    @classmethod
+    def resolve(cls, device: Any, precision: Any, module: Any) -> "Runtime":
+        """Resolve the "auto" values."""
+        if precision == "auto":
+            is_double = isinstance(module, nn.Module) and any(
+                parameter.dtype == torch.float64 for parameter in module.parameters()
+            )
+            precision = "64" if is_double else "32"
+        dtype, mixed_dtype = PRECISIONS[str(precision)]
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        if device == "auto":
+            unfit = accelerator is None or (accelerator.type == "mps" and dtype == torch.float64)
+            device = "cpu" if unfit else accelerator
+        try:
+            device = torch.device(device)
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(f"device={device!r} is not a device: {error}") from error
+        if device.type != "cpu" and device.type != getattr(accelerator, "type", None):
+            raise ValueError(f"device={str(device)!r} is not available here. Use device='auto'.")
+        if device.type != "cpu" and device.index is None:
+            device = torch.device(device.type, torch.accelerator.current_device_index())
+        return cls(device, dtype, mixed_dtype)
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the context that forward passes and losses run in."""
+        if self.mixed_dtype is None:
+            return _NO_AUTOCAST
+        return torch.autocast(self.device.type, self.mixed_dtype)
+
+    def adopt(self, module: nn.Module) -> None:
+        """Give a module the working precision and the device."""
+        # Unlike `to(dtype)`, these leave complex parameters complex.
+        (module.double if self.dtype == torch.float64 else module.float)().to(self.device)
+
+    def place(self, batch: Batch) -> Batch:
+        """Put a batch on the device."""
+        X, y, weight = self.place_inputs(batch.X), self._move(batch.y), self._move(batch.weight)
+        return Batch(X, y, weight, batch.n_rows)
+
+    def place_inputs(self, X: Any) -> Any:
+        """Put a module's input on the device, and cast its integers."""
+        X, rule = self._move(X), self.integers
+        if isinstance(X, torch.Tensor) and X.is_floating_point():
+            return X
+        if rule == "fields":
+            rule = "float" if isinstance(X, torch.Tensor | PackedSequence) else "keep"
+
+        def cast(leaf: Any) -> Any:
+            values = leaf.data if isinstance(leaf, PackedSequence) else leaf
+            if not isinstance(values, torch.Tensor) or values.is_floating_point():
+                return leaf
+            if values.is_complex() or (rule == "index" and values.dtype == torch.bool):
+                return leaf
+            return leaf.to(self.dtype if rule == "float" else torch.int64)
+
+        return X if rule == "keep" else map_leaves(cast, X)
+
+    def _move(self, data: Any) -> Any:
+        if data is None or (isinstance(data, torch.Tensor) and data.device == self.device):
+            return data
+        if self.device.type != "cuda":
+            return to_device(data, self.device)
+        # From pinned memory the copy overlaps with the steps that are still running.
+        return to_device(map_leaves(_pinned, data), self.device, non_blocking=True)
+
+
+def _pinned(leaf: Any) -> Any:
+    dense = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
+    return (
+        leaf.pin_memory()
+        if (dense or isinstance(leaf, PackedSequence)) and leaf.data.is_cpu
+        else leaf
+    )

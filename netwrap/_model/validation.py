@@ -1,0 +1,129 @@
+"""One forward pass over held-out rows, whose outputs feed every scorer."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn import config_context
+
+from netwrap._data.batch import Batch
+from netwrap._data.batches import in_order
+from netwrap._data.columns import to_numpy
+from netwrap._data.inputs import Arrays, Stream
+from netwrap._data.rows import map_fields, select
+from netwrap._data.source import Source
+from netwrap._model.model import Model
+from netwrap._tasks.general import Task
+from netwrap._utils.accumulators import Collector
+from netwrap._utils.params import keywords
+from netwrap._utils.workers import Workers
+
+Scorers = Mapping[str, Callable[..., Any]]
+
+
+def build_scorers(scoring: Any) -> Scorers:
+    """Turn the `scoring` parameter into scorers by name."""
+    if scoring is None:
+        return {}
+    from sklearn.metrics import get_scorer  # slow to import
+
+    if not isinstance(scoring, Mapping):
+        listed = scoring if isinstance(scoring, list | tuple | set) else [scoring]
+        scoring = {each if isinstance(each, str) else "score": each for each in listed}
+        if len(scoring) < len(listed):
+            raise ValueError("Several scorers need a name each: pass scoring as a dict.")
+    if "loss" in scoring or None in scoring.values():
+        raise ValueError(f"scoring needs scorers under names other than 'loss', got {scoring}.")
+    if any(callable(each) and keywords(each)[0][:1] == ["y_true"] for each in scoring.values()):
+        raise ValueError("scoring takes scorers, not metrics: wrap the function in make_scorer.")
+    return {name: get_scorer(scorer) for name, scorer in scoring.items()}
+
+
+class Validation:
+    """Held-out rows and their scorers."""
+
+    def __init__(self, model: Model, source: Source, scorers: Scorers, workers: Workers) -> None:
+        self.model, self.source, self.scorers, self.workers = model, source, scorers, workers
+
+    def run(self, net: Any) -> dict[str, float]:
+        """Return the means of `net.valid_epoch`, and the scores."""
+        self._outputs, self._targets = Collector(), Collector()
+        self._n_batches = self._n_observed = 0
+        with self.model.evaluating():
+            with self.model.runtime.autocast():
+                summary = dict(net.valid_epoch(self._batches(net)))
+            return summary | self._scores(net) if self.scorers else summary
+
+    def observe(self, batch: Batch, output: dict[str, Any]) -> None:
+        """Keep a validation step's output for the scorers."""
+        if self.scorers and "y_pred" in output:
+            self._outputs.update(output["y_pred"], batch.n_rows)
+            self._n_observed += 1
+
+    def _batches(self, net: Any) -> Iterator[Batch]:
+        size = self.model.schema.chunk_rows(
+            self.source.inputs, net.predict_batch_size, net.batch_size
+        )
+        source, task = self.source, self.model.task
+        # Scorers weigh rows by sample and not by class, so class weights come in afterwards.
+        collects = bool(self.scorers) and source.y is None
+        source = source.without_class_weights() if collects else source
+        for batch in in_order(source, size, self.model.runtime.place, self.workers):
+            self._n_batches += 1
+            if collects:
+                self._targets.update((batch.y, batch.weight), batch.n_rows)
+                batch = _with_class_weights(batch, task, self.model.runtime.dtype)
+            yield batch
+        if not self._n_batches:
+            raise ValueError("The validation data gave no rows.")
+
+    def _scores(self, net: Any) -> dict[str, float]:
+        X, y, weight = self._rows
+        if self.source.y is None:
+            y, weight = self._collected_targets()
+        twin = net._twin()
+        if self._n_observed == self._n_batches:  # not so if an overridden step kept no outputs
+            twin._cached = (X, self._outputs.batches())
+        self._outputs = Collector()
+        options = {} if weight is None else {"sample_weight": weight}
+        scores = {}
+        with config_context(enable_metadata_routing=False, skip_parameter_validation=True):
+            for name, scorer in self.scorers.items():
+                scores[name] = float(scorer(twin, X, y, **options))
+        return scores
+
+    def _collected_targets(self) -> tuple[Any, np.ndarray | None]:
+        encoded, weight = self._targets.compute()
+        y = None if encoded is None else self.model.task.decode(encoded)
+        return y, None if weight is None else to_numpy(weight)
+
+    @functools.cached_property
+    def _rows(self) -> tuple[Any, Any, np.ndarray | None]:
+        """The inputs, targets and sample weights as a scorer takes them."""
+        source, inputs = self.source, self.source.inputs
+        y = None if source.raw_y is None else self.model.task.read(source.raw_y)
+        if isinstance(inputs, Stream) or len(source.rows()) == len(inputs):
+            return inputs.original, y, source.sample_weight
+        rows = source.rows()
+
+        def held_out(data: Any) -> Any:
+            return map_fields(lambda x: None if x is None else select(x, rows), data)
+
+        X = (
+            held_out(inputs.original)
+            if isinstance(inputs, Arrays) and not inputs.on_disk
+            else source
+        )
+        return X, held_out(y), held_out(source.sample_weight)
+
+
+def _with_class_weights(batch: Batch, task: Task, dtype: torch.dtype) -> Batch:
+    if task.weight_of_class is None:
+        return batch
+    weight = torch.as_tensor(task.weight_of_class, dtype=dtype, device=batch.y.device)[batch.y]
+    return dataclasses.replace(
+        batch, weight=weight if batch.weight is None else weight * batch.weight
+    )

@@ -1,0 +1,195 @@
+"""Which fits can train in a pack, which can share one, and how many."""
+
+import enum
+import functools
+import math
+import types
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from netwrap._data.inputs import Arrays
+from netwrap._estimators import building
+from netwrap._estimators.base import BaseNet
+from netwrap._estimators.steps import STEPS
+from netwrap._estimators.watching import own_callbacks
+from netwrap._model.optimizers import has_step_hooks
+from netwrap._packs.gradients import plain_layers
+from netwrap._training.trainer import Trainer
+from netwrap._utils.params import with_prefix
+from netwrap.callbacks import EarlyStopping, LRScheduler
+from netwrap.model_selection._fits import Unpackable
+
+# A CPU gains from a pack only while one step's tensors stay in its cache.
+_CACHE_BYTES = 12 * 2**20
+# Below these sizes a pack's own overhead is more than it saves.
+_FEWEST_IN_STACK, _FEWEST_MAPPED = 3, 5
+_NEEDS = {"compile": False, "distributed": False, "accumulate_batches": 1}
+_REGISTERED = ("_parameters", "_buffers", "_modules", "training")
+_PLAIN = (Number, str, bytes, slice, range, enum.Enum, torch.dtype, torch.device, np.bool_)
+
+
+def is_net(estimator: Any) -> bool:
+    """Tell whether `estimator` is a netwrap estimator with netwrap's own `fit`."""
+    return isinstance(estimator, BaseNet) and type(estimator).fit is BaseNet.fit
+
+
+def obstacle(net: BaseNet) -> str | None:
+    """Return what in its class or its parameters keeps `net` out of packs."""
+    params = net.get_params()
+    for method in (*STEPS, "optimize"):
+        if net._overrides(method):
+            return f"{method} is overridden"
+    for name in building.declared_components(net):
+        if params.get(name) is not None and name not in ("module", "criterion"):
+            return f"the net has a {name}"
+    for name, needed in _NEEDS.items():
+        if params[name] != needed:
+            return f"{name}={params[name]!r}"
+    if params["validate_every_steps"] is not None:
+        return "validate_every_steps is set"
+    if "mixed" in str(params["precision"]):
+        return f"precision={params['precision']!r}"
+    for name in with_prefix(params, "loader").keys() - {"drop_last"}:
+        return f"loader__{name} is set"
+    if own_callbacks(net):
+        return "verbose prints each fit's epochs"
+    for callback in building.build_callbacks(params).values():
+        if type(callback) not in (EarlyStopping, LRScheduler):
+            return f"the callback {type(callback).__name__} needs fits of its own"
+    return None
+
+
+def is_start_of_longer_fit(net: Any) -> bool:
+    """Tell whether the same net with more `max_epochs` trains its first epochs just as `net`."""
+    callbacks = building.build_callbacks(net.get_params()).values()
+    return (
+        type(net.max_epochs) is int
+        and net.max_epochs > 0
+        and net.random_state is not None
+        and not any(each._uses_fit_length() for each in callbacks)
+    )
+
+
+def kind(trainer: Trainer) -> Any:
+    """Describe the step that a prepared fit takes. Equal ones can be taken together."""
+    model, source, slot = trainer.model, trainer.source, trainer.stepper.slots["optimizer"]
+    module, task = model.components["module"], vars(model.task)
+    if not isinstance(source.inputs, Arrays):
+        raise Unpackable("X is a dataset, which is read afresh each epoch")
+    if slot.needs_closure:
+        raise Unpackable(f"{type(slot.optimizer).__name__} evaluates the loss several times a step")
+    if not type(slot.optimizer).__module__.startswith("torch.optim."):
+        raise Unpackable(f"the optimizer {type(slot.optimizer).__name__} is not one of torch's own")
+    if has_step_hooks(slot.optimizer):
+        raise Unpackable("the optimizer has step hooks")
+    if {id(p) for p in module.parameters() if p.requires_grad} - set(map(id, slot.parameters())):
+        raise Unpackable("the optimizer leaves out some parameters")
+    if any(isinstance(part, nn.RNNBase) for part in module.modules()):
+        raise Unpackable("the module has a recurrent layer")
+    if any(p.dtype != model.runtime.dtype or p._backward_hooks for p in module.parameters()):
+        raise Unpackable("a parameter has a hook, or a dtype of its own")
+    criterion = model.loss.criterion
+    if isinstance(criterion, nn.Module) and list(criterion.parameters()):
+        raise Unpackable("the criterion has parameters")
+    return (
+        type(trainer.net),
+        type(slot.optimizer),
+        model.runtime,
+        trainer.batching.size,
+        tuple(source.inputs.row_shapes),
+        source.weight is None,
+        # The other attributes of a task only encode targets and weights.
+        tuple(task.get(name) for name in ("out_features", "output", "one_vs_rest", "multilabel")),
+        code_state(trainer),
+    )
+
+
+def code_state(trainer: Trainer) -> Any:
+    """Describe all that a pack takes from one member's module and criterion, and uses for all."""
+    module, criterion = trainer.model.components["module"], trainer.model.loss.criterion
+    buffers = list(criterion.buffers()) if isinstance(criterion, nn.Module) else []
+    return _structure(module), describe(buffers), _structure(criterion)
+
+
+def _structure(component: Any) -> Any:
+    if not isinstance(component, nn.Module):
+        return describe(component)
+    parts = []
+    first_use: dict[int, Any] = {}  # shows which tensors are tied
+    for path, part in component.named_modules(remove_duplicate=False):
+        settings = []
+        for name, value in vars(part).items():
+            if name in _REGISTERED or (isinstance(value, dict | set) and not value):
+                continue
+            if "hook" in name and isinstance(value, dict):
+                raise Unpackable(f"{type(part).__name__} has a hook")
+            settings.append((name, describe(value)))
+        tensors = [
+            (name, x.shape, x.dtype, x.requires_grad, first_use.setdefault(id(x), (path, name)))
+            for name, x in (*part._parameters.items(), *part._buffers.items())
+            if x is not None
+        ]
+        parts.append((path, type(part), tuple(settings), tuple(tensors)))
+    return tuple(parts)
+
+
+def describe(value: Any) -> Any:
+    """Turn a value into a key that is equal only for values that act alike."""
+    if value is None or isinstance(value, _PLAIN):
+        return type(value), repr(value)
+    if isinstance(value, list | tuple | set | frozenset):
+        return type(value), *map(describe, value)
+    if isinstance(value, dict):
+        return dict, *map(describe, value.items())
+    if type(value) is torch.Tensor and not value.requires_grad:
+        return torch.Tensor, describe(value.cpu().numpy())
+    if isinstance(value, np.ndarray):
+        content = describe(value.tolist()) if value.dtype.kind in "OT" else value.tobytes()
+        return value.shape, value.dtype, content
+    if isinstance(value, functools.partial):
+        return describe((value.func, value.args, value.keywords))
+    if isinstance(value, type | types.BuiltinFunctionType):
+        return value
+    if isinstance(value, types.FunctionType):
+        if value.__module__.startswith("torch."):
+            return value
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        bound = describe([cells, value.__defaults__, value.__kwdefaults__])
+        return value.__code__, id(value.__globals__), bound
+    if isinstance(value, types.SimpleNamespace) or hasattr(value, "__dataclass_fields__"):
+        return type(value), describe(getattr(value, "__dict__", object()))
+    raise Unpackable(
+        f"the module or the criterion holds a {type(value).__name__} that torch does not manage"
+    )
+
+
+def step_bytes(trainer: Trainer) -> int:
+    """Estimate the memory of one member's step: weights, optimizer state and activations."""
+    module, n_rows = trainer.model.components["module"], len(trainer.source.rows())
+    weights = sum(p.nbytes * (5 if p.requires_grad else 2) for p in module.parameters())
+    weights += 2 * sum(buffer.nbytes for buffer in module.buffers())
+    rows = min(trainer.batching.size or n_rows, n_rows)
+    return weights + 2 * rows * (trainer.model.schema.activation_bytes or 0)
+
+
+def data_bytes(trainer: Trainer) -> int:
+    """Estimate the memory of a fold: its rows, and a pack's dense copies of them."""
+    source = trainer.source
+    return 3 * len(source.rows()) * (source.row_size or 0) * trainer.model.runtime.dtype.itemsize
+
+
+def fewest_members(trainer: Trainer) -> int:
+    """Return the size from which a pack of such fits gains speed."""
+    is_table = len(trainer.model.schema.row_shape or ()) == 1
+    is_stack = plain_layers(trainer.model.components["module"], is_table)
+    return _FEWEST_IN_STACK if is_stack else _FEWEST_MAPPED
+
+
+def most_members(trainer: Trainer) -> float:
+    """Return the size up to which a pack of such fits gains speed."""
+    on_cpu = trainer.model.runtime.device.type == "cpu"
+    return _CACHE_BYTES // step_bytes(trainer) if on_cpu else math.inf

@@ -1,0 +1,1 @@
+"""The stored form of a fitted net: files, pickles and older formats."""

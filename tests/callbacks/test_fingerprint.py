@@ -1,0 +1,230 @@
+"""Which fits count as the same one."""
+
+import functools
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import cloudpickle
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import scipy.sparse as sp
+import torch
+from sklearn.model_selection import ShuffleSplit
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+
+from netwrap import Rows
+from netwrap.callbacks import Checkpoint, EarlyStopping, LRScheduler
+from netwrap.callbacks._fingerprint import SAMPLED_ITEMS, fingerprint
+from tests.support import classifier
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+
+CELL = """
+import functools
+import torch
+from torch import nn
+
+SCALE = {"value": 2.0}
+
+def activate(x, slope=0.1):
+    return nn.functional.leaky_relu(x, slope) * SCALE["value"]
+
+class Block(nn.Module):
+    shift = 1.0
+
+    @torch.enable_grad()
+    def forward(self, x):
+        return activate(x) + self.shift if x.ndim in {2, 3} and "a" in {"a", "b"} else x
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([Block() for _ in range(2)])
+
+    @functools.cached_property
+    def width(self):
+        return 11
+
+    @property
+    def depth(self):
+        return 12
+"""
+
+
+def notebook_class(source=CELL):
+    namespace = {"__name__": "__main__"}
+    exec(source, namespace)
+    return namespace["Net"]
+
+
+class Augmented(Dataset):
+    def __init__(self, values, own_generator=False):
+        self.values, self.lock = values, threading.Lock()
+        self.rng = np.random.default_rng() if own_generator else np.random
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, row):
+        return self.values[row] + self.rng.normal() + torch.rand(1).item()
+
+
+class Stream(IterableDataset):
+    def __init__(self, values):
+        self.values = values
+
+    def __iter__(self):
+        return iter(self.values)
+
+
+def examples(last):
+    """Things of every kind that differ, for each `last`, in one number."""
+    values = np.arange(12.0).reshape(6, 2)
+    values[-1, -1] = last
+    tensor, module = torch.tensor(values), nn.Linear(2, 6, bias=False)
+    module.weight.data = tensor
+    module.register_forward_hook(lambda *args: None)
+    long = np.zeros(3 * SAMPLED_ITEMS)
+    long[1] = last  # not among the sampled items
+    return [
+        *(values, values.T, values.tolist(), values.astype(object), values.astype(str)),
+        *(tensor, tensor.T, tensor.bfloat16(), tensor.to_sparse(), tensor[-1, -1], tensor[:, 1]),
+        *(sp.csr_matrix(values), sp.coo_array(values), {"a": values, "b": None}, Rows((tensor,))),
+        pd.DataFrame(values).astype("Float64"),
+        pd.DataFrame({f"column {last}": [1]}),
+        pd.Series(["a", str(last)], dtype="category"),
+        pl.DataFrame(values),
+        pl.Series([str(last)]),
+        TensorDataset(tensor),
+        Subset(TensorDataset(torch.arange(9)), [0, last]),
+        DataLoader(TensorDataset(tensor), shuffle=True),
+        DataLoader(TensorDataset(torch.zeros(9)), batch_size=last),
+        *(Augmented(values), Augmented(values, True), Augmented(long), Stream(values)),
+        *(module, nn.Sequential(nn.LazyLinear(last), nn.LazyBatchNorm1d()), nn.Dropout(last / 10)),
+        *(lambda x: x * last, functools.partial(nn.Linear, last), {"x", "y", "z", str(last)}),
+        ShuffleSplit(random_state=np.random.RandomState(last)),
+        notebook_class(CELL.replace("2.0", str(last))),
+        LRScheduler("LambdaLR", lr_lambda=lambda epoch: last),
+    ]
+
+
+def test_equal_content_has_one_fingerprint_and_other_content_another():
+    for first, same, other in zip(examples(1), examples(1), examples(2), strict=True):
+        assert fingerprint(first) == fingerprint(same), first
+        assert fingerprint(first) != fingerprint(other), first
+
+
+def test_fingerprints_are_the_same_in_another_process():
+    code = "from tests.callbacks.test_fingerprint import *; print(*map(fingerprint, examples(1)))"
+    environment = {**os.environ, "PYTHONHASHSEED": "123"}
+    root = Path(__file__).parents[2]
+    printed = subprocess.check_output([sys.executable, "-c", code], env=environment, cwd=root)
+    assert printed.decode().split() == [fingerprint(each) for each in examples(1)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("leaky_relu", "elu"),
+        ("slope=0.1", "slope=0.2"),
+        ("shift = 1.0", "shift = 3.0"),
+        ("+ self.shift", "- self.shift"),
+        ("range(2)", "range(3)"),
+        ("return 11", "return 13"),
+        ("return 12", "return 13"),
+    ],
+)
+def test_an_edit_of_the_code_counts(old, new):
+    assert fingerprint(notebook_class(CELL.replace(old, new))) != fingerprint(notebook_class())
+
+
+def test_comments_and_the_trip_to_a_worker_do_not_count(tmp_path):
+    assert fingerprint(notebook_class("# note\n\n" + CELL)) == fingerprint(notebook_class())
+    shipped = notebook_class(CELL.replace("functools.cached_property", "property"))
+    before = fingerprint(shipped)
+    assert fingerprint(cloudpickle.loads(cloudpickle.dumps(shipped))) == before
+    values = np.arange(20.0).reshape(5, 4)
+    np.save(tmp_path / "x.npy", np.asfortranarray(values))
+    assert fingerprint(np.load(tmp_path / "x.npy", mmap_mode="r")) == fingerprint(values)
+
+
+def test_an_array_on_disk_is_read_in_pieces():
+    values = np.arange(2**23, dtype=np.float32).reshape(-1, 8)
+
+    class OnDisk:
+        chunks, shape, size, dtype = None, values.shape, values.size, values.dtype
+
+        def __array__(self):
+            raise MemoryError
+
+        def __getitem__(self, rows):
+            assert values[rows].size < values.size
+            return values[rows]
+
+    assert fingerprint(OnDisk()) == fingerprint(values)
+
+
+def test_a_dataset_may_refer_to_itself():
+    def looped(value):
+        dataset = Stream([value])
+        dataset.parts = [Stream(dataset)]
+        return fingerprint(dataset)
+
+    assert looped(1) == looped(1) != looped(2)
+
+
+def test_a_dataset_s_files_count(tmp_path):
+    class Files(Dataset):
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, row):
+            return (tmp_path / "row").read_text()
+
+    found = set()
+    for text in "aab":
+        (tmp_path / "row").write_text(text)
+        found.add(fingerprint(Files()))
+    assert len(found) == 2
+
+
+def test_what_makes_another_fit(blobs, tmp_path):
+    X, y = blobs
+
+    def folder(data=blobs, callbacks=(), fit=(), **params):
+        callbacks = [("saver", Checkpoint(tmp_path)), *callbacks]
+        net = classifier(callbacks=callbacks, **{"max_epochs": 1} | params).fit(*data, **dict(fit))
+        return net.callbacks_["saver"].folder_
+
+    same = folder(max_epochs=2, device="cpu", verbose=1, warm_start=True, callbacks__saver__keep=3)
+    assert same == folder() == folder((X.copy(), y.copy()))
+    others = [
+        folder((X[::-1], y)),
+        folder((X, y[::-1])),
+        folder(fit={"sample_weight": y + 1}),
+        folder(fit={"X_val": X, "y_val": y}),
+        folder(lr=0.01),
+        folder(random_state=1),
+        folder(random_state=np.random.RandomState(1)),
+        folder(random_state=np.random.RandomState(2)),
+        folder(module__activation=nn.Tanh),
+        folder(callbacks=[EarlyStopping()]),
+        folder(callbacks=[EarlyStopping(patience=2)]),
+        folder(callbacks=[EarlyStopping()], callbacks__EarlyStopping__patience=3),
+    ]
+    assert len({same, *others}) == len(others) + 1
+
+
+def test_weights_set_after_initialize_count(blobs, tmp_path):
+    def resumes(bias):
+        net = classifier(callbacks=[Checkpoint(tmp_path, resume=True)], warm_start=True)
+        next(net.initialize(*blobs).module_.parameters()).data[0] = bias
+        return net.fit(*blobs).callbacks_["Checkpoint"].resumed_from_ is not None
+
+    assert [resumes(bias) for bias in (1, 2, 1)] == [False, False, True]

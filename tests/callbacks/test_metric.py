@@ -1,0 +1,116 @@
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import accuracy_score, f1_score, mean_absolute_error, r2_score
+from torch import nn
+from torch.nn import functional as F
+from torchmetrics.classification import BinaryAccuracy, MulticlassF1Score
+
+from netwrap import NeuralNet, NeuralNetClassifier, NeuralNetRegressor
+from netwrap.callbacks import EarlyStopping, Metric, Mixup
+from tests.callbacks.support import accuracy
+from tests.support import classifier, stack
+
+
+def test_metrics_of_the_whole_validation_set(blobs):
+    X, y = blobs
+    labels, given = np.array(["a", "b", "c"])[y], MulticlassF1Score(3)
+    given.update(torch.tensor([0, 1]), torch.tensor([1, 2]))  # must neither count nor be reset
+    callbacks = [Metric("acc", accuracy), Metric("f1", given)]
+    net = classifier(max_epochs=1, lr=0.003, predict_batch_size=7, callbacks=callbacks)
+    for _ in range(3):
+        net.partial_fit(X[:200], labels[:200], X_val=X[200:], y_val=labels[200:])
+        row, both = net.history_[-1], (labels[200:], net.predict(X[200:]))
+        assert row["valid_acc"] == pytest.approx(accuracy_score(*both))
+        assert row["valid_f1"] == pytest.approx(f1_score(*both, average="macro"))
+        net = pickle.loads(pickle.dumps(net))
+    assert len(set(net.history_[:, "valid_f1"])) == 3
+    assert given.update_count == 1
+
+
+def test_metrics_of_the_training_steps(blobs):
+    callbacks = [Metric("ce", F.cross_entropy, on="train")]
+    history = classifier(callbacks=callbacks).fit(*blobs).history_
+    assert history[:, "train_ce"] == pytest.approx(history[:, "train_loss"], rel=1e-5)
+    assert "valid_loss" not in history[-1]
+
+
+def test_each_validation_inside_an_epoch_starts_afresh(blobs):
+    net = classifier(callbacks=[Metric("ce", F.cross_entropy)], batch_size=50, max_epochs=2)
+    frame = net.set_params(validate_every_steps=2).fit(*blobs).history_.to_frame("validations")
+    np.testing.assert_allclose(frame["valid_ce"], frame["valid_loss"], rtol=1e-5)
+
+
+@pytest.mark.parametrize("scale_target", [True, False])
+def test_a_regressors_metric_is_in_the_units_and_shape_of_y(blobs, scale_target):
+    X, y = blobs[0], 1000 + 50 * blobs[0][:, 0]
+    callbacks = [Metric("mae", lambda y_pred, y: (y_pred - y).abs().mean())]
+    net = NeuralNetRegressor(callbacks=callbacks, scale_target=scale_target, random_state=0)
+    net.partial_fit(X, y, X_val=X, y_val=y)
+    expected = mean_absolute_error(y, net.predict(X))
+    assert net.history_[-1, "valid_mae"] == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_binary_torchmetric_on_one_output_in_mixed_precision(blobs):
+    X, y = blobs[0], blobs[1] == 0
+    callbacks = [Metric("acc", BinaryAccuracy()), Metric("top", lambda p, y: p.numpy().max())]
+    net = classifier(stack(out_features=1), callbacks=callbacks, precision="bf16-mixed")
+    net.fit(X, y, X_val=X, y_val=y)
+    assert net.history_[-1, "valid_acc"] == pytest.approx(net.score(X, y))
+
+
+class TwoHeads(nn.Linear):
+    def forward(self, x):
+        output = super().forward(x)
+        return {"a": output[:, 0], "b": output[:, 1]}
+
+
+def squared_errors(y_pred, y):
+    return F.mse_loss(y_pred["a"], y["a"]) + F.mse_loss(y_pred["b"], y["b"])
+
+
+def test_nested_outputs_and_dict_targets(blobs):
+    X, callbacks = blobs[0], [Metric("both", squared_errors)]
+    net = NeuralNet(TwoHeads(5, 2), criterion=squared_errors, callbacks=callbacks)
+    net.set_params(max_epochs=2, predict_batch_size=16).fit(X, {"a": X[:, 0], "b": X[:, 1]})
+    assert net.history_[:, "valid_both"] == pytest.approx(net.history_[:, "valid_loss"], rel=1e-5)
+
+
+def test_early_stopping_sees_a_metric_listed_after_it(blobs):
+    stopping = EarlyStopping("valid_flat", patience=2, mode="max")
+    net = classifier(callbacks=[stopping, Metric("flat", lambda y_pred, y: 1)]).fit(*blobs)
+    assert net.n_iter_ == 3
+
+
+@pytest.mark.parametrize(
+    ("metric", "error", "message"),
+    [
+        (Metric("a", accuracy, on="test"), ValueError, "'train' or 'valid'"),
+        (Metric(accuracy, "a"), TypeError, "name first"),
+        (Metric("a", BinaryAccuracy), TypeError, "torchmetrics instance"),
+        (Metric("a", r2_score), ValueError, "takes y_true first"),
+        (Metric("loss", accuracy), ValueError, "'valid_loss' already"),
+        (Metric("loss", accuracy, on="train"), ValueError, "'train_loss' already"),
+        (Metric("a", MulticlassF1Score(3, average=None)), TypeError, r"got shape \(3,\)"),
+    ],
+)
+def test_metric_refuses(blobs, metric, error, message):
+    with pytest.raises(error, match=message):
+        classifier(callbacks=[metric]).fit(*blobs)
+
+
+def test_metric_names_batches_that_cannot_be_joined(blobs):
+    callbacks = [Mixup(1.0, p=0.5), Metric("acc", accuracy, on="train")]
+    with pytest.raises(ValueError, match="shapes differ between batches"):
+        classifier(callbacks=callbacks, batch_size=10).fit(*blobs)
+
+
+def test_metric_needs_the_steps_outputs(blobs):
+    class LossOnly(NeuralNetClassifier):
+        def valid_step(self, batch):
+            return self.compute_loss(batch)["loss"]
+
+    with pytest.raises(ValueError, match='valid_step must return them as "y_pred"'):
+        LossOnly(callbacks=[Metric("acc", accuracy)]).fit(*blobs)

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import accuracy_score, log_loss
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from netwrap.callbacks import Callback
+from tests.support import classifier, noisy, weights
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+
+
+def test_validation_is_one_forward_pass_for_all_scorers(blobs):
+    class Counting(nn.Linear):
+        rows = 0
+
+        def forward(self, X):
+            self.rows += 0 if torch.is_grad_enabled() else len(X)
+            return super().forward(X)
+
+    X, y = blobs
+    weight = np.arange(100) % 3
+    scoring = {
+        "hits": "accuracy",
+        "log": "neg_log_loss",
+        "other": lambda net, *_, **__: net.score(X[:7], y[:7]),
+    }
+    net = classifier(Counting, scoring=scoring, max_epochs=2, lr=0.2)
+    row = net.fit(
+        X[:200], y[:200], X_val=X[200:], y_val=y[200:], sample_weight_val=weight
+    ).history_[-1]
+    assert net.module_.rows == 2 * (100 + 7) and "predict" not in vars(net)
+    assert row["valid_hits"] == accuracy_score(y[200:], net.predict(X[200:]), sample_weight=weight)
+    expected = log_loss(y[200:], net.predict_proba(X[200:]), sample_weight=weight)
+    assert row["valid_loss"] == pytest.approx(expected, rel=1e-5) == -row["valid_log"]
+    assert row["valid_other"] == net.score(X[:7], y[:7])
+    assert net.evaluate(X[200:], y[200:], weight)["hits"] == row["valid_hits"]
+
+
+def test_scores_on_a_dataset_ignore_class_weights(blobs):
+    dataset = TensorDataset(*map(torch.tensor, blobs))
+    net = classifier(class_weight={0: 0, 1: 1, 2: 3}).fit(dataset)
+    assert net.score(dataset) == net.score(*blobs) < 0.7
+
+
+def test_validation_within_an_epoch_and_forward_leave_dropout_on(blobs):
+    class Check(Callback):
+        def on_batch_begin(self, ctx, batch):
+            assert torch.equal(ctx.forward(blobs[0]), ctx.forward(blobs[0]))
+            assert all(part.training for part in ctx.modules["module"].modules())
+
+    net = noisy(validate_every_steps=3, callbacks=[Check()], max_epochs=3).fit(*blobs)
+    steps = [[each["step"] for each in row] for row in net.history_[:, "validations"]]
+    assert steps == [[3], [6], [9, 12]]
+    assert (weights(net.module_) == weights(noisy(max_epochs=3).fit(*blobs).module_)).all()

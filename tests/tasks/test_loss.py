@@ -1,0 +1,81 @@
+import warnings
+
+import numpy as np
+import pytest
+from torch import nn
+from torch.nn import functional as F
+
+from netwrap import NeuralNet, NeuralNetRegressor
+from tests.support import classifier, stack
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+
+
+def test_weights_that_the_loss_cannot_apply_are_refused(blobs):
+    class OwnLoss(NeuralNet):
+        def get_loss(self, y_pred, batch):
+            return F.cross_entropy(y_pred, batch.y)
+
+    for net, message in [
+        (classifier(criterion=lambda output, y: F.cross_entropy(output, y)), "one loss per row"),
+        (OwnLoss(), "never reads batch.weight"),
+        (classifier(batch_size=1), "batch_size=1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            net.fit(*blobs, np.arange(300))
+    with pytest.raises(ValueError, match="Negative"):
+        classifier().fit(*blobs, np.arange(300) - 1)
+
+
+def test_an_own_loss_that_broadcasts_is_refused(blobs):
+    class Squared(NeuralNetRegressor):
+        def get_loss(self, y_pred, batch):
+            return (y_pred - batch.y).square().mean()
+
+    class TwoHeads(nn.Linear):
+        def forward(self, X):
+            return super().forward(X), X
+
+    X, y = blobs[0], blobs[0][:, 0]
+    for net in (
+        Squared(),
+        NeuralNetRegressor(TwoHeads, criterion=lambda out, y: (y - out[0]) ** 2),
+    ):
+        with pytest.raises(ValueError, match="would broadcast"):
+            net.fit(X, y)
+    assert Squared(max_epochs=20).fit(X, y[:, None]).score(X, y) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("kind", "criterion"),
+    [(NeuralNet, None), (NeuralNetRegressor, None), (NeuralNetRegressor, lambda a, b: a - b)],
+)
+def test_a_target_that_would_broadcast_is_refused(kind, criterion, blobs):
+    X = blobs[0]
+    with pytest.raises(ValueError, match="broadcast"):
+        kind(stack(out_features=1), criterion=criterion).fit(X, X[:, :3])
+
+
+def test_a_criterion_of_ones_own_gets_every_head(blobs):
+    class Gaussian(nn.Linear):
+        def forward(self, X):
+            return super().forward(X).unbind(1)
+
+    def nll(output, y):
+        mean, log_variance = output
+        return ((mean - y).square() * (-log_variance).exp() + log_variance).mean()
+
+    X, y = blobs[0], blobs[0][:, 0] + 0.2 * np.random.default_rng(0).normal(size=300)
+    net = NeuralNetRegressor(
+        Gaussian, module__out_features=2, criterion=nll, lr=0.03, random_state=0
+    )
+    assert net.fit(X, y).score(X, y) > 0.95
+
+
+def test_weights_too_rare_for_a_batch_warn():
+    X, rows = np.random.default_rng(0).normal(size=(10_000, 2)), np.arange(10_000)
+    net = classifier(class_weight="balanced")
+    with warnings.catch_warnings(action="error"):
+        net.set_params(max_epochs=1).fit(X + (rows < 500)[:, None], rows < 500)
+    with pytest.warns(UserWarning, match="so rare"):
+        net.fit(X + (rows < 20)[:, None], rows < 20)

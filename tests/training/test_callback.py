@@ -1,0 +1,27 @@
+import pytest
+
+from netwrap.callbacks import Callback
+from tests.support import classifier
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+
+
+def test_hooks_run_in_order_and_stop_is_a_flag(blobs):
+    class Log(Callback):
+        def __init__(self):
+            self.calls = []
+
+    def logger(name):
+        def hook(self, ctx, *_):
+            self.calls.append(name)
+            if name == "on_step_end":
+                ctx.stop()
+
+        return hook
+
+    for name in [name for name in vars(Callback) if name.startswith("on_")]:
+        setattr(Log, name, logger(name))
+    net = classifier(callbacks=[Log()], accumulate_batches=2, batch_size=32).fit(*blobs)
+    expected = """train_begin epoch_begin batch_begin forward_end batch_end batch_begin forward_end
+        grad_computed step_end batch_end valid_end epoch_end train_end"""
+    assert net.callbacks_["Log"].calls == [f"on_{name}" for name in expected.split()]
