@@ -15,7 +15,9 @@ from netwrap._estimators.regressor import NeuralNetRegressor
 from netwrap._history.history import History
 from netwrap._model.components import Component, Infer
 from netwrap._modules.mlp import MLP
+from netwrap._storage.migrations import install_first_homes as _install_first_homes
 from netwrap._utils.errors import NonFiniteLossError
+from netwrap._utils.exports import export as _export
 from netwrap._utils.nested import to_device
 
 if TYPE_CHECKING:
@@ -44,6 +46,8 @@ __all__ = [
     "pad_sequences",
     "to_device",
 ]
+
+_install_first_homes(_export(globals()) | vars(callbacks) | vars(metrics))
 
 
 def __getattr__(name: str) -> object:

@@ -1,5 +1,8 @@
 """Building blocks for metrics of one's own."""
 
 from netwrap._utils.accumulators import Accumulator
+from netwrap._utils.exports import export as _export
 
 __all__ = ["Accumulator"]
+
+_export(globals())

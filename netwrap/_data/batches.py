@@ -194,7 +194,9 @@ def _split(data: Any, sizes: list[int]) -> Iterable[Any]:
         return [data] * len(sizes)
     if isinstance(data, torch.Tensor):
         # Unlike `split`, this lets a module change its input in place; the parts do not overlap.
-        return data.unsafe_split_with_sizes(sizes)
+        if split := getattr(data, "unsafe_split_with_sizes", None):
+            return split(sizes)
+        return [part.clone() for part in data.split(sizes)]
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [
         map_leaves(lambda x, a=a, b=b: x if x is None else x[a:b].detach(), data) for a, b in bounds

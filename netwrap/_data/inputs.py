@@ -35,7 +35,7 @@ class Reader:
         own = ("collate_fn", "sampler", "batch_sampler", "drop_last", "generator", "in_order")
         return {key: value for key, value in self.loader.items() if key not in own}
 
-    def read(self, X: Any) -> "Arrays | Items | Stream":
+    def read(self, X: Any) -> "Inputs":
         """Wrap `X` without copying it."""
         if isinstance(X, np.ndarray):
             return Arrays(X, self)
@@ -239,6 +239,9 @@ class Stream:
                 "yields whole batches, pass DataLoader(dataset, batch_size=None)."
             )
         return DataLoader(self.original, batch_size=batch_size, **self.reader.loader)
+
+
+Inputs = Arrays | Items | Stream
 
 
 def _frame_columns(data: Any, path: str) -> Iterator[tuple[str, list[str]]]:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from netwrap._data.inputs import Arrays
+from netwrap._data.batch import Batch
+from netwrap._data.inputs import Arrays, Inputs
 
 _ACTIVATION_BUDGET = 2**22  # bytes; more would be slower, as it leaves the processor's cache
 
@@ -23,9 +24,10 @@ class Schema:
     activation_bytes: int | None = None  # per row, for arrays of `probed_shapes`
 
     @classmethod
-    def of(cls, inputs: Any, first_X: Any) -> "Schema":
-        """Describe `inputs`, given the module's input for its first rows."""
-        values = first_X.data if isinstance(first_X, PackedSequence) else first_X
+    def of(cls, inputs: Inputs, first: Batch | None) -> "Schema":
+        """Describe `inputs`, given its first rows."""
+        X = first.X if first else None
+        values = X.data if isinstance(X, PackedSequence) else X
         row_shape = tuple(values.shape[1:]) if isinstance(values, torch.Tensor) else None
         has_floats = isinstance(values, torch.Tensor) and values.is_floating_point()
         if not isinstance(inputs, Arrays):

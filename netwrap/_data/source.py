@@ -10,7 +10,7 @@ import torch
 
 from netwrap._data.batch import Batch
 from netwrap._data.columns import check_finite, take, to_numpy
-from netwrap._data.inputs import Arrays, Items, Stream
+from netwrap._data.inputs import Arrays, Inputs, Items, Stream
 from netwrap._data.rows import same_count
 from netwrap._utils.nested import leaves, map_leaves, to_device
 
@@ -34,7 +34,7 @@ class Source:
 
     def __init__(
         self,
-        inputs: Arrays | Items | Stream,
+        inputs: Inputs,
         encoder: Encoder | None = None,
         y: Any = None,
         sample_weight: np.ndarray | None = None,
@@ -154,7 +154,7 @@ class Source:
             check_aligned(self.inputs, self.y, self.weight)
 
 
-def check_aligned(inputs: Arrays | Items | Stream, y: Any, weight: np.ndarray | None) -> None:
+def check_aligned(inputs: Inputs, y: Any, weight: np.ndarray | None) -> None:
     """Refuse targets or weights that do not have one entry per row of `inputs`."""
     counts = [column.shape[0] for column in leaves((y, weight))]
     if not isinstance(inputs, Stream):

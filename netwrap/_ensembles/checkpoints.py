@@ -8,10 +8,11 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 
+from netwrap._data.features import FEATURES
 from netwrap._ensembles.means import weighted_mean, with_mean_output, with_mean_parameters
 from netwrap._ensembles.members import epoch_of, given_weights, load_members, score_weights
 from netwrap._estimators.base import BaseNet
-from netwrap._estimators.state import FEATURES
+from netwrap._estimators.classifier import NeuralNetClassifier
 
 
 def _classifies(ensemble: Any) -> bool:
@@ -156,7 +157,7 @@ class CheckpointEnsemble(BaseEstimator):
             The columns follow ``classes_``.
         """
 
-        def aligned(net: Any) -> np.ndarray:
+        def aligned(net: NeuralNetClassifier) -> np.ndarray:
             own = net.predict_proba(X)
             probabilities = np.zeros((len(own), len(self.classes_)), own.dtype)
             probabilities[:, np.searchsorted(self.classes_, net.classes_)] = own
@@ -263,7 +264,7 @@ class CheckpointEnsemble(BaseEstimator):
 def _shared_features(members: dict[Any, Any]) -> dict[str, Any]:
     shared: dict[str, Any] = {}
     for path, net in members.items():
-        for name in filter(vars(net).__contains__, FEATURES):
+        for name in net._fitted().features.known:
             own = getattr(net, name)
             if not np.array_equal(shared.setdefault(name, own), own):
                 raise ValueError(

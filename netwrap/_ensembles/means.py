@@ -11,9 +11,10 @@ from torch import nn
 from netwrap._data.batch import Batch
 from netwrap._data.batches import Batching
 from netwrap._data.source import Source
-from netwrap._estimators.checks import check_inputs
+from netwrap._estimators.base import BaseNet
 from netwrap._model import seeds
 from netwrap._model.inference import call
+from netwrap._model.model import Model
 from netwrap._utils.errors import warn
 from netwrap._utils.nested import leaves, map_leaves
 from netwrap._utils.workers import ALONE
@@ -60,15 +61,15 @@ class _MeanModule(nn.Module):
         return weighted_mean((part(*args, **kwargs) for part in self.parts), self.weights)
 
 
-def with_mean_output(nets: Sequence[Any], weights: Sequence[float]) -> Any:
+def with_mean_output(nets: Sequence[BaseNet], weights: Sequence[float]) -> Any:
     """Return a view of the first net whose module gives the mean of all nets' raw outputs."""
     _check_same_targets(nets, "raw outputs")
-    twin = nets[0]._twin()
-    twin.module_ = _MeanModule((net.module_ for net in nets), weights)
-    return twin
+    model = nets[0]._ready().view()
+    model.components["module"] = _MeanModule((net.module_ for net in nets), weights).eval()
+    return nets[0]._on(model)
 
 
-def with_mean_parameters(nets: Sequence[Any], weights: Sequence[float], X: Any) -> Any:
+def with_mean_parameters(nets: Sequence[BaseNet], weights: Sequence[float], X: Any) -> Any:
     """Return a copy of the longest-trained net with the mean of all nets' parameters."""
     _check_same_targets(nets, "weights")
     if len({net._fitted().progress.seed for net in nets}) > 1:
@@ -91,11 +92,11 @@ def with_mean_parameters(nets: Sequence[Any], weights: Sequence[float], X: Any) 
                 state[key] = weighted_mean((each[key] for each in states), weights)
         module.load_state_dict(state)
     if X is not None:
-        _measure_batch_norm(result, X)
+        _measure_batch_norm(result._ready(), X)
     return result
 
 
-def _check_same_targets(nets: Sequence[Any], what: str) -> None:
+def _check_same_targets(nets: Sequence[BaseNet], what: str) -> None:
     first, *others = (vars(net._fitted().task) for net in nets)
     for name, meaning in (
         ("classes", "classes"),
@@ -103,7 +104,7 @@ def _check_same_targets(nets: Sequence[Any], what: str) -> None:
         ("mean", "target scales"),
         ("scale", "target scales"),
     ):
-        if not all(np.array_equal(first.get(name), other.get(name)) for other in others):
+        if not all(np.array_equal(first.get(name, 0), other.get(name, 0)) for other in others):
             raise ValueError(
                 f"The checkpoints have different {meaning}, so their {what} cannot be averaged. "
                 "Take one fit's checkpoints, or use predict, which aligns them."
@@ -113,22 +114,20 @@ def _check_same_targets(nets: Sequence[Any], what: str) -> None:
 class _OnBatches(nn.Module):
     """Lets torch's `update_bn` call a module on any kind of input."""
 
-    def __init__(self, net: Any) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
-        self.module, self.net = net.module_, net
+        self.module, self.task = model.components["module"], model.task
 
     def forward(self, batch: Batch) -> Any:
-        return call(self.module, self.net._module_input(batch))
+        return call(self.module, self.task.module_input(batch))
 
 
-def _measure_batch_norm(net: Any, X: Any) -> None:
-    model = net._fitted()
-    inputs, runtime = model.reader.read(X), model.runtime
-    check_inputs(net, inputs, model)
+def _measure_batch_norm(model: Model, X: Any) -> None:
+    inputs, runtime, config = model.read(X), model.runtime, model.config
     # Shuffled, as in training: batches of sorted rows would understate the variance.
-    batching = Batching(net.batch_size, True, net.max_batches_per_epoch, join_lone_row=True)
+    batching = Batching(config.batch_size, True, config.max_batches_per_epoch, join_lone_row=True)
     with seeds.preserved_generators(runtime.device), runtime.autocast():
         rng = seeds.enter_stream(model.progress.seed, len(model.history) + 1, runtime.device)
         batches = batching.epoch(Source(inputs), rng, runtime.place, ALONE)
-        torch.optim.swa_utils.update_bn(batches, _OnBatches(net))
+        torch.optim.swa_utils.update_bn(batches, _OnBatches(model))
     model.eval()

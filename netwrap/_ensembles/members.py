@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
+from netwrap._estimators.base import BaseNet
 from netwrap._history.direction import infer_mode
 from netwrap._model.validation import build_scorers
 from netwrap.callbacks._checkpoint import BEST
 
 
-def load_members(estimator: Any, checkpoints: Any) -> dict[Path, Any]:
+def load_members(estimator: BaseNet, checkpoints: Any) -> dict[Path, BaseNet]:
     """Load a copy of `estimator` from each file, and each checkpoint only once."""
     entries = [checkpoints] if isinstance(checkpoints, str | os.PathLike) else checkpoints
     paths = dict.fromkeys(path for entry in entries for path in _files(entry))
@@ -29,7 +30,7 @@ def load_members(estimator: Any, checkpoints: Any) -> dict[Path, Any]:
     }
 
 
-def _moment(path: Path, member: Any) -> tuple[Path, int, int]:
+def _moment(path: Path, member: BaseNet) -> tuple[Path, int, int]:
     progress = member._fitted().progress
     return path.parent, progress.seed, progress.step
 
@@ -66,7 +67,7 @@ def given_weights(weights: Any, paths: Sequence[Path]) -> np.ndarray:
     return values
 
 
-def score_weights(members: dict[Path, Any], monitor: str, mode: str) -> np.ndarray:
+def score_weights(members: dict[Path, BaseNet], monitor: str, mode: str) -> np.ndarray:
     """Weigh by a gain, or by the inverse of a cost."""
     scores = np.array([_stored_score(path, member, monitor) for path, member in members.items()])
     if mode not in ("auto", "min", "max"):
@@ -85,19 +86,19 @@ def score_weights(members: dict[Path, Any], monitor: str, mode: str) -> np.ndarr
     return costs.min() / costs if costs.all() else (costs == 0).astype(np.float64)
 
 
-def _direction(monitor: str, member: Any) -> str | None:
+def _direction(monitor: str, member: BaseNet) -> str | None:
     from sklearn.metrics import get_scorer_names  # slow to import
 
     scorers = [*build_scorers(member.scoring), *get_scorer_names()]
     return infer_mode(monitor, [f"valid_{name}" for name in scorers])
 
 
-def epoch_of(member: Any) -> int:
+def epoch_of(member: BaseNet) -> int:
     """Return the epoch that the weights are from: the last, unless a better one was restored."""
     return int(member._fitted().progress.restored_epoch or member.n_iter_)
 
 
-def _stored_score(path: Path, member: Any, monitor: str) -> float:
+def _stored_score(path: Path, member: BaseNet, monitor: str) -> float:
     row = member.history_[epoch_of(member) - 1] if member.history_ else {}
     if not isinstance(row.get(monitor), int | float):
         raise ValueError(

@@ -1,16 +1,18 @@
 """The critic: a second network that learns to tell targets from outputs."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
 from netwrap._data.batch import Batch
-from netwrap._data.schema import Schema
 from netwrap._estimators.base import BaseNet
-from netwrap._model.components import Component
+from netwrap._model.components import Component, Infer
+from netwrap._model.config import Config
 from netwrap._model.inference import call
-from netwrap._tasks.general import Task
+from netwrap._model.model import Model
 from netwrap._tasks.loss import main_output
 from netwrap._utils.params import keywords
 from netwrap.distances import JensenShannon, Wasserstein
@@ -19,19 +21,47 @@ _STOCK = (Wasserstein, JensenShannon)  # not their subclasses, which may overrid
 
 
 class AdversarialNet(BaseNet):
-    """An estimator that trains against its critic, if it has one."""
+    """An estimator that trains against its critic, if it has one.
+
+    Parameters
+    ----------
+    lr : float, optional
+        The learning rate; by default the optimizer's own. It also serves the critic, unless
+        ``critic_optimizer__lr`` is set.
+    critic : class, function or torch.nn.Module, optional
+        A network that learns to tell ``y`` from the module's outputs, by one unbounded score a
+        row. It is built as ``module`` is; its ``in_features`` is the number of targets.
+    distance : class or instance, optional
+        The losses of the critic and the adversarial term; see `netwrap.distances`. By default
+        ``Wasserstein``.
+    critic_optimizer : class, default=torch.optim.Adam
+        Built with the ``critic_optimizer__*`` parameters.
+    critic_steps : int, default=1
+        The critic's steps on each batch, before the module's step.
+    adversarial_weight : float, default=1.0
+        The module's loss gains this times the adversarial term.
+    **kwargs
+        Prefixed parameters: ``module__*``, ``criterion__*``, ``optimizer__*``, ``critic__*``,
+        ``distance__*``, ``critic_optimizer__*``, ``loader__*`` (arguments of ``DataLoader``) and
+        ``callbacks__<name>__*``.
+
+    Attributes
+    ----------
+    critic_ : torch.nn.Module or None
+    distance_ : object or None
+    critic_optimizer_ : torch.optim.Optimizer or None
+    """
 
     components: ClassVar[dict[str, Component]] = {
         "critic": Component(optimizer="critic_optimizer"),
         "distance": Component(optimizer=None),
     }
 
-    critic: Any
-    distance: Any
     critic_steps: int
     adversarial_weight: float
     critic_: Any
     distance_: Any
+    _generates: ClassVar[bool] = False  # whether the adversarial term is the whole loss
 
     def compute_loss(self, batch: Batch) -> dict[str, Any]:
         """Run the module and `get_loss`, and add the critic's adversarial term if there is one.
@@ -52,7 +82,7 @@ class AdversarialNet(BaseNet):
             return output
         trainer = self._trainer
         if trainer is not None and trainer.hooks.forward_end and trainer.stepper.in_loss:
-            batch = trainer.stepper.replacement or batch
+            batch = trainer.fit.replacement or batch
         # `optimize` watches whether the loss reads the weights. This read must not vouch for a
         # `get_loss` that ignores them, unless the adversarial term is all that sees the rows.
         weight = batch.weight if self._generates else object.__getattribute__(batch, "weight")
@@ -104,7 +134,7 @@ class AdversarialNet(BaseNet):
 
     def _critic_loss(self, batch: Batch) -> dict[str, Any]:
         with torch.no_grad():
-            y_pred = call(self.module_, self._module_input(batch))
+            y_pred = call(self.module_, self._fitted().task.module_input(batch))
         arguments = batch.y, y_pred, batch.weight
         if type(self.distance_) in _STOCK:
             pair = _real_and_fake(batch.y, y_pred)
@@ -128,51 +158,39 @@ class AdversarialNet(BaseNet):
             "them. Give it the argument weight=None, and weigh its means over rows by it."
         )
 
-    def _has_critic(self) -> bool:
-        return self._generates or self.critic is not None
+    def _config(self, params: Mapping[str, Any]) -> Config:
+        config = super()._config(params)
+        if params["critic"] is None and not self._generates:
+            return config
+        recipes = dict(config.recipes)
+        sizes: dict[str, int | Infer] = {"in_features": Infer.OUT_FEATURES, "out_features": 1}
+        recipes["critic"] = replace(recipes["critic"], sizes=sizes)
+        if params["distance"] is None:
+            recipes["distance"] = replace(recipes["distance"], spec=Wasserstein)
+        both = ("loss", *["task_loss"] * (not self._generates), "adversarial_loss", "distance")
+        return replace(
+            config, recipes=recipes, train_entries=(*both, "critic_loss"), valid_entries=both
+        )
 
-    def _settle(self, params: dict[str, Any]) -> dict[str, Any]:
-        if not self._has_critic():
+    def _configure(self) -> Config:
+        config = super()._configure()
+        params = config.params
+        if config.recipes["critic"].spec is None:
             unset = {"distance": None, "critic_steps": 1, "adversarial_weight": 1}
             idle = [name for name, default in unset.items() if params[name] != default]
-            idle += [
-                name for name in params if name.startswith(("distance__", "critic_optimizer__"))
-            ]
+            idle += [key for key in params if key.startswith(("distance__", "critic_optimizer__"))]
             if idle:
                 raise ValueError(f"{idle[0]} is set, but critic is None, so it would do nothing.")
-        elif params["critic_steps"] > 1 and params["accumulate_batches"] > 1:
+        elif params["critic_steps"] > 1 and config.accumulate_batches > 1:
             raise ValueError(
                 "critic_steps repeats the critic's step on one batch, so it cannot be combined "
                 "with accumulate_batches. Set one of them to 1."
             )
-        return params
+        return config
 
-    def _recipe(self, name: str, task: Task) -> tuple[Any, dict[str, Any]]:
-        spec, settings = super()._recipe(name, task)
-        if name == "distance" and spec is None and self._has_critic():
-            spec = Wasserstein
-        return spec, settings
-
-    def _sizes(self, name: str, spec: Any, schema: Schema, task: Task) -> dict[str, int | None]:
-        if name == "critic":
-            return {"in_features": task.out_features, "out_features": 1}
-        return super()._sizes(name, spec, schema, task)
-
-    def _attach(self, model: Any) -> None:
-        critic, distance = model.components.get("critic"), model.components.get("distance")
-        if critic is not None:
-            _check_parts(critic, distance, model.loss.sums)
-        super()._attach(model)
-
-    def _has_default_loss(self) -> bool:
-        return not self._has_critic() and super()._has_default_loss()
-
-    def _step_names(self) -> tuple[list[str], list[str]] | None:
-        names = super()._step_names()
-        if names is None or not self._has_critic():
-            return names
-        both = [*([] if self._generates else ["task_loss"]), "adversarial_loss", "distance"]
-        return [*names[0], *both, "critic_loss"], [*names[1], *both]
+    def _check_model(self, model: Model) -> None:
+        if (critic := model.components.get("critic")) is not None:
+            _check_parts(critic, model.components.get("distance"), model.loss.sums)
 
 
 def _check_parts(critic: Any, distance: Any, criterion_sums: bool) -> None:

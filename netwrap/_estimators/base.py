@@ -1,9 +1,10 @@
 """What all estimators share: fitting, outputs, storage and scikit-learn's protocols."""
 
+import contextlib
 import copy
-import dataclasses
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import torch
@@ -11,51 +12,139 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from torch import nn
 
+from netwrap._data.features import FEATURES
 from netwrap._data.schema import Schema
-from netwrap._data.source import Source
-from netwrap._estimators import building, fitting, state
-from netwrap._estimators.checks import read_inputs
-from netwrap._estimators.fitting import FitCall
-from netwrap._estimators.probing import probe
-from netwrap._estimators.steps import Steps
-from netwrap._estimators.watching import CallbackSupport
+from netwrap._estimators.checks import check_params
+from netwrap._estimators.views import View
+from netwrap._estimators.watching import CallbackSupport, own_callbacks
 from netwrap._history.history import History
-from netwrap._model import inference
-from netwrap._model.components import Component
+from netwrap._model.components import Component, Recipe
+from netwrap._model.config import Config
 from netwrap._model.copying import copy_instance
+from netwrap._model.inference import Outputs
 from netwrap._model.model import Model
+from netwrap._model.seeds import draw_seed
 from netwrap._model.validation import Scorers, Validation, build_scorers
-from netwrap._modules.mlp import MLP
-from netwrap._storage import file
+from netwrap._storage import form
+from netwrap._storage.migrations import from_pickle_of_1
 from netwrap._tasks.general import Task
+from netwrap._training import preparation
+from netwrap._training.diagnosis import check_result
+from netwrap._training.state import FitCall, Host
 from netwrap._training.trainer import Trainer
-from netwrap._utils.params import Parameters, named_parameters, with_prefix
+from netwrap._utils.params import Parameters, with_prefix
 from netwrap._utils.workers import ALONE
 
 _ROUTED = {"X_val": True, "y_val": True, "sample_weight_val": True, "groups": True}
 
 
-class BaseNet(Parameters, Steps, CallbackSupport, BaseEstimator):
-    """The methods that every netwrap estimator has."""
+class BaseNet(Parameters, CallbackSupport, BaseEstimator):
+    """What every netwrap estimator has. Its docstring completes theirs.
+
+    Parameters
+    ----------
+    module : class, function or torch.nn.Module, optional
+        A class or function is called in ``fit`` with the ``module__*`` parameters, and with
+        ``in_features`` and ``out_features`` if it declares them. An instance is copied with its
+        weights. By default the built-in `MLP`.
+    criterion : class, instance or function, optional
+        By default cross-entropy for class labels, binary cross-entropy for multilabel targets,
+        and the mean squared error for others.
+    optimizer : class, default=torch.optim.Adam
+        Built with the ``optimizer__*`` parameters.
+    lr : float, optional
+        The learning rate; by default the optimizer's own.
+    param_groups : list of (pattern, dict), optional
+        Optimizer options by parameter name, as in ``[("*.bias", {"weight_decay": 0})]``. The
+        first pattern that matches counts.
+    max_epochs : int or "auto", default="auto"
+        ``"auto"`` is 20, or as many as give 200 steps.
+    batch_size : int or None, default=128
+        ``None`` is all rows.
+    shuffle : bool, default=True
+        Whether each epoch takes the rows in a new order.
+    predict_batch_size : int, None or "auto", default="auto"
+        The rows per batch in validation and prediction. ``"auto"`` grows past ``batch_size``
+        while the activations stay within a few megabytes.
+    max_batches_per_epoch : int, optional
+        Bounds an epoch, which makes an endless stream usable.
+    valid_split : float, splitter, None or "auto", default="auto"
+        The rows to hold out. ``"auto"`` is a stratified 20% if ``scoring`` or a callback needs
+        validation and no ``X_val`` came; otherwise none.
+    validate_every_steps : int, optional
+        Also validate every so many optimizer steps.
+    scoring : str, scorer, list or dict, optional
+        scikit-learn scorers, recorded each epoch as ``valid_<name>``.
+    callbacks : list, optional
+        `Callback` instances, or ``(name, instance)`` pairs.
+    accumulate_batches : int, default=1
+        The batches per optimizer step.
+    clip_grad_norm : float, optional
+        The largest norm of each optimizer's gradients.
+    device : str or torch.device, default="auto"
+        ``"auto"`` takes an accelerator if there is one.
+    precision : {"auto", "32", "64", "bf16-mixed", "16-mixed"}, default="auto"
+        ``"auto"`` is 32, or 64 for a module instance with float64 weights.
+    input_dtype : {"auto", "float", "keep"}, default="auto"
+        Whether integer input becomes floats. ``"auto"`` keeps integers in dicts and tuples, and
+        for modules that hold an embedding.
+    allow_nan : bool, default=False
+        Let NaN through, for modules and losses that handle missing values.
+    compile : bool, default=False
+        Compile the whole training step into one graph.
+    distributed : bool, default=False
+        Train data-parallel, in a script started by ``torchrun``.
+    random_state : int, RandomState or None, default=None
+        Fixes initialization, split, order and dropout. With ``None``, ``torch.manual_seed`` does.
+    warm_start : bool, default=False
+        Make ``fit`` train the fitted components for ``max_epochs`` more.
+    verbose : int, default=0
+        1 prints a row per epoch; 2 adds a progress bar.
+    **kwargs
+        Prefixed parameters: ``module__*``, ``criterion__*``, ``optimizer__*``, ``loader__*``
+        (arguments of ``DataLoader``) and ``callbacks__<name>__*``.
+
+    Attributes
+    ----------
+    module_ : torch.nn.Module
+        The trained module, in eval mode.
+    criterion_ : callable
+    optimizer_ : torch.optim.Optimizer
+    callbacks_ : dict
+        The fit's copies of the callbacks, by name.
+    history_ : History
+    n_iter_ : int
+        The number of epochs trained.
+    n_features_in_ : int
+        Set if ``X`` was one array or frame.
+    feature_names_in_ : ndarray of str
+        Set if ``X`` was a frame with text column names.
+    """
 
     components: ClassVar[dict[str, Component]] = {"module": Component(), "criterion": Component()}
 
     module: Any
-    criterion: Any
     batch_size: int | None
-    predict_batch_size: Any
+    predict_batch_size: int | str | None
+    device: str | torch.device
     scoring: Any
     warm_start: bool
     verbose: int
+    module_: nn.Module
     history_: History
 
     __metadata_request__fit = _ROUTED
     __metadata_request__partial_fit = _ROUTED
 
-    _fixed_parameters: ClassVar[tuple[str, ...]] = ()  # that a continued fit cannot change
-    _min_steps: ClassVar[int] = 200  # for max_epochs="auto"
-    _generates: ClassVar[bool] = False  # whether the inputs are the targets
-    _cached: tuple[Any, list[tuple[Any, int]]] | None = None  # only on the copy that scorers get
+    _traits: ClassVar[dict[str, Any]] = {}  # the fields of `Config` that are not its defaults
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        declared = _declared(cls)
+        parts = [*declared, *_optimizers(declared), "history", "callbacks"]
+        for attribute in (*(f"{name}_" for name in parts), *FEATURES):
+            if getattr(cls, attribute, None) is None:
+                setattr(cls, attribute, View(attribute))
 
     def fit(
         self,
@@ -88,8 +177,7 @@ class BaseNet(Parameters, Steps, CallbackSupport, BaseEstimator):
         self
         """
         data = FitCall(X, y, sample_weight, X_val, y_val, sample_weight_val, groups)
-        fitting.fit(self, data, continued=self.warm_start)
-        return self
+        return self._fit(data, continued=self.warm_start)
 
     def partial_fit(
         self,
@@ -114,8 +202,7 @@ class BaseNet(Parameters, Steps, CallbackSupport, BaseEstimator):
         self
         """
         data = FitCall(X, y, sample_weight, X_val, y_val, sample_weight_val, groups, partial=True)
-        fitting.fit(self, data, continued=True)
-        return self
+        return self._fit(data, continued=True)
 
     def initialize(self, X: Any = None, y: Any = None) -> Self:
         """Build the components without training, as for a module that is already trained.
@@ -129,7 +216,16 @@ class BaseNet(Parameters, Steps, CallbackSupport, BaseEstimator):
         -------
         self
         """
-        fitting.initialize(self, X, y)
+        if X is not None:
+            with self._prepared(FitCall(X, y, trains=False), continued=False):
+                return self
+        config = self._configure()
+        task, seed = self._new_task(config.params), draw_seed(config.random_state)
+        task.learn(None if y is None else task.read(y), None)
+        model = preparation.build_without_rows(config, task, Schema(None, {}), seed)
+        self._check_model(model)
+        model.add_optimizers()
+        self._model = model
         return self
 
     def forward(self, X: Any) -> Any:
@@ -144,7 +240,7 @@ class BaseNet(Parameters, Steps, CallbackSupport, BaseEstimator):
         tensor, or the module's tuple, dict or namedtuple of tensors
             On the CPU, with one entry per row.
         """
-        return inference.stack(*self._outputs(X))
+        return self._outputs(X).join()
 
     def forward_iter(self, X: Any) -> Iterator[Any]:
         """Yield the module's raw outputs batch by batch, in the order of the rows.
@@ -158,7 +254,7 @@ class BaseNet(Parameters, Steps, CallbackSupport, BaseEstimator):
         iterator
             What the module returns for each batch, on the CPU.
         """
-        return (output for output, _ in self._outputs(X)[0])
+        return (output for output, _ in self._outputs(X).chunks)
 
     def evaluate(self, X: Any, y: Any = None, sample_weight: Any = None) -> dict[str, float]:
         """Measure the loss and the ``scoring`` scores in one pass.
@@ -173,8 +269,7 @@ class BaseNet(Parameters, Steps, CallbackSupport, BaseEstimator):
         dict
             ``"loss"``, the other entries of `get_loss`, and each score by its name.
         """
-        source = fitting.validation_source(self, self._fitted(), X, y, sample_weight)
-        return self._evaluate(source, build_scorers(self.scoring))
+        return self._evaluate(X, y, sample_weight, build_scorers(self.scoring))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted state to one file, which is replaced only once the new one is whole.
@@ -187,7 +282,7 @@ class BaseNet(Parameters, Steps, CallbackSupport, BaseEstimator):
         """
         model = self._fitted()
         if model.is_main:
-            file.write(state.collect(self, model), path)
+            form.write(model, path)
 
     def load(self, path: str | os.PathLike[str]) -> Self:
         """Take the fitted state from a file that `save` or a checkpoint wrote.
@@ -208,7 +303,13 @@ class BaseNet(Parameters, Steps, CallbackSupport, BaseEstimator):
             If the file is truncated, damaged, of a newer format or for another architecture.
             The estimator is then unchanged.
         """
-        state.load(self, path)
+        state, config = form.read(path), self._configure()
+        task = self._new_task(config.params)
+        schema, seed = form.read_data(state, task, config, path), state["progress"]["seed"]
+        model = preparation.build_without_rows(config, task, schema, seed)
+        self._check_model(model)
+        form.restore(model, state, path)
+        self._model = model
         return self
 
     @property
@@ -218,101 +319,107 @@ class BaseNet(Parameters, Steps, CallbackSupport, BaseEstimator):
 
     # What the estimators do differently.
 
-    def _settle(self, params: dict[str, Any]) -> dict[str, Any]:
-        """Refuse combinations of parameters, and fill in those that depend on others."""
-        return params
-
-    def _new_task(self, classes: Any) -> Task:
+    def _new_task(self, params: Mapping[str, Any]) -> Task:
         return Task()
 
-    def _recipe(self, name: str, task: Task) -> tuple[Any, dict[str, Any]]:
-        """Return a component's class or instance, and its settings."""
-        params = self.get_params()
-        default = {"module": MLP, "criterion": task.default_criterion()}.get(name)
-        spec = params.get(name)
-        return default if spec is None else spec, with_prefix(params, name)
+    def _config(self, params: Mapping[str, Any]) -> Config:
+        """Read the parameters, without checking them."""
+        recipes = {
+            name: Recipe(params.get(name), with_prefix(params, name), component.optimizer)
+            for name, component in _declared(type(self)).items()
+        }
+        kind = {"estimator_type": type(self), "overridden": self._overridden(), **self._traits}
+        return Config.of(params, recipes=recipes, **kind)
 
-    def _sizes(self, name: str, spec: Any, schema: Schema, task: Task) -> dict[str, int | None]:
-        flattens = getattr(spec, "func", spec) is MLP
-        return {"in_features": schema.in_features(flattens), "out_features": task.out_features}
+    def _configure(self) -> Config:
+        """Check the parameters, and read them."""
+        params, declared = self.get_params(), _declared(type(self))
+        check_params(type(self), params, [*declared, *_optimizers(declared)])
+        return self._config(params)
 
-    def _has_default_loss(self) -> bool:
-        params = self.get_params()
-        is_default = self.criterion in (None, self._fitted().task.default_criterion())
-        configured = not is_default or with_prefix(params, "criterion")
-        return not configured and not self._overrides("get_loss", "compute_loss", "train_step")
+    def _check_model(self, model: Model) -> None:
+        """Refuse components that do not go together."""
 
     # Plumbing.
 
-    def _own_parameters(self) -> tuple[str, ...]:
-        own = next(base for base in type(self).__mro__ if base.__module__.startswith("netwrap."))
-        return named_parameters(own)
+    def _fit(self, data: FitCall, *, continued: bool) -> Self:
+        with self._prepared(data, continued=continued) as trainer:
+            trainer.run()
+            check_result(trainer.fit)
+        return self
 
-    def _attach(self, model: Model) -> None:
-        self._model, self.history_, self.callbacks_ = model, model.history, model.callbacks
-        parts = model.components | model.optimizers
-        for name in (*building.declared_components(self), *building.optimizer_names(self)):
-            setattr(self, f"{name}_", parts.get(name))
+    @contextlib.contextmanager
+    def _prepared(self, data: FitCall, *, continued: bool) -> Iterator[Trainer]:
+        """Set up a fit. Its model is kept unless it fails before the first step."""
+        config, earlier, is_done = self._configure(), self._model if continued else None, False
+        given = {} if data.classes is None else {"classes": data.classes}
+        task = earlier.task if earlier else self._new_task({**config.params, **given})
+        with preparation.opened(config, task, data, self._host(), earlier) as (trainer, first):
+            try:
+                with self._serving(trainer):
+                    self._check_model(trainer.model)
+                    preparation.prepare(trainer, first, own_callbacks(self, self.verbose))
+                    yield trainer
+                is_done = True
+            finally:
+                if is_done or trainer.model.progress.step:
+                    self._model = trainer.model
 
-    def _forget(self) -> None:
-        for name in ("_model", *state.FEATURES):
-            self.__dict__.pop(name, None)
+    @contextlib.contextmanager
+    def _serving(self, trainer: Trainer) -> Iterator[None]:
+        """Let the steps, and the attributes that they read, be those of a running fit."""
+        self._trainer = trainer
+        try:
+            yield
+        finally:
+            del self._trainer
 
-    def _resume(self, path: str | os.PathLike[str]) -> None:
-        state.restore(self._fitted(), file.read(path), path)
+    def _host(self) -> Host:
+        return Host(self, self._on, self.save)
 
-    def _twin(self) -> Self:
-        """Return a shallow copy, which shares the fitted state."""
+    def _on(self, model: Model | None) -> Self:
+        """Return a shallow copy of the estimator, on another model."""
         twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__)
+        twin.__dict__.update(vars(self), _model=model)
+        twin.__dict__.pop("_trainer", None)
         return twin
 
-    def _outputs(self, X: Any) -> tuple[Iterable[tuple[Any, int]], int | None]:
-        """Return the module's outputs for `X` with their row counts, and the total if known."""
+    def _ready(self) -> Model:
+        """Return the model, after passing on the parameters that need no new fit."""
         model = self._fitted()
-        if self._cached is not None and X is self._cached[0]:
-            return self._cached[1], sum(n_rows for _, n_rows in self._cached[1])
-        data = X if isinstance(X, Source) else read_inputs(self, model.reader, X, model)
-        inputs = data.inputs if isinstance(data, Source) else data
-        if not model.task.knows_output:  # built by `initialize` without rows
-            probe(self, model, Source(inputs))
-        size = model.schema.chunk_rows(inputs, self.predict_batch_size, self.batch_size)
-        return inference.outputs(self.module_, data, size, model.runtime), inference.count_rows(
-            data
-        )
+        config, size, predict_size = model.config, self.batch_size, self.predict_batch_size
+        if size != config.batch_size or predict_size != config.predict_batch_size:
+            model.config = replace(config, batch_size=size, predict_batch_size=predict_size)
+        return model
 
-    def _predict(self, X: Any, convert: Callable[[Any], Any]) -> Any:
-        """Convert each chunk's output to arrays, and join them."""
-        outputs, total = self._outputs(X)
-        return inference.stack(((convert(output), n_rows) for output, n_rows in outputs), total)
+    def _outputs(self, X: Any) -> Outputs:
+        return self._ready().outputs(X)
 
-    def _evaluate(self, source: Source, scorers: Scorers) -> dict[str, float]:
-        twin, model = self._twin(), self._fitted()
-        twin._trainer = Trainer(twin, model)
-        twin._trainer.validation = Validation(model, source, scorers, ALONE)
+    def _evaluate(self, X: Any, y: Any, sample_weight: Any, scorers: Scorers) -> dict[str, float]:
+        model = self._ready()
+        validation = Validation(model.task, model.source(X, y, sample_weight), scorers)
         with ALONE.active():
-            return twin._trainer.validation.run(twin)
+            return model.evaluate(validation, self._on(model).valid_epoch, self._on)
 
     def _score(self, X: Any, y: Any, sample_weight: Any, metric: Callable[..., Any]) -> float:
         """Score the predictions against `y`, or against a dataset's own targets."""
 
-        def scorer(net: Any, X: Any, y: Any, **weights: Any) -> float:
-            return float(metric(y, net.predict(X), **weights))
+        def scorer(estimator: Any, X: Any, y: Any, **weights: Any) -> float:
+            return float(metric(y, estimator.predict(X), **weights))
 
-        if y is not None:
-            return scorer(self, X, self._fitted().task.read(y), sample_weight=sample_weight)
-        source = fitting.validation_source(self, self._fitted(), X, None, sample_weight)
-        return self._evaluate(source, {"score": scorer})["score"]
+        if y is None:
+            return self._evaluate(X, None, sample_weight, {"score": scorer})["score"]
+        return scorer(self, X, self._fitted().task.read(y), sample_weight=sample_weight)
 
     def __sklearn_clone__(self) -> Self:
         # torch cannot deep-copy lazy buffers, so scikit-learn must not meet module instances.
         modules = {k: v for k, v in self.get_params().items() if isinstance(v, nn.Module)}
-        bare = self._twin().set_params(**dict.fromkeys(modules))
+        bare = self._on(None).set_params(**dict.fromkeys(modules))
         twin: Self = super(BaseNet, bare).__sklearn_clone__()
         return twin.set_params(**{name: copy_instance(part) for name, part in modules.items()})
 
     def __sklearn_is_fitted__(self) -> bool:
-        return self._model is not None
+        return self._current() is not None
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -320,10 +427,36 @@ class BaseNet(Parameters, Steps, CallbackSupport, BaseEstimator):
         tags.input_tags.allow_nan = bool(getattr(self, "allow_nan", False))
         return tags
 
+    def __copy__(self) -> Self:
+        model = self._current()
+        return self._on(model and model.view())
+
     def __getstate__(self) -> dict[str, Any]:
-        attributes = {k: v for k, v in super().__getstate__().items() if k != "_trainer"}
-        if self._model is not None and self._model.runtime.device.type != "cpu":
-            attributes = copy.deepcopy(attributes)  # so that it opens where there is no GPU
-            model = attributes["_model"]
-            model.move(dataclasses.replace(model.runtime, device=torch.device("cpu")))
-        return attributes
+        state = {k: v for k, v in vars(self).items() if k not in ("_model", "_trainer")}
+        model = self._current()
+        if model is None:
+            return state
+        if model.runtime.device.type != "cpu":  # so that it opens where there is no GPU
+            state, model = copy.deepcopy((state, model))
+            model.move(torch.device("cpu"))
+        return {**state, "_stored": form.for_pickle(model)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        stored, released = self.__dict__.pop("_stored", None), self.__dict__.pop("_model", None)
+        if stored := stored or (released and from_pickle_of_1(released)):
+            params = stored["params"]
+            self._model = form.from_pickle(stored, self._config(params), self._new_task(params))
+        for name in state if released else ():  # format 1 held the fitted attributes themselves
+            if isinstance(getattr(type(self), name, None), View):
+                setattr(self, name, self.__dict__.pop(name))
+
+
+def _declared(cls: type) -> dict[str, Component]:
+    """Collect `components` along the class hierarchy."""
+    tables = (vars(base).get("components", {}) for base in reversed(cls.__mro__))
+    return {name: component for table in tables for name, component in table.items()}
+
+
+def _optimizers(declared: Mapping[str, Component]) -> list[str]:
+    return list(dict.fromkeys(each.optimizer for each in declared.values() if each.optimizer))

@@ -1,4 +1,4 @@
-"""Refusing wrong parameters, and input that does not match the first fit's."""
+"""Refusing wrong parameters."""
 
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -6,16 +6,12 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-from sklearn.utils.validation import validate_data
 from torch.utils.data import DataLoader
 
-from netwrap._data.columns import is_frame
-from netwrap._data.inputs import Arrays, Items, Reader, Stream
-from netwrap._model.components import check_keywords
-from netwrap._model.model import Model
 from netwrap._model.runtime import PRECISIONS
 from netwrap._utils.errors import did_you_mean, warn
-from netwrap._utils.params import named_parameters, with_prefix
+from netwrap._utils.exports import is_own
+from netwrap._utils.params import check_keywords, named_parameters, with_prefix
 
 Rule = tuple[str, Callable[[Any], bool]]
 
@@ -101,9 +97,9 @@ _SKORCH_METHODS = {
 }
 
 
-def check_params(net: Any, params: Mapping[str, Any], prefixes: Collection[str]) -> None:
+def check_params(cls: type, params: Mapping[str, Any], prefixes: Collection[str]) -> None:
     """Check names and values. `prefixes` are the names of the components and optimizers."""
-    named = named_parameters(type(net))
+    named, own = named_parameters(cls), own_parameters(cls)
     known = [*named, *prefixes]
     for name, value in params.items():
         prefix, separator, rest = name.partition("__")
@@ -116,12 +112,12 @@ def check_params(net: Any, params: Mapping[str, Any], prefixes: Collection[str])
             raise ValueError(f"Unknown parameter {name!r}.{did_you_mean(name, choices)}")
         if not separator and name not in known:
             hint = did_you_mean(name, known) or f" For the module's, write 'module__{name}'."
-            raise ValueError(f"Unknown parameter {name!r} for {type(net).__name__}.{hint}")
-        if name in _RULES and name in net._own_parameters():
+            raise ValueError(f"Unknown parameter {name!r} for {cls.__name__}.{hint}")
+        if name in _RULES and name in own:
             check_value(name, value, _RULES[name])
-    for method, own in _SKORCH_METHODS.items():
-        if hasattr(type(net), method):
-            warn(f"netwrap never calls {method}. Use {own} instead.")
+    for method, instead in _SKORCH_METHODS.items():
+        if hasattr(cls, method):
+            warn(f"netwrap never calls {method}. Use {instead} instead.")
     check_keywords("loader", DataLoader, with_prefix(params, "loader"))
     if params["lr"] is not None and "optimizer__lr" in params:
         raise ValueError(
@@ -130,71 +126,12 @@ def check_params(net: Any, params: Mapping[str, Any], prefixes: Collection[str])
         )
 
 
+def own_parameters(cls: type) -> tuple[str, ...]:
+    """List the parameters of the netwrap estimator that `cls` is, or is a subclass of."""
+    return named_parameters(next(filter(is_own, cls.__mro__)))
+
+
 def check_value(name: str, value: Any, rule: Rule) -> None:
     """Refuse a value that breaks `rule`."""
     if not rule[1](value):
         raise ValueError(f"{name} must be {rule[0]}, got {value!r}.")
-
-
-def read_inputs(net: Any, reader: Reader, X: Any, model: Model | None) -> Arrays | Items | Stream:
-    """Wrap `X`, and check it against `model`."""
-    try:
-        inputs = reader.read(X)
-    except ValueError:
-        if model is not None and is_frame(X):  # wrong columns are the likelier cause
-            validate_data(net, X, reset=False, skip_check_array=True)
-        raise
-    check_inputs(net, inputs, model)
-    return inputs
-
-
-def check_inputs(net: Any, inputs: Any, model: Model | None) -> None:
-    """Check `inputs` against `model`; for a first fit, record their features on `net`."""
-    if isinstance(inputs, Stream):
-        return
-    if not len(inputs):
-        raise ValueError("X has no rows: found 0 samples, while a minimum of 1 is required.")
-    if not isinstance(inputs, Arrays):
-        return
-    if model is not None and inputs.frame_columns:
-        # scikit-learn reports other names, where it has recognized the frame.
-        model.schema.check_columns(inputs, only_order="feature_names_in_" in vars(net))
-    if not inputs.is_single or inputs.collate:
-        return
-    shape = inputs.row_shapes[0]
-    if model is None:
-        _check_shape(inputs, () if net.module is not None else None)
-        if shape:
-            validate_data(net, _named(inputs), skip_check_array=True)
-        return
-    fitted = model.schema.row_shape
-    if inputs.frame_columns or "feature_names_in_" in vars(net):
-        _check_shape(inputs, fitted)
-        validate_data(net, _named(inputs), reset=False, skip_check_array=True)
-    if shape == fitted or fitted is None:
-        return
-    _check_shape(inputs, fitted)
-    # Sequences and images may vary in size; a table, or anything flattened, may not.
-    if model.params["module"] is None or (len(shape) == 1 and model.runtime.integers != "index"):
-        raise ValueError(
-            f"X has {math.prod(shape)} features, but {type(net).__name__} is expecting "
-            f"{math.prod(fitted)} features as input (rows of shape {fitted}, not {shape})."
-        )
-
-
-def _named(inputs: Arrays) -> Any:
-    return inputs.original if is_frame(inputs.original) else inputs.columns
-
-
-def _check_shape(inputs: Arrays, expected: tuple[int, ...] | None) -> None:
-    shape = inputs.row_shapes[0]
-    if not shape and expected != ():
-        raise ValueError(
-            "Expected 2D array, got 1D array instead. Reshape your data with X.reshape(-1, 1) if "
-            "it has one feature, or X.reshape(1, -1) if it is one sample."
-        )
-    if 0 in shape:
-        raise ValueError(
-            f"Found array with 0 feature(s) (shape={(len(inputs), *shape)}) while a minimum of 1 "
-            "is required."
-        )

@@ -1,7 +1,7 @@
 """The classifier."""
 
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -9,20 +9,22 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 from torch.optim import Adam
 
-from netwrap._estimators import fitting
 from netwrap._estimators.base import BaseNet
-from netwrap._estimators.fitting import FitCall
+from netwrap._estimators.docstrings import documented
 from netwrap._tasks.classification import Classification
+from netwrap._training.state import FitCall
 
 
+@documented
 class NeuralNetClassifier(ClassifierMixin, BaseNet):
     """A scikit-learn classifier around a PyTorch module: binary, multiclass or multilabel.
 
-    It takes the parameters of `NeuralNet`, but for the critic's, and has its attributes. The
-    module returns one column per class; for two classes, one column will do.
+    The module returns one column per class; for two classes, one column will do.
 
     Parameters
     ----------
+    criterion : class, instance or function, optional
+        By default cross-entropy; for multilabel targets, binary cross-entropy.
     class_weight : dict or "balanced", optional
         Weights by label, multiplied with ``sample_weight``.
     output : {"auto", "logits", "probabilities"}, default="auto"
@@ -48,10 +50,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
     ['setosa', 'virginica']
     """
 
-    output: str
-    classes: Any
-
-    _fixed_parameters = ("output", "classes")
+    _traits = {"fixed": ("output", "classes"), "requires_y": True}
 
     def __init__(
         self,
@@ -122,8 +121,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         ):
             raise ValueError(f"classes={classes} differs from the first fit's: {self.classes_}.")
         data = FitCall(X, y, sample_weight, X_val, y_val, sample_weight_val, groups, classes, True)
-        fitting.fit(self, data, continued=True)
-        return self
+        return self._fit(data, continued=True)
 
     def predict(self, X: Any) -> np.ndarray:
         """Predict labels.
@@ -137,7 +135,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         ndarray of shape (n_samples,) or (n_samples, n_labels)
             Entries of ``classes_``; for multilabel targets, 0 and 1.
         """
-        return self._predict(X, self._task.predictions)
+        return self._ready().predict(X)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Predict class probabilities.
@@ -152,7 +150,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
             The columns follow ``classes_``.
         """
         convert = self._task.probabilities
-        return np.ascontiguousarray(self._predict(X, lambda output: convert(output).numpy()))
+        return np.ascontiguousarray(self._outputs(X).join(lambda output: convert(output).numpy()))
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """Predict the logarithms of the class probabilities.
@@ -167,7 +165,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
             The columns follow ``classes_``.
         """
         convert = self._task.log_probabilities
-        return self._predict(X, lambda output: convert(output).numpy())
+        return self._outputs(X).join(lambda output: convert(output).numpy())
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the accuracy; for multilabel targets, of whole rows.
@@ -197,11 +195,10 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
 
     @property
     def _task(self) -> Classification:
-        task: Any = self._fitted().task
-        return task
+        return cast(Classification, self._fitted().task)
 
-    def _new_task(self, classes: Any) -> Classification:
-        return Classification(self.output, self.classes if classes is None else classes)
+    def _new_task(self, params: Mapping[str, Any]) -> Classification:
+        return Classification(params["output"], params["classes"])
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

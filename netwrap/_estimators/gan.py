@@ -1,7 +1,7 @@
 """The generative adversarial network."""
 
-import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,15 +14,17 @@ from netwrap._data.batches import in_order
 from netwrap._data.columns import to_numpy
 from netwrap._data.inputs import Arrays
 from netwrap._data.rows import Rows
-from netwrap._data.schema import Schema
 from netwrap._data.source import Source
-from netwrap._estimators import fitting
 from netwrap._estimators.adversarial import AdversarialNet
 from netwrap._estimators.checks import COUNT, check_value
-from netwrap._model import inference, seeds
+from netwrap._estimators.docstrings import documented
+from netwrap._model import seeds
+from netwrap._model.config import Config
+from netwrap._model.inference import Outputs
 from netwrap._modules.mlp import MLP
-from netwrap._tasks.general import Task
 from netwrap._tasks.generation import Generation, SlicedWasserstein
+from netwrap._training.state import FitCall
+from netwrap._utils.workers import current_workers
 from netwrap.distances import JensenShannon
 
 # A generator of tanh units and a penalized critic both keep early training from collapsing.
@@ -35,10 +37,12 @@ _DEFAULT_BETAS = (0.0, 0.99)  # momentum makes the two networks circle each othe
 _SCORED_SAMPLES = 4096
 
 
+@documented
 class NeuralNetGAN(AdversarialNet):
     """A generative adversarial network: learns to draw new rows like those of ``X``.
 
-    It takes the parameters of `NeuralNet` and has its attributes. These differ:
+    ``fit`` and ``partial_fit`` take the rows to imitate as ``X``: one array, a frame or a dataset.
+    They ignore ``y``, ``y_val`` and a dataset's labels.
 
     Parameters
     ----------
@@ -52,8 +56,10 @@ class NeuralNetGAN(AdversarialNet):
         The width of the noise.
     distance : class or instance, optional
         See `netwrap.distances`. By default ``JensenShannon(penalty_weight=0.3)``.
-    optimizer, critic_optimizer : class, optional
+    optimizer : class, optional
         By default Adam with ``betas=(0, 0.99)``. A class that is named keeps its own defaults.
+    critic_optimizer : class, optional
+        The same, for the critic.
     criterion : class, instance or function, optional
         A further loss of the generator, ``criterion(fake, real)``. The rows are not paired.
     max_epochs : int or "auto", default="auto"
@@ -67,11 +73,8 @@ class NeuralNetGAN(AdversarialNet):
     (100, 4)
     """
 
-    latent_dim: int
-
-    _fixed_parameters = ("latent_dim",)
+    _traits = {"fixed": ("latent_dim",), "min_steps": 3000}
     _generates = True
-    _min_steps = 3000
 
     def __init__(
         self,
@@ -110,60 +113,6 @@ class NeuralNetGAN(AdversarialNet):
         **kwargs: Any,
     ) -> None:
         self._store(locals())
-
-    def fit(
-        self,
-        X: Any,
-        y: Any = None,
-        sample_weight: Any = None,
-        *,
-        X_val: Any = None,
-        y_val: Any = None,
-        sample_weight_val: Any = None,
-        groups: Any = None,
-    ) -> Self:
-        """Train the generator and the critic. With ``warm_start``, train the last ones further.
-
-        Parameters
-        ----------
-        X : array-like, sparse matrix, frame, Dataset or DataLoader
-            The rows to imitate. A dataset's labels are ignored.
-        y, y_val
-            Ignored.
-        sample_weight, X_val, sample_weight_val, groups
-            As for `NeuralNet.fit`.
-
-        Returns
-        -------
-        self
-        """
-        valid = {"X_val": X_val, "y_val": _targets(X_val), "sample_weight_val": sample_weight_val}
-        return super().fit(X, _targets(X), sample_weight, groups=groups, **valid)
-
-    def partial_fit(
-        self,
-        X: Any,
-        y: Any = None,
-        sample_weight: Any = None,
-        *,
-        X_val: Any = None,
-        y_val: Any = None,
-        sample_weight_val: Any = None,
-        groups: Any = None,
-    ) -> Self:
-        """Train for one more epoch, on these rows.
-
-        Parameters
-        ----------
-        X, y, sample_weight, X_val, y_val, sample_weight_val, groups
-            As for `fit`.
-
-        Returns
-        -------
-        self
-        """
-        valid = {"X_val": X_val, "y_val": _targets(X_val), "sample_weight_val": sample_weight_val}
-        return super().partial_fit(X, _targets(X), sample_weight, groups=groups, **valid)
 
     def initialize(self, X: Any = None, y: Any = None) -> Self:
         """Build the components without training, as for a generator that is already trained.
@@ -208,9 +157,7 @@ class NeuralNetGAN(AdversarialNet):
             In the row shape and the units of ``X``.
         """
         check_value("n_samples", n_samples, COUNT)
-        model: Any = self._fitted()
-        with model.evaluating():
-            return self._predict(self._noise(n_samples, random_state), model.task.predictions)
+        return self._generate(n_samples, random_state, lambda rows: rows)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return minus the sliced Wasserstein distance between ``X`` and samples; 0 is best.
@@ -227,21 +174,12 @@ class NeuralNetGAN(AdversarialNet):
         -------
         float
         """
-        model: Any = self._fitted()
-        if not isinstance(X, Source):
-            X, sample_weight = (
-                fitting.validation_source(self, model, X, _targets(X), sample_weight),
-                None,
-            )
+        model = self._fitted()
+        X = X if isinstance(X, Source) else model.source(X, _targets(X), sample_weight)
         real, weights = zip(*((b.y, b.weight) for b in in_order(X, 1024, lambda b: b)), strict=True)
         weight = None if weights[0] is None else to_numpy(torch.cat(weights))
         sliced = SlicedWasserstein(model.task.decode(torch.cat(real)), weight)
-        with model.evaluating():
-            projected = self._predict(
-                self._noise(_SCORED_SAMPLES, 0),
-                lambda output: sliced.project(model.task.predictions(output)),
-            )
-        return -sliced.distance(projected)
+        return -sliced.distance(self._generate(_SCORED_SAMPLES, 0, sliced.project))
 
     def valid_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:
         """Run `valid_step` over the validation rows, on the same noise each time.
@@ -257,51 +195,49 @@ class NeuralNetGAN(AdversarialNet):
         """
         device = self._fitted().runtime.device
         with seeds.preserved_generators(device):
-            seeds.seed_globals(self._running().workers.rank, device)
+            seeds.seed_globals(current_workers().rank, device)
             return super().valid_epoch(batches)
 
-    def _noise(self, n_rows: int, random_state: Any) -> torch.Tensor:
-        model = self._fitted()
-        generator = torch.Generator().manual_seed(seeds.draw_seed(random_state))
-        shape = n_rows, model.params["latent_dim"]
-        return torch.randn(shape, generator=generator, dtype=model.runtime.dtype, device="cpu")
+    def _fit(self, data: FitCall, *, continued: bool) -> Self:
+        data = replace(data, y=_targets(data.X), y_val=_targets(data.X_val))
+        return super()._fit(data, continued=continued)
 
-    def _module_input(self, batch: Batch) -> torch.Tensor:
-        shape = len(batch.y), self._fitted().params["latent_dim"]
-        return torch.randn(shape, dtype=batch.y.dtype, device=batch.y.device)
+    def _generate(self, n_rows: int, random_state: Any, convert: Callable[[Any], Any]) -> Any:
+        model, generator = self._fitted(), torch.Generator()
+        generator.manual_seed(seeds.draw_seed(random_state))
+        shape = n_rows, model.config.params["latent_dim"]
+        noise = torch.randn(shape, generator=generator, dtype=model.runtime.dtype, device="cpu")
+        with model.evaluating():
+            return self._outputs(noise).join(lambda out: convert(model.task.predictions(out)))
 
-    def _outputs(self, X: Any) -> tuple[Iterable[tuple[Any, int]], int | None]:
+    def _outputs(self, X: Any) -> Outputs:
         """Run the generator on noise, which is what `forward` takes here."""
-        model = self._fitted()
-        noise, width = model.reader.read(X), model.params["latent_dim"]
+        model = self._ready()
+        noise, width = model.reader.read(X), model.config.params["latent_dim"]
         if not isinstance(noise, Arrays) or noise.row_shapes != [(width,)]:
             raise ValueError(
                 f"A GAN's forward takes an array of noise, of shape (n, latent_dim={width}). "
                 "To draw rows, call sample."
             )
         noise.collate = None  # it is for the real rows
-        schema = dataclasses.replace(model.schema, probed_shapes=noise.row_shapes)
-        size = schema.chunk_rows(noise, self.predict_batch_size, self.batch_size)
-        return inference.outputs(self.module_, noise, size, model.runtime), len(noise)
+        schema = replace(model.schema, probed_shapes=noise.row_shapes)
+        return model.run(noise, schema.chunk_rows(noise, self.predict_batch_size, self.batch_size))
 
-    def _new_task(self, classes: Any) -> Generation:
-        return Generation(scaled=self.module is None)
+    def _new_task(self, params: Mapping[str, Any]) -> Generation:
+        return Generation(params["module"] is None, params["latent_dim"])
 
-    def _settle(self, params: dict[str, Any]) -> dict[str, Any]:
+    def _config(self, params: Mapping[str, Any]) -> Config:
         for name in ("optimizer", "critic_optimizer"):
             if params[name] is None:
                 params = {f"{name}__betas": _DEFAULT_BETAS, **params, name: Adam}
-        return super()._settle(params)
-
-    def _recipe(self, name: str, task: Task) -> tuple[Any, dict[str, Any]]:
-        spec, settings = super()._recipe(name, task)
-        if name in _DEFAULTS and getattr(self, name) is None:
-            return _DEFAULTS[name][0], _DEFAULTS[name][1] | settings
-        return spec, settings
-
-    def _sizes(self, name: str, spec: Any, schema: Schema, task: Task) -> dict[str, int | None]:
-        sizes = super()._sizes(name, spec, schema, task)
-        return sizes | {"in_features": self.latent_dim} if name == "module" else sizes
+        config = super()._config(params)
+        recipes = dict(config.recipes)
+        recipes["module"] = replace(recipes["module"], sizes={"in_features": params["latent_dim"]})
+        for name, (spec, settings) in _DEFAULTS.items():
+            if params[name] is None:
+                settings = {**settings, **recipes[name].settings}
+                recipes[name] = replace(recipes[name], spec=spec, settings=settings)
+        return replace(config, recipes=recipes)
 
 
 def _targets(X: Any) -> Any:

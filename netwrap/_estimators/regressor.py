@@ -1,6 +1,6 @@
 """The regressor."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,18 @@ from sklearn.utils import Tags
 from torch.optim import Adam
 
 from netwrap._estimators.base import BaseNet
+from netwrap._estimators.docstrings import documented
 from netwrap._tasks.regression import Regression
 
 
+@documented
 class NeuralNetRegressor(RegressorMixin, BaseNet):
     """A scikit-learn regressor for one or many targets, around a PyTorch module.
 
-    It takes the parameters of `NeuralNet`, but for the critic's, and has its attributes.
-
     Parameters
     ----------
+    criterion : class, instance or function, optional
+        By default the mean squared error.
     scale_target : bool or "auto", default="auto"
         Train on standardized targets. Predictions and scores are in the units of ``y``; losses
         are not. ``"auto"`` standardizes when ``module`` and ``criterion`` are both ``None``.
@@ -32,9 +34,7 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
     True
     """
 
-    scale_target: bool | str
-
-    _fixed_parameters = ("scale_target",)
+    _traits = {"fixed": ("scale_target",), "requires_y": True}
 
     def __init__(
         self,
@@ -81,8 +81,7 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
         ndarray
             One entry per row, in the shape of the rows of ``y``.
         """
-        task: Any = self._fitted().task
-        return self._predict(X, task.predictions)
+        return self._ready().predict(X)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the coefficient of determination, R².
@@ -100,10 +99,10 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
 
         return self._score(X, y, sample_weight, r2_score)
 
-    def _new_task(self, classes: Any) -> Regression:
-        if self.scale_target == "auto":
-            return Regression(scaled=self.module is None and self.criterion is None)
-        return Regression(scaled=bool(self.scale_target))
+    def _new_task(self, params: Mapping[str, Any]) -> Regression:
+        if params["scale_target"] == "auto":
+            return Regression(scaled=params["module"] is None and params["criterion"] is None)
+        return Regression(scaled=bool(params["scale_target"]))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -4,21 +4,17 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from sklearn.exceptions import NotFittedError
-from torch import nn
 
 from netwrap._data.batch import Batch
 from netwrap._model import inference
+from netwrap._model.means import as_output
 from netwrap._model.model import Model
-from netwrap._training.step import as_output
+from netwrap._training.state import STEPS, FitCall, FitState, Host
 from netwrap._training.trainer import Trainer
 
-STEPS = ("get_loss", "compute_loss", "train_step", "valid_step", "train_epoch", "valid_epoch")
 
-
-class Steps:
+class StockSteps:
     """A pure loss, one impure call, and the epochs that run them."""
-
-    module_: nn.Module
 
     _model: Model | None = None
     _trainer: Trainer | None = None  # only while `fit` runs
@@ -52,7 +48,8 @@ class Steps:
         dict
             ``"loss"``, ``"y_pred"`` and the other entries of `get_loss`.
         """
-        y_pred = inference.call(self.module_, self._module_input(batch))
+        model = self._fitted()
+        y_pred = inference.call(model.components["module"], model.task.module_input(batch))
         if self._trainer is not None:
             batch = self._trainer.forward_ended(batch, y_pred)
         return {**as_output(self.get_loss(y_pred, batch)), "y_pred": y_pred}
@@ -132,28 +129,31 @@ class Steps:
         dict
             The mean of each entry of the steps, which the history gets as ``valid_<name>``.
         """
-        return self._running().valid_epoch(batches)
+        return self._fitted().valid_epoch(batches, self.valid_step)
 
-    def _module_input(self, batch: Batch) -> Any:
-        return batch.X
-
-    def _step_names(self) -> tuple[list[str], list[str]] | None:
-        """Name the means of a training and a validation epoch; `None` if user code sets them."""
-        return None if self._overrides(*STEPS) else (["loss"], ["loss"])
-
-    def _overrides(self, *methods: str) -> bool:
-        """Tell whether user code replaces any of `methods`."""
-        homes = (getattr(getattr(self, method), "__globals__", {}) for method in methods)
+    def _overridden(self) -> frozenset[str]:
+        """Name the steps that user code replaces."""
         # Unlike `__module__`, the globals do not follow `functools.wraps`.
-        return not all(home.get("__name__", "").startswith("netwrap.") for home in homes)
+        homes = {k: getattr(getattr(self, k), "__globals__", {}) for k in (*STEPS, "optimize")}
+        return frozenset(k for k, v in homes.items() if v.get("__name__", "")[:8] != "netwrap.")
+
+    def _current(self) -> Model | None:
+        return self._model if self._trainer is None else self._trainer.model
 
     def _fitted(self) -> Model:
-        if self._model is None:
+        model = self._model if self._trainer is None else self._trainer.model
+        if model is None:
             raise NotFittedError(
                 f"This {type(self).__name__} instance is not fitted yet. Call 'fit', 'load' or "
                 "'initialize' first."
             )
-        return self._model
+        return model
 
     def _running(self) -> Trainer:
-        return self._trainer or Trainer(self, self._fitted())
+        """Return the fit's trainer, or one for a step that the user takes outside a fit."""
+        return (
+            self._trainer or Trainer(FitState(self._fitted(), self._host(), FitCall(None))).attach()
+        )
+
+    def _host(self) -> Host:
+        raise NotImplementedError

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from netwrap._history import rendering
+from netwrap._history.direction import infer_mode
 from netwrap._utils.errors import did_you_mean, import_extra
 
 
@@ -113,7 +114,10 @@ class History(list[dict[str, Any]]):
         return rendering.draw_curves(self, chosen, ax)
 
     def _repr_html_(self) -> str | None:
-        return rendering.html_table(self, self._score_names) if self else None
+        return rendering.html_table(self, self._mode_of) if self else None
+
+    def _mode_of(self, name: str) -> str | None:
+        return infer_mode(name, self._score_names)
 
     def _missing(self, name: Any) -> KeyError:
         names = self._names()

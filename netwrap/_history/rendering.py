@@ -2,10 +2,9 @@
 
 import html
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from netwrap._history.direction import infer_mode
 from netwrap._utils.errors import import_extra
 
 Row = Mapping[str, Any]
@@ -45,15 +44,15 @@ def cell(name: str, value: Any) -> str:
 class Records:
     """The best value so far of each entry whose name says which way is better."""
 
-    def __init__(self, score_names: Collection[str]) -> None:
-        self._score_names = score_names
+    def __init__(self, mode_of: Callable[[str], str | None]) -> None:
+        self._mode_of = mode_of
         self._best: dict[str, float] = {}
 
     def broken_by(self, row: Row) -> list[str]:
         """Take in the next epoch, and name the entries in which it beats all before it."""
         broken = []
         for name, value in numbers(row).items():
-            mode = None if _is_seconds(name) else infer_mode(name, self._score_names)
+            mode = None if _is_seconds(name) else self._mode_of(name)
             signed = value if mode == "max" else -value
             if mode is not None and signed > self._best.get(name, -math.inf):
                 self._best[name] = signed
@@ -61,9 +60,9 @@ class Records:
         return broken
 
 
-def html_table(rows: Sequence[Row], score_names: Collection[str]) -> str:
+def html_table(rows: Sequence[Row], mode_of: Callable[[str], str | None]) -> str:
     """Lay out the epochs, with the best value of each column in bold."""
-    names, records = columns(rows), Records(score_names)
+    names, records = columns(rows), Records(mode_of)
     best = {name: index for index, row in enumerate(rows) for name in records.broken_by(row)}
     everything = range(len(rows))
     shown = {*everything[:_HTML_ENDS], *everything[-_HTML_ENDS:], *best.values()}

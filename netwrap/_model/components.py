@@ -2,16 +2,20 @@
 
 import copy
 import enum
+import functools
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
+from netwrap._data.schema import Schema
 from netwrap._model.copying import copy_instance, may_share_modules
-from netwrap._utils.errors import did_you_mean
-from netwrap._utils.params import keywords
+from netwrap._modules.mlp import MLP
+from netwrap._tasks.general import Task
+from netwrap._utils.errors import warn
+from netwrap._utils.params import check_keywords
 
 
 @dataclass(frozen=True)
@@ -47,8 +51,40 @@ class Infer(enum.Enum):
     OUT_FEATURES = "out_features"
 
 
-def build(name: str, spec: Any, settings: Mapping[str, Any], sizes: Mapping[str, Any]) -> Any:
+@dataclass(frozen=True)
+class Recipe:
+    """A component as the parameters describe it."""
+
+    spec: Any  # a class, a factory, an instance, or `None`
+    settings: Mapping[str, Any]
+    optimizer: str | None
+    sizes: Mapping[str, int | Infer] = field(default_factory=dict)  # where not the module's
+
+
+def build_all(recipes: Mapping[str, Recipe], schema: Schema, task: Task) -> dict[str, Any]:
+    """Make each component that is not `None`, sized for the data."""
+    defaults, components = {"module": MLP, "criterion": task.default_criterion()}, {}
+    for name, recipe in recipes.items():
+        spec = defaults.get(name) if recipe.spec is None else recipe.spec
+        if spec is None and recipe.settings:
+            raise ValueError(f"{name}__{next(iter(recipe.settings))} is set, but {name} is None.")
+        in_features = schema.in_features(flattened=getattr(spec, "func", spec) is MLP)
+        sizes = {"in_features": in_features, "out_features": task.out_features}
+        sizes |= {k: sizes[n.value] if isinstance(n, Infer) else n for k, n in recipe.sizes.items()}
+        if spec is not None:
+            components[name] = _uncompiled(name, _build(name, spec, recipe.settings, sizes))
+    if not isinstance(components["module"], nn.Module):
+        raise TypeError(
+            "module must be a torch.nn.Module, its class or a function that returns one; got "
+            f"{components['module']!r}."
+        )
+    return components
+
+
+def _build(name: str, spec: Any, settings: Mapping[str, Any], sizes: Mapping[str, Any]) -> Any:
     """Make the component `name` without touching anything the user passed."""
+    if isinstance(spec, str):
+        raise ValueError(f"{name} must be a class, a function or an instance, got {spec!r}.")
     if isinstance(spec, nn.Module) or not callable(spec):
         if settings:
             raise ValueError(
@@ -57,9 +93,11 @@ def build(name: str, spec: Any, settings: Mapping[str, Any], sizes: Mapping[str,
             )
         return copy_instance(spec)
     check_keywords(name, spec, settings)
-    arguments = {key: Infer(key) for key in _open_sizes(spec, sizes)} | copy.deepcopy(
-        dict(settings)
-    )
+    if name == "criterion" and not isinstance(getattr(spec, "func", spec), type | nn.Module):
+        # A function is the loss itself, so it is bound to its settings and not called.
+        return functools.partial(spec, **settings) if settings else copy.deepcopy(spec)
+    arguments = {key: Infer(key) for key in _open_sizes(spec, sizes)}
+    arguments |= copy.deepcopy(dict(settings))
     for key, value in arguments.items():
         if isinstance(value, Infer):
             if sizes[value.value] is None:
@@ -69,18 +107,12 @@ def build(name: str, spec: Any, settings: Mapping[str, Any], sizes: Mapping[str,
     return copy_instance(built) if may_share_modules(spec, built) else built
 
 
-def check_keywords(prefix: str, target: Any, settings: Mapping[str, Any]) -> None:
-    """Refuse a `prefix__name` that `target` does not take."""
-    if not settings:
-        return
-    names, takes_more = keywords(target)
-    for key in settings:
-        if key not in names and not takes_more:
-            raise ValueError(
-                f"Unknown parameter {prefix}__{key}: {getattr(target, '__name__', prefix)} takes "
-                f"{', '.join(names) or 'no arguments'}."
-                + did_you_mean(key, names, prefix=f"{prefix}__")
-            )
+def _uncompiled(name: str, part: Any) -> Any:
+    """Take a module out of `torch.compile`'s private wrapper, which renames its weights."""
+    if not hasattr(part, "_orig_mod"):
+        return part
+    warn(f"{name} is used without its torch.compile wrapper. Set compile=True.")
+    return part._orig_mod
 
 
 def _open_sizes(spec: Any, sizes: Mapping[str, Any]) -> list[str]:

@@ -2,15 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.overrides import TorchFunctionMode
 
 from netwrap._data.batches import in_order
-from netwrap._data.inputs import Arrays, Stream
+from netwrap._data.inputs import Arrays, Inputs, Stream
 from netwrap._data.source import Source
 from netwrap._model.runtime import Runtime
 from netwrap._utils.nested import map_leaves, to_device
@@ -25,24 +24,34 @@ def call(module: Callable[..., Any], X: Any) -> Any:
     return module(*X) if isinstance(X, list | tuple) else module(X)
 
 
-def count_rows(data: Any) -> int | None:
-    """Count the rows of wrapped inputs or of a source, if that is known."""
-    if isinstance(data, Source):
-        return len(data.rows())
-    return None if isinstance(data, Stream) else len(data)
+class Outputs(NamedTuple):
+    """What a module returns for each chunk, on the CPU, with the chunk's row count."""
+
+    chunks: Iterable[tuple[Any, int]]
+    total: int | None  # of the rows, if known
+
+    def join(self, convert: Callable[[Any], Any] = lambda output: output) -> Any:
+        """Convert each chunk's output, and join them row-wise."""
+        return _stack(((convert(output), n_rows) for output, n_rows in self.chunks), self.total)
 
 
 def outputs(
-    module: Callable[..., Any], data: Any, size: int | None, runtime: Runtime
-) -> Iterator[tuple[Any, int]]:
-    """Yield each chunk's output, on the CPU, with its row count."""
-    for X, n_rows in _chunks(data, size, runtime):
-        with torch.no_grad(), runtime.autocast():
-            output = call(module, X)
-        yield (output if runtime.device.type == "cpu" else to_device(output, "cpu")), n_rows
+    module: Callable[..., Any], data: Inputs | Source, size: int | None, runtime: Runtime
+) -> Outputs:
+    """Run `module` over `data` as the chunks are asked for."""
+
+    def run() -> Iterator[tuple[Any, int]]:
+        for X, n_rows in _chunks(data, size, runtime):
+            with torch.no_grad(), runtime.autocast():
+                output = call(module, X)
+            yield (output if runtime.device.type == "cpu" else to_device(output, "cpu")), n_rows
+
+    if isinstance(data, Source):
+        return Outputs(run(), len(data.rows()))
+    return Outputs(run(), None if isinstance(data, Stream) else len(data))
 
 
-def _chunks(data: Any, size: int | None, runtime: Runtime) -> Iterator[tuple[Any, int]]:
+def _chunks(data: Inputs | Source, size: int | None, runtime: Runtime) -> Iterator[tuple[Any, int]]:
     if isinstance(data, Arrays):
         step = size or data.n_rows
         for start in range(0, data.n_rows, step):
@@ -55,7 +64,7 @@ def _chunks(data: Any, size: int | None, runtime: Runtime) -> Iterator[tuple[Any
             yield batch.X, batch.n_rows
 
 
-def stack(chunks: Iterable[tuple[Any, int]], total: int | None) -> Any:
+def _stack(chunks: Iterable[tuple[Any, int]], total: int | None) -> Any:
     """Join nested arrays or tensors row-wise, without keeping the chunks."""
     whole, room, start = None, 0, 0
     for chunk, n_rows in chunks:
@@ -105,18 +114,3 @@ def _fill(whole: Any, leaf: Any, start: int) -> Any:
             )
         whole[start : start + len(leaf)] = leaf
     return whole
-
-
-class ActivationMeter(TorchFunctionMode):
-    """Adds up the bytes of the tensors that torch functions return inside it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.total = 0
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        for leaf in result if isinstance(result, tuple) else (result,):
-            if type(leaf) is torch.Tensor:
-                self.total += leaf.numel() * leaf.element_size()
-        return result

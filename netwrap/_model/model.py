@@ -1,21 +1,32 @@
 """Everything that a fit builds and a later call needs."""
 
 import contextlib
-from collections.abc import Iterator
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
+from torch.optim import Adam, Optimizer
 
-from netwrap._data.inputs import Reader
+from netwrap._data.batch import Batch
+from netwrap._data.features import Features
+from netwrap._data.inputs import Arrays, Inputs, Reader
 from netwrap._data.schema import Schema
+from netwrap._data.source import Source, as_weights
 from netwrap._history.history import History
+from netwrap._model import inference, probing
+from netwrap._model.components import build_all
+from netwrap._model.config import Config, differences
+from netwrap._model.means import EpochMeans, Observer, Output, as_output
+from netwrap._model.optimizers import build_optimizer, match_parameters
 from netwrap._model.runtime import Runtime
+from netwrap._model.validation import Validation, current_observers
 from netwrap._tasks.general import Task
 from netwrap._tasks.loss import Loss
-from netwrap._training.callback import Callback
+from netwrap._utils.params import with_prefix
 
 
 @dataclass
@@ -29,37 +40,135 @@ class Progress:
     scalers: dict[str, dict[str, Any]] = field(default_factory=dict)  # loss scales, by optimizer
 
 
-@dataclass
+@dataclass(eq=False)
 class Model:
-    """The fitted state of an estimator, whose public attributes point into it."""
+    """The fitted state of an estimator, whose public attributes are views of it."""
 
-    params: dict[str, Any]  # as of the last fit
+    config: Config  # as of the last fit
     runtime: Runtime
-    reader: Reader
-    schema: Schema
     task: Task
+    schema: Schema
+    features: Features
     progress: Progress
     components: dict[str, Any]
-    optimizer_of: dict[str, str | None]  # by component
-    loss: Loss
     optimizers: dict[str, Optimizer] = field(default_factory=dict)
-    callbacks: dict[str, Callback] = field(default_factory=dict)
+    callbacks: dict[str, Any] = field(default_factory=dict)  # they belong to a layer above
     history: History = field(default_factory=History)
     is_main: bool = True  # false on the other workers of a distributed fit
+    known: tuple[Any, inference.Outputs] | None = None  # rows whose outputs validation has kept
+
+    def __post_init__(self) -> None:
+        self.loss = Loss(self.components.get("criterion"))
+        self._take(self.config, self.runtime)
+
+    @classmethod
+    def build(cls, config: Config, runtime: Runtime, task: Task, schema: Schema, seed: int) -> Self:
+        """Build the components. Optimizers follow once lazy modules have their parameters."""
+        components = build_all(config.recipes, schema, task)
+        features = Features(config.estimator_type.__name__)
+        model = cls(config, runtime, task, schema, features, Progress(seed), components)
+        for name, module in model.modules.items():
+            runtime.adopt(name, module)
+        model.eval()
+        task.read_criterion(model.loss)
+        return model
+
+    def view(self, known: tuple[Any, inference.Outputs] | None = None) -> Self:
+        """Return a model with the same parts, in which one can be replaced."""
+        twin = copy.copy(self)
+        twin.components, twin.optimizers = dict(self.components), dict(self.optimizers)
+        twin.known = known or self.known
+        return twin
+
+    def snapshot(self, *, with_callbacks: bool = False) -> Self:
+        """Return a copy in eval mode, which stays as the model is now."""
+        shared = [self.config, self.reader, *([] if with_callbacks else self.callbacks.values())]
+        twin = copy.deepcopy(self, {id(each): each for each in shared})
+        twin.eval()
+        return twin
+
+    # Parts
 
     @property
     def modules(self) -> dict[str, nn.Module]:
         """The components that are modules."""
         return {name: part for name, part in self.components.items() if isinstance(part, nn.Module)}
 
-    def trained_by(self, optimizer: str) -> dict[str, nn.Module]:
-        """Return the modules of one optimizer."""
-        return {k: part for k, part in self.modules.items() if self.optimizer_of[k] == optimizer}
+    def trained_by(self, *optimizers: str | None) -> dict[str, nn.Module]:
+        """Return the modules of these optimizers; by default, of all."""
+        owners = {name: self.config.recipes[name].optimizer for name in self.modules}
+        wanted = optimizers or {*owners.values()} - {None}
+        return {name: self.components[name] for name, owner in owners.items() if owner in wanted}
+
+    def add_optimizers(self) -> None:
+        """Give each group of components its optimizer, and freeze those that have none."""
+        for name, module in self.modules.items():
+            optimizer = self.config.recipes[name].optimizer
+            if optimizer is None:
+                module.requires_grad_(False)
+            elif optimizer not in self.optimizers:
+                self.optimizers[optimizer] = self._new_optimizer(optimizer, self.config)
+
+    def retune(self, name: str, before: dict[str, Any], config: Config) -> None:
+        """Pass an optimizer the settings in `config` that differ from `before`."""
+        if changed := differences(before, config.optimizer_settings(name)):
+            # A new optimizer checks the values, and knows the defaults of those that were unset.
+            optimizer, fresh = self.optimizers[name], self._new_optimizer(name, config)
+            for group, wanted in zip(optimizer.param_groups, fresh.param_groups, strict=False):
+                group.update({key: wanted[key] for key in changed if key in wanted})
+            optimizer.defaults.update(fresh.defaults)
+
+    def replace(self, name: str, part: Any) -> None:
+        """Put the user's own component or optimizer in place of the one that was built."""
+        if name not in self.config.recipes:
+            self.optimizers[name] = part
+            return
+        self.components[name] = part
+        if isinstance(part, nn.Module):
+            self.runtime.adopt(name, part)
+        self.__post_init__()
+
+    def continue_with(self, config: Config, runtime: Runtime) -> None:
+        """Take over the changed parameters that a continued fit can, and refuse the others."""
+        refused = config.refused_changes(self.config)
+        refused += ["precision"] if runtime.dtype != self.runtime.dtype else []
+        if refused:
+            raise ValueError(
+                f"{', '.join(refused)} changed since the last fit, which a continued fit cannot "
+                "take over. Call fit with warm_start=False to start again."
+            )
+        for name in self.optimizers:
+            self.retune(name, self.config.optimizer_settings(name), config)
+        self.move(runtime.device)
+        self._take(config, runtime)
+        self.task.read_criterion(self.loss)
+        self.progress.stopped, self.progress.restored_epoch = False, None
+
+    def move(self, device: torch.device) -> None:
+        """Go on on another device."""
+        if device != self.runtime.device:
+            for module in self.modules.values():
+                module.to(device)
+            for optimizer in self.optimizers.values():
+                optimizer.load_state_dict(optimizer.state_dict())  # follows the parameters
+            self.runtime = dataclasses.replace(self.runtime, device=device)
+
+    def _take(self, config: Config, runtime: Runtime) -> None:
+        self.config, self.reader = config, reader_for(config, runtime, self.task)
+        self.runtime = runtime.feeding(self.components["module"], config.input_dtype, self.schema)
+
+    def _new_optimizer(self, name: str, config: Config) -> Optimizer:
+        trained = self.trained_by()
+        groups = [(match_parameters(trained, p), rest) for p, rest in config.param_groups or ()]
+        spec, modules = config.params.get(name, Adam), list(self.trained_by(name).values())
+        return build_optimizer(name, spec, config.optimizer_settings(name), modules, groups)
+
+    # Modes
 
     def train(self) -> None:
         """Put the modules that are trained in training mode."""
         for name, module in self.modules.items():
-            if self.optimizer_of[name] is not None and not module.training:
+            if not module.training and self.config.recipes[name].optimizer is not None:
                 module.train()
 
     def eval(self) -> None:
@@ -71,7 +180,7 @@ class Model:
     def evaluating(self) -> Iterator[None]:
         """Run in eval mode without gradients, then give every layer its mode back."""
         training = [module for module in self.modules.values() if module.training]
-        resting = [part for module in training for part in module.modules() if not part.training]
+        others = [part for module in training for part in module.modules() if not part.training]
         for module in training:
             module.eval()
         try:
@@ -80,14 +189,93 @@ class Model:
         finally:
             for module in training:
                 module.train()
-            for part in resting:
+            for part in others:
                 part.training = False
 
-    def move(self, runtime: Runtime) -> None:
-        """Continue on another device."""
-        if runtime.device != self.runtime.device:
-            for module in self.modules.values():
-                module.to(runtime.device)
-            for optimizer in self.optimizers.values():
-                optimizer.load_state_dict(optimizer.state_dict())  # follows the parameters
-        self.runtime = runtime
+    # Predicting
+
+    def read(self, X: Any, reader: Reader | None = None) -> Inputs:
+        """Wrap `X`, and check it against the first fit's input."""
+        flattens = self.config.params["module"] is None
+        is_table = self.runtime.integers != "index"
+        return self.features.read(X, reader or self.reader, self.schema, flattens, is_table)
+
+    def inspect(self, source: Source, first: Batch | None = None) -> tuple[Batch, Any]:
+        """Run a few rows, to learn what the output means and how much memory it takes."""
+        batch = self.runtime.place(probing.first_batch(source, self.config.batch_size, first))
+        if type(self.task) is Task and self.config.overrides("compute_loss", "train_step"):
+            return batch, None  # the user's step may call the module in its own way
+        with self.runtime.autocast():
+            output, size = probing.inspect(self.components["module"], batch, self.task, self.loss)
+        if size is not None:
+            input_bytes = (source.row_size or 0) * self.runtime.dtype.itemsize
+            self.schema.activation_bytes = size // batch.n_rows + input_bytes
+        return batch, output
+
+    def outputs(self, X: Any) -> inference.Outputs:
+        """Run the module on `X`, a chunk at a time."""
+        if self.known is not None and X is self.known[0]:
+            return self.known[1]
+        data = X if isinstance(X, Source) else self.read(X)
+        inputs = data.inputs if isinstance(data, Source) else data
+        if not self.task.knows_output:  # built by `initialize` without rows
+            self.inspect(Source(inputs))
+        return self.run(data, self.chunk_rows(inputs))
+
+    def run(self, data: Inputs | Source, size: int | None) -> inference.Outputs:
+        """Run the module on rows that are read and checked."""
+        return inference.outputs(self.components["module"], data, size, self.runtime)
+
+    def predict(self, X: Any) -> Any:
+        """Return what the task makes of the module's outputs."""
+        return self.outputs(X).join(self.task.predictions)
+
+    def chunk_rows(self, inputs: Inputs) -> int | None:
+        """Resolve `predict_batch_size` for `inputs`."""
+        config = self.config
+        return self.schema.chunk_rows(inputs, config.predict_batch_size, config.batch_size)
+
+    # Evaluating
+
+    def source(self, X: Any, y: Any, sample_weight: Any) -> Source:
+        """Read rows to measure the model on."""
+        inputs = self.read(X)
+        if y is None and isinstance(inputs, Arrays) and self.config.requires_y:
+            raise ValueError("These rows came without targets: pass y (or y_val beside X_val).")
+        return Source(inputs, self.task, y, as_weights(sample_weight))
+
+    def total_weight(self, batch: Batch) -> float | torch.Tensor:
+        """Return the share of a batch among others."""
+        return self.loss.total_weight(batch, self.task.plain_labels)
+
+    def compute_loss(self, batch: Batch) -> Output:
+        """Run the module and the criterion."""
+        y_pred = inference.call(self.components["module"], self.task.module_input(batch))
+        return {**as_output(self.task.loss(self.loss, y_pred, batch)), "y_pred": y_pred}
+
+    def valid_epoch(
+        self, batches: Iterable[Batch], step: Callable[[Batch], Any] | None = None
+    ) -> dict[str, float]:
+        """Return the means of `step`, by default of `compute_loss`."""
+        means, observers = EpochMeans(self.loss), current_observers()
+        return means.over(step or self.compute_loss, batches, self.total_weight, observers)
+
+    def evaluate(
+        self,
+        validation: Validation,
+        valid_epoch: Callable[[Iterable[Batch]], dict[str, float]] | None = None,
+        predictor: Callable[["Model"], Any] = lambda model: model,
+        observers: Sequence[Observer] = (),
+    ) -> dict[str, float]:
+        """Return the means and scores of one pass. Scorers get the `predictor` of a model."""
+        batches = validation.batches(self.chunk_rows(validation.source.inputs), self.runtime)
+        with self.evaluating():
+            with self.runtime.autocast(), validation.observed(observers):
+                means = dict((valid_epoch or self.valid_epoch)(batches))
+            return means | validation.scores(lambda known: predictor(self.view(known)))
+
+
+def reader_for(config: Config, runtime: Runtime, task: Task) -> Reader:
+    """Return the settings under which data is read."""
+    loader = with_prefix(config.params, "loader")
+    return Reader(runtime.dtype, config.allow_nan, loader, task.kind == "generation")

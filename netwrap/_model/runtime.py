@@ -9,6 +9,9 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from netwrap._data.batch import Batch
+from netwrap._data.schema import Schema
+from netwrap._model.config import Config
+from netwrap._utils.errors import warn
 from netwrap._utils.nested import map_leaves, to_device
 
 PRECISIONS = {
@@ -34,27 +37,23 @@ class Runtime:
     integers: str = "fields"
 
     @classmethod
-    def resolve(cls, device: Any, precision: Any, module: Any) -> "Runtime":
+    def resolve(cls, config: Config) -> "Runtime":
         """Resolve the "auto" values."""
+        precision, module = config.precision, config.params["module"]
         if precision == "auto":
             is_double = isinstance(module, nn.Module) and any(
                 parameter.dtype == torch.float64 for parameter in module.parameters()
             )
             precision = "64" if is_double else "32"
         dtype, mixed_dtype = PRECISIONS[str(precision)]
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        if device == "auto":
-            unfit = accelerator is None or (accelerator.type == "mps" and dtype == torch.float64)
-            device = "cpu" if unfit else accelerator
-        try:
-            device = torch.device(device)
-        except (RuntimeError, TypeError) as error:
-            raise ValueError(f"device={device!r} is not a device: {error}") from error
-        if device.type != "cpu" and device.type != getattr(accelerator, "type", None):
-            raise ValueError(f"device={str(device)!r} is not available here. Use device='auto'.")
-        if device.type != "cpu" and device.index is None:
-            device = torch.device(device.type, torch.accelerator.current_device_index())
-        return cls(device, dtype, mixed_dtype)
+        return cls(resolve_device(config.device, dtype), dtype, mixed_dtype)
+
+    def feeding(self, module: nn.Module, input_dtype: str, schema: Schema) -> "Runtime":
+        """Resolve what becomes of integer input for `module`."""
+        if input_dtype == "auto":
+            embeds = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in module.modules())
+            input_dtype = "index" if embeds and not schema.has_floats else "fields"
+        return Runtime(self.device, self.dtype, self.mixed_dtype, input_dtype)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """Return the context that forward passes and losses run in."""
@@ -62,8 +61,13 @@ class Runtime:
             return _NO_AUTOCAST
         return torch.autocast(self.device.type, self.mixed_dtype)
 
-    def adopt(self, module: nn.Module) -> None:
+    def adopt(self, name: str, module: nn.Module) -> None:
         """Give a module the working precision and the device."""
+        if any(p.is_floating_point() and p.dtype.itemsize < 4 for p in module.parameters()):
+            warn(
+                f"{name} has half-precision weights, which train badly; its copy is upcast. For "
+                "half-precision speed, set precision='bf16-mixed'."
+            )
         # Unlike `to(dtype)`, these leave complex parameters complex.
         (module.double if self.dtype == torch.float64 else module.float)().to(self.device)
 
@@ -97,6 +101,23 @@ class Runtime:
             return to_device(data, self.device)
         # From pinned memory the copy overlaps with the steps that are still running.
         return to_device(map_leaves(_pinned, data), self.device, non_blocking=True)
+
+
+def resolve_device(wanted: Any, dtype: torch.dtype) -> torch.device:
+    """Turn the parameter `device` into one that is here, with its index."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if wanted == "auto":
+        unfit = accelerator is None or (accelerator.type == "mps" and dtype == torch.float64)
+        wanted = "cpu" if unfit else accelerator
+    try:
+        device = torch.device(wanted)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device={wanted!r} is not a device: {error}") from error
+    if device.type != "cpu" and device.type != getattr(accelerator, "type", None):
+        raise ValueError(f"device={str(device)!r} is not available here. Use device='auto'.")
+    if device.type != "cpu" and device.index is None:
+        return torch.device(device.type, torch.accelerator.current_device_index())
+    return device
 
 
 def _pinned(leaf: Any) -> Any:

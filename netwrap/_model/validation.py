@@ -1,8 +1,10 @@
 """One forward pass over held-out rows, whose outputs feed every scorer."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -15,13 +17,19 @@ from netwrap._data.columns import to_numpy
 from netwrap._data.inputs import Arrays, Stream
 from netwrap._data.rows import map_fields, select
 from netwrap._data.source import Source
-from netwrap._model.model import Model
+from netwrap._model.inference import Outputs
+from netwrap._model.means import Observer, Output
+from netwrap._model.runtime import Runtime
 from netwrap._tasks.general import Task
 from netwrap._utils.accumulators import Collector
 from netwrap._utils.params import keywords
-from netwrap._utils.workers import Workers
+from netwrap._utils.workers import ALONE, Workers
 
 Scorers = Mapping[str, Callable[..., Any]]
+
+# An overridden `valid_epoch` may wrap the batches, so its observers reach it on the side.
+_observers: ContextVar[Sequence[Observer]] = ContextVar("observers", default=())
+current_observers = _observers.get
 
 
 def build_scorers(scoring: Any) -> Scorers:
@@ -45,66 +53,71 @@ def build_scorers(scoring: Any) -> Scorers:
 class Validation:
     """Held-out rows and their scorers."""
 
-    def __init__(self, model: Model, source: Source, scorers: Scorers, workers: Workers) -> None:
-        self.model, self.source, self.scorers, self.workers = model, source, scorers, workers
+    def __init__(
+        self, task: Task, source: Source, scorers: Scorers | None = None, workers: Workers = ALONE
+    ) -> None:
+        self.task, self.source, self.scorers, self.workers = task, source, scorers or {}, workers
 
-    def run(self, net: Any) -> dict[str, float]:
-        """Return the means of `net.valid_epoch`, and the scores."""
+    @contextlib.contextmanager
+    def observed(self, others: Sequence[Observer]) -> Iterator[None]:
+        """Begin a pass, whose steps' outputs go to the scorers and to `others`."""
         self._outputs, self._targets = Collector(), Collector()
         self._n_batches = self._n_observed = 0
-        with self.model.evaluating():
-            with self.model.runtime.autocast():
-                summary = dict(net.valid_epoch(self._batches(net)))
-            return summary | self._scores(net) if self.scorers else summary
+        token = _observers.set([*others, self._observe] if self.scorers else others)
+        try:
+            yield
+        finally:
+            _observers.reset(token)
 
-    def observe(self, batch: Batch, output: dict[str, Any]) -> None:
-        """Keep a validation step's output for the scorers."""
-        if self.scorers and "y_pred" in output:
+    def _observe(self, batch: Batch, output: Output) -> None:
+        if "y_pred" in output:
             self._outputs.update(output["y_pred"], batch.n_rows)
             self._n_observed += 1
 
-    def _batches(self, net: Any) -> Iterator[Batch]:
-        size = self.model.schema.chunk_rows(
-            self.source.inputs, net.predict_batch_size, net.batch_size
-        )
-        source, task = self.source, self.model.task
+    def batches(self, size: int | None, runtime: Runtime) -> Iterator[Batch]:
+        """Yield this worker's share of the rows."""
+        source = self.source
         # Scorers weigh rows by sample and not by class, so class weights come in afterwards.
         collects = bool(self.scorers) and source.y is None
         source = source.without_class_weights() if collects else source
-        for batch in in_order(source, size, self.model.runtime.place, self.workers):
+        for batch in in_order(source, size, runtime.place, self.workers):
             self._n_batches += 1
             if collects:
                 self._targets.update((batch.y, batch.weight), batch.n_rows)
-                batch = _with_class_weights(batch, task, self.model.runtime.dtype)
+                batch = _with_class_weights(batch, self.task, runtime.dtype)
             yield batch
         if not self._n_batches:
             raise ValueError("The validation data gave no rows.")
 
-    def _scores(self, net: Any) -> dict[str, float]:
+    def scores(self, predictor: Callable[[tuple[Any, Outputs] | None], Any]) -> dict[str, float]:
+        """Score what `predictor` makes of the rows and the outputs that the pass has kept."""
+        if not self.scorers:
+            return {}
         X, y, weight = self._rows
         if self.source.y is None:
             y, weight = self._collected_targets()
-        twin = net._twin()
+        known = None
         if self._n_observed == self._n_batches:  # not so if an overridden step kept no outputs
-            twin._cached = (X, self._outputs.batches())
-        self._outputs = Collector()
+            chunks = self._outputs.batches()
+            known = X, Outputs(chunks, sum(n_rows for _, n_rows in chunks))
+        estimator, self._outputs = predictor(known), Collector()
         options = {} if weight is None else {"sample_weight": weight}
         scores = {}
         with config_context(enable_metadata_routing=False, skip_parameter_validation=True):
             for name, scorer in self.scorers.items():
-                scores[name] = float(scorer(twin, X, y, **options))
+                scores[name] = float(scorer(estimator, X, y, **options))
         return scores
 
     def _collected_targets(self) -> tuple[Any, np.ndarray | None]:
         encoded, weight = self._targets.compute()
-        y = None if encoded is None else self.model.task.decode(encoded)
+        y = None if encoded is None else self.task.decode(encoded)
         return y, None if weight is None else to_numpy(weight)
 
     @functools.cached_property
     def _rows(self) -> tuple[Any, Any, np.ndarray | None]:
         """The inputs, targets and sample weights as a scorer takes them."""
         source, inputs = self.source, self.source.inputs
-        y = None if source.raw_y is None else self.model.task.read(source.raw_y)
+        y = None if source.raw_y is None else self.task.read(source.raw_y)
         if isinstance(inputs, Stream) or len(source.rows()) == len(inputs):
             return inputs.original, y, source.sample_weight
         rows = source.rows()

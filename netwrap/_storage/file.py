@@ -16,14 +16,16 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from netwrap._utils.nested import map_leaves
 
-FORMAT_VERSION = 1
+PathLike = str | os.PathLike[str]
+
+FORMAT_VERSION = 2
 TEMPORARY_SUFFIX = ".partial"
 _ARRAY = "__ndarray__"
 _ZIP_START = b"PK\x03\x04"
 _SIGNS_OF_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 
 
-def write(state: dict[str, Any], path: str | os.PathLike[str]) -> None:
+def write(state: dict[str, Any], path: PathLike) -> None:
     """Write `state`; whatever happens, `path` holds either the old file or the new one."""
     path = Path(path).resolve()  # writes through a link, as `open` does
     if not path.parent.exists():
@@ -57,7 +59,7 @@ def write(state: dict[str, Any], path: str | os.PathLike[str]) -> None:
             os.close(folder)
 
 
-def read(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read(path: PathLike) -> dict[str, Any]:
     """Read what `write` wrote, onto the CPU."""
     with open(path, "rb") as file:
         start = file.read(len(_ZIP_START))
@@ -75,13 +77,18 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ValueError(
             f"{path} is not a netwrap file. For a state_dict, load it into the module."
         )
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has the newer format {version}; this netwrap reads up to {FORMAT_VERSION}. "
-            "Upgrade netwrap."
-        )
+    check_version(version, str(path))
     decoded: dict[str, Any] = map_leaves(_decode, content, is_leaf=_is_array)
     return decoded
+
+
+def check_version(version: int, what: str) -> None:
+    """Refuse what a later release has stored."""
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"{what} has the newer format {version}; this netwrap reads up to {FORMAT_VERSION}. "
+            "Upgrade netwrap."
+        )
 
 
 def _load_checked(file: BinaryIO) -> Any:

@@ -27,6 +27,7 @@ class Classification(Task):
     indicators, or soft labels.
     """
 
+    kind = "classification"
     plain_labels = True
 
     def __init__(self, output: str, classes: Any = None) -> None:

@@ -13,12 +13,13 @@ from netwrap._data.batch import Batch
 from netwrap._data.columns import as_column, to_numpy
 from netwrap._data.rows import map_fields
 from netwrap._tasks.loss import Loss, in_shape_of, main_output
-from netwrap._utils.nested import leaves
+from netwrap._utils.nested import leaves, map_tensors
 
 
 class Task:
-    """Leaves targets as they are. What a task learns is in plain attributes, which are stored."""
+    """Leaves targets as they are. `_storage.form` lists the attributes that are stored."""
 
+    kind = "general"
     plain_labels = False  # whether targets are never a criterion's `ignore_index`
     weight_of_class: np.ndarray | None = None
 
@@ -91,6 +92,18 @@ class Task:
 
     def inspect_output(self, output: Any, loss: Loss, in_training: Callable[[], Any]) -> None:
         """Look at the module's first output. `in_training` gives it for training mode."""
+
+    def module_input(self, batch: Batch) -> Any:
+        """Return what the module gets for a batch."""
+        return batch.X
+
+    def predictions(self, output: Any) -> Any:
+        """Turn a batch's output into what `predict` returns."""
+        return map_tensors(to_numpy, output)
+
+    def in_target_units(self, output: Any, target: Any) -> tuple[Any, Any]:
+        """Return a batch's output and targets as a metric takes them."""
+        return without_spare_axis(output, target), target
 
     def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
         """Apply the criterion."""

@@ -17,9 +17,15 @@ _DIRECTIONS = 128
 class Generation(Regression):
     """The inputs as targets. There is no criterion unless the user gives one."""
 
-    def __init__(self, scaled: bool) -> None:
+    kind = "generation"
+
+    def __init__(self, scaled: bool, latent_dim: int) -> None:
         super().__init__(scaled)
-        self.constant = np.zeros((), bool)
+        self.latent_dim, self.constant = latent_dim, np.zeros((), bool)
+
+    def module_input(self, batch: Batch) -> torch.Tensor:
+        shape = len(batch.y), self.latent_dim
+        return torch.randn(shape, dtype=batch.y.dtype, device=batch.y.device)
 
     def learn(self, y: Any, weight: np.ndarray | None) -> None:
         super().learn(y, weight)

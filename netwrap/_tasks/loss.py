@@ -114,7 +114,9 @@ class Loss:
             return self.criterion.keywords.get(name)
         # Reading the dicts skips Module's slow attribute lookup; this runs for every batch.
         state = getattr(self.criterion, "__dict__", {})
-        return state[name] if name in state else state.get("_buffers", {}).get(name)
+        if name in state or "_buffers" not in state:
+            return getattr(self.criterion, name, None)
+        return state["_buffers"].get(name)
 
     def _unreduced(self) -> Any:
         if hasattr(self.criterion, "reduction"):

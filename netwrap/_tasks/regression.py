@@ -10,11 +10,13 @@ from torch import nn
 from netwrap._data.batch import Batch
 from netwrap._data.columns import as_column, check_finite, to_numpy
 from netwrap._tasks.general import Task, standardization, without_nan, without_spare_axis
-from netwrap._tasks.loss import Loss, in_shape_of
+from netwrap._tasks.loss import Loss, in_shape_of, main_output
 
 
 class Regression(Task):
     """Targets as floats, standardized if `scaled`."""
+
+    kind = "regression"
 
     def __init__(self, scaled: bool) -> None:
         super().__init__()
@@ -57,6 +59,13 @@ class Regression(Task):
 
     def decode(self, y: Any) -> Any:
         return to_numpy(y) * self.scale + self.mean if self.scaled else to_numpy(y)
+
+    def in_target_units(self, output: Any, target: Any) -> tuple[Any, Any]:
+        if not self.scaled:
+            return super().in_target_units(output, target)
+        both = (main_output(output).reshape(target.shape), target)
+        output, y = (torch.as_tensor(self.decode(each)).to(target) for each in both)
+        return output, y
 
     def default_criterion(self) -> Any:
         return nn.MSELoss

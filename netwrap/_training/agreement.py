@@ -11,7 +11,7 @@ from torch.utils.data import DistributedSampler
 
 from netwrap._data.inputs import Arrays, Stream
 from netwrap._data.source import Source
-from netwrap._training.trainer import Trainer
+from netwrap._training.state import FitState
 from netwrap._utils.nested import leaves
 
 _SAMPLED_ROWS = 16
@@ -21,16 +21,16 @@ _SAME_DATA = (
 )
 
 
-def require_agreement(trainer: Trainer) -> None:
+def require_agreement(fit: FitState) -> None:
     """Raise the same error on every worker if they differ in data, architecture or progress."""
-    model = trainer.model
-    sources = [trainer.source, *([trainer.validation.source] if trainer.validation else [])]
+    model = fit.model
+    sources = [fit.source, *([fit.validation.source] if fit.validation else [])]
     for source in sources:
         _refuse_own_sharding(source)
     shapes = [x.shape for m in model.modules.values() for x in (*m.parameters(), *m.buffers())]
-    progress = (len(model.history), trainer.last_epoch, model.progress.step)
+    progress = (len(model.history), fit.last_epoch, model.progress.step)
     samples = [values for source in sources for values in _sample(source)]
-    main, *others = trainer.workers.gather((samples, shapes, progress))
+    main, *others = fit.workers.gather((samples, shapes, progress))
     for rank, (samples, shapes, progress) in enumerate(others, 1):
         if len(samples) != len(main[0]) or not all(map(_close, samples, main[0])):
             raise ValueError(f"Workers 0 and {rank} were given different data. {_SAME_DATA}")

@@ -1,21 +1,17 @@
 """The base class of callbacks, and the table of hooks that a fit calls."""
 
-from __future__ import annotations
-
 import copy
+import functools
 import reprlib
-from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Collection, Sequence
+from typing import Any, ClassVar, Self
 
 from netwrap._data.batch import Batch
+from netwrap._training.context import Context
+from netwrap._utils.exports import is_own
 from netwrap._utils.params import Parameters, named_parameters
 
-if TYPE_CHECKING:
-    from netwrap._training.context import Context
-
-# Callbacks run by stage, then in the order given: so a value is measured before anything acts
-# on it, and is reported or stored once all have acted.
-MEASURE, DEFAULT, CONTROL, REPORT = range(4)
+_STAGES = ("prepare", "measure", "default", "control", "report")
 
 
 class Callback(Parameters):
@@ -26,6 +22,12 @@ class Callback(Parameters):
     names, and ``callbacks__<name>__<argument>`` can set and search them.
 
     Every hook gets a `Context`.
+
+    Attributes
+    ----------
+    run_stage : {"prepare", "measure", "default", "control", "report"}
+        A class attribute. Callbacks run in this order of stages, then in the order given: so a
+        value is measured before anything acts on it, and is reported once all have acted.
 
     Examples
     --------
@@ -38,12 +40,27 @@ class Callback(Parameters):
     ...             ctx.stop()
     """
 
-    _stage: ClassVar[int] = DEFAULT
+    run_stage: ClassVar[str] = "default"
 
     @property
     def needs_validation(self) -> bool:
         """Whether ``valid_split="auto"`` holds out rows: true if ``on_valid_end`` is overridden."""
         return overrides(self, "on_valid_end")
+
+    @property
+    def depends_on_max_epochs(self) -> bool:
+        """Whether the first epochs go otherwise when ``max_epochs`` changes, as in a schedule."""
+        return False
+
+    def history_entries(self, ctx: Context) -> Collection[str] | None:
+        """Name what this callback adds to the history; ``None`` if only running it can tell.
+
+        If all callbacks do, a misspelled ``monitor`` is refused before the first epoch.
+        """
+        return () if is_own(type(self)) else None
+
+    def on_fit_setup(self, ctx: Context) -> None:
+        """Run before the validation split and ``on_train_begin``: the moment to resume."""
 
     def on_train_begin(self, ctx: Context) -> None:
         """Run at the start of each ``fit`` or ``partial_fit``, continued ones too."""
@@ -68,6 +85,9 @@ class Callback(Parameters):
         """Run between a training forward pass and its loss; may return a batch to use instead."""
         return None
 
+    def on_loss_computed(self, ctx: Context) -> None:
+        """Run between a training loss and its backward pass."""
+
     def on_grad_computed(self, ctx: Context, optimizer_name: str) -> None:
         """Run when the gradients of a step are complete, before they are clipped."""
 
@@ -77,32 +97,18 @@ class Callback(Parameters):
     def on_batch_end(self, ctx: Context, batch: Batch, output: dict[str, Any]) -> None:
         """Run after a training step, with what ``train_step`` returned."""
 
+    def on_steps_pause(self, ctx: Context) -> None:
+        """Run after an epoch's last step, and before each validation within an epoch."""
+
+    def on_valid_batch_end(self, ctx: Context, batch: Batch, output: dict[str, Any]) -> None:
+        """Run after a validation step, with what ``valid_step`` returned."""
+
     def state_dict(self) -> dict[str, Any]:
         """Return what ``save`` must keep: tensors, arrays, numbers, text, lists and dicts."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what ``state_dict`` returned. Runs before ``on_train_begin``."""
-
-    def _on_built(self, ctx: Context) -> None:
-        """Run before the validation split and `on_train_begin`: the moment to resume."""
-
-    def _on_loss_computed(self, ctx: Context) -> None:
-        """Run between a training loss and its backward pass."""
-
-    def _on_pause(self, ctx: Context) -> None:
-        """Run when steps pause: after an epoch's last one, and before a validation within it."""
-
-    def _on_valid_batch(self, ctx: Context, batch: Batch, output: dict[str, Any]) -> None:
-        """Run after a validation step."""
-
-    def _uses_fit_length(self) -> bool:
-        """Tell whether the first epochs go otherwise when `max_epochs` changes."""
-        return False
-
-    def _records(self, ctx: Context) -> Collection[str] | None:
-        """Name what this callback adds to the history; `None` if only running it can tell."""
-        return () if type(self).__module__.startswith("netwrap.") else None
 
     def __sklearn_clone__(self) -> Self:
         return copy.deepcopy(self)
@@ -120,23 +126,22 @@ def overrides(callback: Callback, hook: str) -> bool:
 
 
 class Hooks:
-    """For each hook, the bound methods that override it."""
+    """For each hook, the methods that override it, bound to the context."""
 
-    def __init__(self, callbacks: Sequence[Callback]) -> None:
-        self.callbacks = sorted(callbacks, key=lambda callback: callback._stage)
+    def __init__(self, callbacks: Sequence[Callback], ctx: Context) -> None:
+        for each in callbacks:
+            if each.run_stage not in _STAGES:
+                raise ValueError(f"{type(each).__name__}.run_stage must be one of {_STAGES}.")
+        self.callbacks = sorted(callbacks, key=lambda each: _STAGES.index(each.run_stage))
 
-        def bound(hook: str) -> list[Callable[..., Any]]:
-            return [getattr(each, hook) for each in self.callbacks if overrides(each, hook)]
+        def bound(hook: str) -> list[functools.partial[Any]]:
+            having = (each for each in self.callbacks if overrides(each, hook))
+            return [functools.partial(getattr(each, hook), ctx) for each in having]
 
-        self.built = bound("_on_built")
-        self.epoch_begin = bound("on_epoch_begin")
-        self.epoch_end = bound("on_epoch_end")
-        self.pause = bound("_on_pause")
-        self.valid_batch = bound("_on_valid_batch")
-        self.valid_end = bound("on_valid_end")
-        self.batch_begin = bound("on_batch_begin")
-        self.forward_end = bound("on_forward_end")
-        self.loss_computed = bound("_on_loss_computed")
-        self.grad_computed = bound("on_grad_computed")
-        self.step_end = bound("on_step_end")
-        self.batch_end = bound("on_batch_end")
+        self.fit_setup = bound("on_fit_setup")
+        self.epoch_begin, self.epoch_end = bound("on_epoch_begin"), bound("on_epoch_end")
+        self.batch_begin, self.batch_end = bound("on_batch_begin"), bound("on_batch_end")
+        self.forward_end, self.loss_computed = bound("on_forward_end"), bound("on_loss_computed")
+        self.grad_computed, self.step_end = bound("on_grad_computed"), bound("on_step_end")
+        self.steps_pause = bound("on_steps_pause")
+        self.valid_batch_end, self.valid_end = bound("on_valid_batch_end"), bound("on_valid_end")

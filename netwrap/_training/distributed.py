@@ -14,7 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from netwrap._data.batch import Batch
 from netwrap._training.agreement import require_agreement
-from netwrap._training.step import LossFunction, Slot, Stepper
+from netwrap._training.callback import Hooks
+from netwrap._training.state import FitState
+from netwrap._training.step import LossFunction, Stepper, Updater
 from netwrap._utils.nested import to_device
 from netwrap._utils.workers import Workers
 
@@ -107,13 +109,13 @@ class _Holder(nn.Module):
 class DistributedStepper(Stepper):
     """Takes each step on all workers, with one DDP wrapper per optimizer."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, fit: FitState, hooks: Hooks) -> None:
+        super().__init__(fit, hooks)
         self._wrappers: dict[str, tuple[list[bool], DistributedDataParallel | None]] = {}
 
     def begin(self) -> None:
         super().begin()
-        require_agreement(self.ctx._trainer)
+        require_agreement(self.fit)
         for module in self.model.modules.values():
             _take_from_main([*module.parameters(), *module.buffers()])
 
@@ -122,32 +124,36 @@ class DistributedStepper(Stepper):
         for module in self.model.modules.values():
             _take_from_main(module.buffers())
 
-    def _wrapper(self, slot: Slot) -> DistributedDataParallel | None:
+    def _wrapper(self, updater: Updater) -> DistributedDataParallel | None:
         # DDP fixes the set of trained parameters when it is built, and `Freeze` changes it.
-        trained = [parameter.requires_grad for parameter in slot.parameters()]
-        if slot.name not in self._wrappers or self._wrappers[slot.name][0] != trained:
-            self._wrappers.pop(slot.name, None)
-            holder = _Holder(self.model.trained_by(slot.name).values())
+        trained = [parameter.requires_grad for parameter in updater.parameters()]
+        if updater.name not in self._wrappers or self._wrappers[updater.name][0] != trained:
+            self._wrappers.pop(updater.name, None)
+            holder = _Holder(self.model.trained_by(updater.name).values())
             ddp = (
                 DistributedDataParallel(holder, init_sync=False, find_unused_parameters=True)
                 if any(trained)
                 else None
             )
-            self._wrappers[slot.name] = (trained, ddp)
-        return self._wrappers[slot.name][1]
+            self._wrappers[updater.name] = (trained, ddp)
+        return self._wrappers[updater.name][1]
 
-    def _evaluate(self, slot: Slot, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
+    def _evaluate(self, updater: Updater, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
         evaluate, output = super()._evaluate, {}
 
         def compute() -> Any:
-            output.update(evaluate(slot, loss_fn, batch))
+            output.update(evaluate(updater, loss_fn, batch))
             return output["loss"]  # DDP expects a gradient for whatever leads to its result
 
-        wrapper = self._wrapper(slot)
+        wrapper = self._wrapper(updater)
         output["loss"] = compute() if wrapper is None else wrapper(compute)
         return output
 
-    def _backward(self, slot: Slot, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
-        wrapper = self._wrapper(slot)
-        with contextlib.nullcontext() if self.window_ends or wrapper is None else wrapper.no_sync():
-            return super()._backward(slot, loss_fn, batch)
+    def _backward(self, updater: Updater, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
+        wrapper = self._wrapper(updater)
+        with (
+            contextlib.nullcontext()
+            if not self.fit.accumulating or wrapper is None
+            else wrapper.no_sync()
+        ):
+            return super()._backward(updater, loss_fn, batch)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -110,14 +110,15 @@ class WeightedMean:
 
     def __init__(self) -> None:
         self._total = self._weight = 0.0
-        self._unread: list[tuple[torch.Tensor, Any]] = []
+        self._unread: list[tuple[Any, Any]] = []
 
-    def update(self, value: torch.Tensor, weight: float | torch.Tensor) -> None:
+    def update(self, value: torch.Tensor | float, weight: float | torch.Tensor) -> None:
         """Add a detached scalar."""
-        if value.is_cpu:
-            self._add(value.item(), float(weight))
+        if getattr(value, "is_cpu", True) and getattr(weight, "is_cpu", True):
+            self._add(float(value), float(weight))
             return
-        self._unread.append((value.clone(), weight))  # it may be a parameter or a reused buffer
+        # A tensor may be a parameter or a reused buffer.
+        self._unread.append((value.clone() if isinstance(value, torch.Tensor) else value, weight))
         if len(self._unread) == self._READ_EVERY:
             self._read()
 
@@ -136,9 +137,18 @@ class WeightedMean:
 
     def _read(self) -> None:
         values, weights = zip(*self._unread, strict=True)
-        for value, weight in zip(torch.stack(values).tolist(), weights, strict=True):
-            self._add(value, float(weight))
+        for value, weight in zip(_floats(values), _floats(weights), strict=True):
+            self._add(value, weight)
         self._unread = []
+
+
+def _floats(values: Sequence[Any]) -> list[float]:
+    """Read numbers; tensors of one device all at once."""
+    if len({getattr(value, "device", None) for value in values}) == 1 and torch.is_tensor(
+        values[0]
+    ):
+        return torch.stack(list(values)).tolist()
+    return list(map(float, values))
 
 
 class Collector:

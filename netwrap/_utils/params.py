@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, Self
 
+from netwrap._utils.errors import did_you_mean
+
 
 class Parameters:
     """`get_params` and `set_params` for a class whose `__init__` also takes any other name."""
@@ -90,3 +92,17 @@ def with_prefix(params: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     """Select the parameters named `prefix__name`, by `name`."""
     start = prefix + "__"
     return {key[len(start) :]: value for key, value in params.items() if key.startswith(start)}
+
+
+def check_keywords(prefix: str, target: Any, settings: Mapping[str, Any]) -> None:
+    """Refuse a `prefix__name` that `target` does not take."""
+    if not settings:
+        return
+    names, takes_more = keywords(target)
+    for key in settings:
+        if key not in names and not takes_more:
+            raise ValueError(
+                f"Unknown parameter {prefix}__{key}: {getattr(target, '__name__', prefix)} takes "
+                f"{', '.join(names) or 'no arguments'}."
+                + did_you_mean(key, names, prefix=f"{prefix}__")
+            )

@@ -2,6 +2,7 @@
 
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
+from netwrap._utils.exports import export as _export
 from netwrap.callbacks._annealing import SignalAnnealing
 from netwrap.callbacks._averaging import WeightAveraging
 from netwrap.callbacks._checkpoint import Checkpoint
@@ -31,3 +32,5 @@ __all__ = [
     "WandB",
     "WeightAveraging",
 ]
+
+_export(globals())

@@ -7,7 +7,7 @@ from typing import Any
 from netwrap._data.batch import Batch
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
-from netwrap.callbacks._checks import check_count, single_label_task
+from netwrap.callbacks._checks import check_count, single_labels
 
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "linear": lambda t: t,
@@ -48,7 +48,7 @@ class SignalAnnealing(Callback):
         self.total_epochs = total_epochs
 
     def on_train_begin(self, ctx: Context) -> None:
-        single_label_task(ctx, self)
+        single_labels(ctx, self)
         if not isinstance(self.schedule, str) or self.schedule not in _SCHEDULES:
             raise ValueError(
                 f"SignalAnnealing's schedule must be one of {list(_SCHEDULES)}, got "
@@ -60,10 +60,9 @@ class SignalAnnealing(Callback):
         self._first_step, self._threshold = ctx.step, math.nan
 
     def on_forward_end(self, ctx: Context, batch: Batch, y_pred: Any) -> Batch:
-        task = single_label_task(ctx, self)
-        chance = 1 / len(task.classes)
+        chance = 1 / len(single_labels(ctx, self))
         self._threshold = chance + _SCHEDULES[self.schedule](self._progress(ctx)) * (1 - chance)
-        probabilities = task.logits(y_pred).detach().softmax(1)
+        probabilities = ctx.logits(y_pred).detach().softmax(1)
         if batch.y.is_floating_point():
             of_true_class = (probabilities * batch.y).sum(1)
         else:
@@ -77,12 +76,13 @@ class SignalAnnealing(Callback):
 
     def _progress(self, ctx: Context) -> float:
         """Return t. It counts in epochs, as their number of steps may change or be unknown."""
-        steps = ctx._trainer.steps_per_epoch
+        steps = ctx.steps_per_epoch
         within = min(1.0, (ctx.step - self._first_step + 1) / steps) if steps else 1.0
-        return min(1.0, (ctx.epoch - 1 + within) / (self.total_epochs or ctx._trainer.last_epoch))
+        return min(1.0, (ctx.epoch - 1 + within) / (self.total_epochs or ctx.last_epoch))
 
-    def _uses_fit_length(self) -> bool:
+    @property
+    def depends_on_max_epochs(self) -> bool:
         return self.total_epochs is None
 
-    def _records(self, ctx: Context) -> Collection[str]:
+    def history_entries(self, ctx: Context) -> Collection[str]:
         return ["annealing_threshold"]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.optim.swa_utils import get_ema_multi_avg_fn, get_swa_multi_avg_fn
 
-from netwrap._training.callback import MEASURE, Callback
+from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap.callbacks._checks import check_count, check_range
 
@@ -42,7 +42,7 @@ class WeightAveraging(Callback):
     True
     """
 
-    _stage = MEASURE - 1  # the other callbacks find the weights already exchanged
+    run_stage = "prepare"  # the other callbacks find the weights already exchanged
 
     _count = 0
     _showing = False  # whether the module holds the average, and `_spare` the raw weights
@@ -66,7 +66,7 @@ class WeightAveraging(Callback):
             raise ValueError(f"WeightAveraging's method is 'ema' or 'swa', got {self.method!r}.")
         check_range("WeightAveraging", "decay", self.decay, below=1)
         check_count("WeightAveraging", "start_epoch", self.start_epoch)
-        if sum(isinstance(each, WeightAveraging) for each in ctx._trainer.hooks.callbacks) > 1:
+        if sum(isinstance(each, WeightAveraging) for each in ctx.callbacks.values()) > 1:
             raise ValueError("A fit returns one model, so it takes only one WeightAveraging.")
         live = _weights(ctx)
         self._spare = {name: spare.to(live[name]) for name, spare in self._spare.items()}
@@ -81,13 +81,12 @@ class WeightAveraging(Callback):
         if self.method == "ema" and optimizer_name == "optimizer":
             self._take_in(ctx)
 
-    def _on_pause(self, ctx: Context) -> None:
+    def on_steps_pause(self, ctx: Context) -> None:
         if self._showing:
             return
         if self.method == "swa":
             self._take_in(ctx)
         self._show(ctx, average=True)
-        ctx._trainer.stepper.synchronize()  # each worker has averaged its own buffers
 
     def on_train_end(self, ctx: Context) -> None:
         self._show(ctx, average=True)
@@ -130,7 +129,7 @@ class WeightAveraging(Callback):
 def _weights(ctx: Context) -> dict[str, torch.Tensor]:
     """Look the tensors up afresh, since a module may replace a buffer as it runs."""
     found: dict[int, tuple[str, torch.Tensor]] = {}
-    for component, module in ctx._model.trained_by("optimizer").items():
+    for component, module in ctx.trained_by("optimizer").items():
         for name, tensor in module.state_dict(prefix=f"{component}.", keep_vars=True).items():
             if torch.is_tensor(tensor) and (tensor.is_floating_point() or tensor.is_complex()):
                 found.setdefault(id(tensor), (name, tensor))  # tied weights count once

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from netwrap._storage.file import TEMPORARY_SUFFIX
-from netwrap._training.callback import REPORT, Callback
+from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap._utils.errors import warn
 from netwrap.callbacks._checks import check_count
@@ -70,7 +70,7 @@ class Checkpoint(Callback):
     ('epoch-000010.pt', 12)
     """
 
-    _stage = REPORT
+    run_stage = "report"
 
     folder_: Path
     resumed_from_: Path | None = None
@@ -98,33 +98,32 @@ class Checkpoint(Callback):
     def needs_validation(self) -> bool:
         return comes_from_validation(self.monitor)
 
-    def _on_built(self, ctx: Context) -> None:
+    def on_fit_setup(self, ctx: Context) -> None:
         if not isinstance(self.dirname, str | os.PathLike):
             raise ValueError(f"Checkpoint's dirname must be a path, got {self.dirname!r}.")
         check_count("Checkpoint", "keep", self.keep, none_ok=True)
-        workers = ctx._trainer.workers
         self.resumed_from_ = None
         if self._branch is None:
-            key = workers.from_main(_fit_key(ctx) if ctx.is_main else "")
+            key = ctx.broadcast(_fit_key(ctx) if ctx.is_main else "")
             if ctx.history and key != self._key:
                 # No fresh fit leads to these weights, so none may find them and resume.
                 origin = (key, ctx.history, _weights(ctx))
-                self._branch = workers.from_main(f"continued-{fingerprint(origin)}")
+                self._branch = ctx.broadcast(f"continued-{fingerprint(origin)}")
                 self.best_score_ = None
             self._key = None if self._branch else key
         self.folder_ = Path(self.dirname).expanduser().absolute() / str(self._branch or self._key)
-        if self.resume and not ctx.history and not ctx._trainer.arguments.get("partial"):
+        if self.resume and not ctx.history and not ctx.is_partial:
             self._resume(ctx)
 
     def _resume(self, ctx: Context) -> None:
-        limit = ctx._model.params["max_epochs"]
+        limit = ctx.params["max_epochs"]
         usable = [path for n, path in self._epochs() if limit == "auto" or n <= limit]
-        workers, key = ctx._trainer.workers, self._key
-        for path in reversed(workers.from_main(usable)):
+        key = self._key
+        for path in reversed(ctx.broadcast(usable)):
             try:
-                ctx._trainer.net._resume(path)
+                ctx.load(path)
             except FileNotFoundError:  # a parallel run with another max_epochs has pruned it
-                if workers.count > 1:
+                if ctx.n_workers > 1:
                     raise
             except ValueError as error:
                 hint = "Delete that file to do without it."
@@ -146,13 +145,13 @@ class Checkpoint(Callback):
             watched = [self.monitor, self._monitor.mode]
         if watched != self._watched or not (self.folder_ / BEST).exists():
             self._watched, self.best_score_ = watched, None
-        others = (each for each in ctx._trainer.hooks.callbacks if each is not self)
+        others = (each for each in ctx.callbacks.values() if each is not self)
         if any(isinstance(each, Checkpoint) and each.folder_ == self.folder_ for each in others):
             raise ValueError("Two Checkpoint callbacks of one fit need a dirname each.")
-        if ctx.epoch > ctx._trainer.last_epoch:
+        if ctx.epoch > ctx.last_epoch:
             warn(
                 f"The resumed fit has {ctx.epoch} epochs, more than the "
-                f"{ctx._trainer.last_epoch} of max_epochs='auto'. Give max_epochs as a number."
+                f"{ctx.last_epoch} of max_epochs='auto'. Give max_epochs as a number."
             )
         self._is_best = False
         self._outdated: set[Path] = set()
@@ -186,7 +185,8 @@ class Checkpoint(Callback):
         self._tidy(ctx)
 
     def on_train_end(self, ctx: Context) -> None:
-        if self.resumed_from_ is not None and not ctx._trainer.interrupted:
+        self._monitor = None
+        if self.resumed_from_ is not None and not ctx.interrupted:
             self._tidy(ctx)  # the kill may have come just after the last write
 
     def state_dict(self) -> dict[str, Any]:
@@ -223,27 +223,27 @@ class Checkpoint(Callback):
 
 def _fit_key(ctx: Context) -> str:
     """Hash all that decides what a fit learns, but for a length that nothing depends on."""
-    trainer, model = ctx._trainer, ctx._model
-    params = {name: value for name, value in model.params.items() if name not in _NOT_IN_KEY}
+    params = {name: value for name, value in ctx.params.items() if name not in _NOT_IN_KEY}
     given = params.pop("callbacks") or ()
     given = [given] if isinstance(given, Callback) else given
     callbacks = []
-    for name, entry in zip(model.callbacks, given, strict=True):
+    for name, entry in zip(ctx.callbacks, given, strict=True):
         callback = entry[1] if isinstance(entry, tuple) else entry
-        if callback._stage == REPORT:  # where a fit is logged or saved does not change it
+        if callback.run_stage == "report":  # where a fit is logged or saved does not change it
             params = {k: v for k, v in params.items() if not k.startswith(f"callbacks__{name}__")}
         else:
             callbacks.append((name, callback))
     if params["random_state"] is not None:
-        params["random_state"] = model.progress.seed  # a RandomState moves on as it is used
-    if trainer.continued and not ctx.history:  # the user may have set them after `initialize`
+        params["random_state"] = ctx.seed  # a RandomState moves on as it is used
+    if ctx.is_continued and not ctx.history:  # the user may have set them after `initialize`
         params["first weights"] = _weights(ctx)
-    if any(callback._uses_fit_length() for callback in model.callbacks.values()):
-        params["max_epochs"] = model.params["max_epochs"]
+    if any(callback.depends_on_max_epochs for callback in ctx.callbacks.values()):
+        params["max_epochs"] = ctx.params["max_epochs"]
     # Instances are hashed apart, to notice a fit that differs in nothing but their first weights.
     instances = {name: part for name, part in params.items() if isinstance(part, nn.Module)}
     params |= {name: repr(part) for name, part in instances.items()}
-    key = fingerprint((type(trainer.net), sorted(params.items()), callbacks, trainer.arguments))
+    call = {**ctx.arguments, "partial": ctx.is_partial, "trains": True}
+    key = fingerprint((ctx.estimator_type, sorted(params.items()), callbacks, call))
     return f"{key}-{fingerprint(instances)[:12]}" if instances else key
 
 

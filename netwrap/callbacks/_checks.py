@@ -4,7 +4,8 @@ import math
 from numbers import Integral, Real
 from typing import Any
 
-from netwrap._tasks.classification import Classification
+import numpy as np
+
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 
@@ -25,11 +26,9 @@ def check_range(owner: str, name: str, value: Any, below: float = math.inf) -> N
         raise ValueError(f"{owner}'s {name} must be {wanted}, got {value!r}.")
 
 
-def single_label_task(ctx: Context, callback: Callback) -> Classification:
-    """Return the fit's task, if it has one class per row."""
-    task = ctx._model.task
-    if not isinstance(task, Classification) or task.multilabel:
-        raise ValueError(
-            f"{type(callback).__name__} needs a NeuralNetClassifier with one label per row."
-        )
-    return task
+def single_labels(ctx: Context, callback: Callback) -> np.ndarray:
+    """Return the fit's classes, if it has one per row."""
+    if ctx.classes is None:
+        name = type(callback).__name__
+        raise ValueError(f"{name} needs a NeuralNetClassifier with one label per row.")
+    return ctx.classes

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from netwrap._history.rendering import Records, cell, columns
-from netwrap._training.callback import REPORT, Callback
+from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap._utils.errors import import_extra
 
@@ -14,14 +14,14 @@ _MIN_WIDTH = 8
 class EpochTable(Callback):
     """Prints a row per epoch, with a star beside each value that is the best so far."""
 
-    _stage = REPORT
+    run_stage = "report"
 
     def on_train_begin(self, ctx: Context) -> None:
-        self._best = Records(ctx.history._score_names)
+        self._best = Records(ctx.mode_of)
         for row in ctx.history:
             self._best.broken_by(row)
         # The rows of repeated `partial_fit` calls go under one header.
-        self._names = columns(ctx.history) if ctx._trainer.arguments["partial"] else []
+        self._names = columns(ctx.history) if ctx.is_partial else []
 
     def on_epoch_end(self, ctx: Context) -> None:
         if not ctx.is_main:
@@ -48,32 +48,30 @@ class EpochTableWithBar(EpochTable):
 
     def on_train_begin(self, ctx: Context) -> None:
         super().on_train_begin(ctx)
-        steps = ctx._trainer.steps_per_epoch
+        steps = ctx.steps_per_epoch
         # A text bar on the table's stream looks the same in a terminal and in a notebook.
         self._bar = import_extra("tqdm", "progress").tqdm(
-            total=steps and steps * max(ctx._trainer.last_epoch - ctx.epoch, 0),
+            total=steps and steps * max(ctx.last_epoch - ctx.epoch, 0),
             unit="step",
             file=sys.stdout,
             dynamic_ncols=True,
-            leave=not ctx._trainer.arguments["partial"],
+            leave=not ctx.is_partial,
             disable=not ctx.is_main,
         )
 
     def on_epoch_begin(self, ctx: Context) -> None:
         self._steps_before = self._bar.n
-        self._bar.set_description(f"epoch {ctx.epoch}/{ctx._trainer.last_epoch}", refresh=False)
+        self._bar.set_description(f"epoch {ctx.epoch}/{ctx.last_epoch}", refresh=False)
 
     def on_batch_end(self, ctx: Context, batch: Any, output: dict[str, Any]) -> None:
         # Reading the loss waits for the device, so it is read only when the bar is redrawn.
-        if ctx._trainer.stepper.window_ends and self._bar.update():
-            loss = float(output["loss"])
-            if ctx._model.loss.sums:
-                loss /= float(ctx._trainer.stepper.total_weight(batch)) or 1
+        if not ctx.accumulating and self._bar.update():
+            loss = ctx.batch_means(batch, output)[0]["loss"]
             self._bar.set_postfix_str(f"loss={cell('loss', loss)}")
 
     def on_epoch_end(self, ctx: Context) -> None:
         # A stream's length shows only now, and a dataset may grow.
-        bar, epochs_left = self._bar, ctx._trainer.last_epoch - ctx.epoch
+        bar, epochs_left = self._bar, ctx.last_epoch - ctx.epoch
         bar.total = bar.n + (bar.n - self._steps_before) * epochs_left
         bar.set_postfix_str(f"loss={cell('loss', ctx.history[-1]['train_loss'])}", refresh=False)
         super().on_epoch_end(ctx)

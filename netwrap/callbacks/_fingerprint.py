@@ -27,6 +27,7 @@ from torch.utils.hooks import RemovableHandle
 
 from netwrap._data.columns import is_frame
 from netwrap._model.seeds import preserved_generators, seed_globals
+from netwrap._storage.migrations import first_home
 from netwrap._training.callback import Callback
 
 SAMPLED_ITEMS = 1024
@@ -184,7 +185,7 @@ def _object_parts(value: Any) -> list[Any]:
 
 def _class_parts(cls: type) -> list[Any]:
     if _is_installed(cls.__module__):
-        return [cls.__module__, cls.__qualname__]
+        return [first_home(cls), cls.__qualname__]
     parts: list[Any] = [cls.__name__, cls.__bases__]
     # A callback often counts, times or logs in variables outside itself.
     with_data = not issubclass(cls, Callback)
@@ -202,7 +203,7 @@ def _function_parts(function: Any, with_data: bool) -> list[Any]:
     outside = [value for value in cells if with_data or isinstance(value, _CODE)]
     if _is_installed(function.__globals__.get("__name__")):
         wrapped = getattr(function, "__wrapped__", None)
-        return [function.__module__, function.__qualname__, wrapped or outside]
+        return [first_home(function), function.__qualname__, wrapped or outside]
     steps = list(_instructions(function.__code__))
     read = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
     read -= {step.argval for step in steps if step.opname == "STORE_GLOBAL"}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from netwrap._history.rendering import numbers
-from netwrap._training.callback import REPORT, Callback
+from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap._utils.errors import import_extra
 
@@ -17,7 +17,7 @@ from netwrap._utils.errors import import_extra
 class _Logger(Callback):
     """Gives each fit a run, which a continued or resumed fit goes on with."""
 
-    _stage = REPORT
+    run_stage = "report"
     _client: Any = None  # open only while the main worker trains
     _run_id: str | None = None
 
@@ -126,7 +126,7 @@ class WandB(_Logger):
         if self._borrowed:
             self._client = wandb.run
             return
-        config = {name: _described(value) for name, value in ctx._model.params.items()}
+        config = {name: _described(value) for name, value in ctx.params.items()}
         config.update(given.pop("config", {}))
         resumed = {"id": self._run_id, "resume": "allow"} if self._run_id and ctx.epoch else {}
         self._client = wandb.init(**{"reinit": "create_new", **resumed, **given}, config=config)
@@ -140,7 +140,7 @@ class WandB(_Logger):
     def on_train_end(self, ctx: Context) -> None:
         run = vars(self).pop("_client", None)
         if run is not None and not self._borrowed:
-            run.finish(exit_code=int(ctx._trainer.interrupted))
+            run.finish(exit_code=int(ctx.interrupted))
 
 
 def _described(value: Any) -> Any:

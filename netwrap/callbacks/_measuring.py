@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from netwrap._data.batch import Batch
-from netwrap._training.callback import MEASURE, Callback
+from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 
 
@@ -29,7 +29,7 @@ class BatchHistory(Callback):
     [128, 22]
     """
 
-    _stage = MEASURE
+    run_stage = "measure"
 
     def on_epoch_begin(self, ctx: Context) -> None:
         self._batches: list[tuple[dict[str, Any], dict[str, float], float]] = []
@@ -39,22 +39,18 @@ class BatchHistory(Callback):
         self._lr = None if lr is None else float(lr)
 
     def on_batch_end(self, ctx: Context, batch: Batch, output: dict[str, Any]) -> None:
-        trainer = ctx._trainer
-        mass = float(trainer.stepper.total_weight(batch))
-        means = {k: float(trainer._scalar(k, v)) for k, v in output.items() if k != "y_pred"}
-        if ctx._model.loss.sums:
-            means["loss"] /= mass or 1
+        means, weight = ctx.batch_means(batch, output)
         facts = {"step": ctx.step, "n_rows": batch.n_rows, "lr": self._lr}
-        self._batches.append((facts, means, mass))
+        self._batches.append((facts, means, weight))
 
     def on_epoch_end(self, ctx: Context) -> None:
         rows = []
-        for shares in zip(*ctx._trainer.workers.gather(self._batches), strict=True):
-            facts, means, totals_w = zip(*shares, strict=True)
+        for shares in zip(*ctx.gather(self._batches), strict=True):
+            facts, means, weights = zip(*shares, strict=True)
             row = facts[0] | {"n_rows": sum(each["n_rows"] for each in facts)}
             for name in means[0]:
-                total = np.dot([each[name] for each in means], totals_w)
-                row[f"train_{name}"] = total / sum(totals_w) if sum(totals_w) else None
+                total = np.dot([each[name] for each in means], weights)
+                row[f"train_{name}"] = total / sum(weights) if sum(weights) else None
             rows.append(row)
         ctx.history.record("batches", rows)
         self._batches = []
@@ -77,15 +73,15 @@ class PhaseTimer(Callback):
     True
     """
 
-    _stage = MEASURE
+    run_stage = "measure"
 
     @property
     def needs_validation(self) -> bool:
         return False
 
-    def _records(self, ctx: Context) -> Collection[str]:
+    def history_entries(self, ctx: Context) -> Collection[str]:
         phases = ["data", "forward", "loss", "backward", "step"]
-        return [f"dur_{each}" for each in phases + ["valid"] * bool(ctx._trainer.validation)]
+        return [f"dur_{each}" for each in phases + ["valid"] * ctx.has_validation]
 
     def on_epoch_begin(self, ctx: Context) -> None:
         self._seconds: dict[str, float] = collections.defaultdict(float)
@@ -97,7 +93,7 @@ class PhaseTimer(Callback):
     def on_forward_end(self, ctx: Context, batch: Batch, y_pred: Any) -> None:
         self._lap(ctx, "forward")
 
-    def _on_loss_computed(self, ctx: Context) -> None:
+    def on_loss_computed(self, ctx: Context) -> None:
         self._lap(ctx, "loss" if self._last == "forward" else "forward")
         self._last = "loss"
 
@@ -115,12 +111,12 @@ class PhaseTimer(Callback):
         self._lap(ctx, "valid")
 
     def on_epoch_end(self, ctx: Context) -> None:
-        for name in self._records(ctx):
+        for name in self.history_entries(ctx):
             ctx.history.record(name, self._seconds[name.removeprefix("dur_")])
 
     def _lap(self, ctx: Context, phase: str) -> None:
         """Count the time since the last lap as `phase`."""
-        device = ctx._model.runtime.device
+        device = ctx.device
         if device.type != "cpu":
             torch.accelerator.synchronize(device)
         now = time.perf_counter()

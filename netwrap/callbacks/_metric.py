@@ -7,9 +7,7 @@ from typing import Any
 import torch
 
 from netwrap._data.batch import Batch
-from netwrap._tasks.general import without_spare_axis
-from netwrap._tasks.loss import main_output
-from netwrap._training.callback import MEASURE, Callback
+from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap._utils.accumulators import Collector
 from netwrap._utils.nested import map_tensors, to_device
@@ -44,7 +42,7 @@ class Metric(Callback):
     True
     """
 
-    _stage = MEASURE
+    run_stage = "measure"
 
     def __init__(self, name: str, fn_or_torchmetric: Any, on: str = "valid") -> None:
         self.name = name
@@ -59,7 +57,7 @@ class Metric(Callback):
     def _key(self) -> str:
         return f"{self.on}_{self.name}"
 
-    def _records(self, ctx: Context) -> Collection[str]:
+    def history_entries(self, ctx: Context) -> Collection[str]:
         return [self._key]
 
     def on_train_begin(self, ctx: Context) -> None:
@@ -86,9 +84,9 @@ class Metric(Callback):
 
     def on_batch_end(self, ctx: Context, batch: Batch, output: dict[str, Any]) -> None:
         if self.on == "train":
-            self._observe(ctx, ctx._trainer.stepper.replacement or batch, output)
+            self._observe(ctx, ctx.loss_batch(batch), output)
 
-    def _on_valid_batch(self, ctx: Context, batch: Batch, output: dict[str, Any]) -> None:
+    def on_valid_batch_end(self, ctx: Context, batch: Batch, output: dict[str, Any]) -> None:
         if self.on == "valid":
             self._observe(ctx, batch, output)
 
@@ -106,12 +104,7 @@ class Metric(Callback):
     def _observe(self, ctx: Context, batch: Batch, output: dict[str, Any]) -> None:
         if "y_pred" not in output:
             return
-        y_pred, y, task = map_tensors(_widened, output["y_pred"]), batch.y, ctx._model.task
-        if getattr(task, "scaled", False):
-            both = (main_output(y_pred).reshape(y.shape), y)
-            y_pred, y = (torch.as_tensor(task.decode(each)).to(batch.y) for each in both)
-        elif isinstance(y_pred, torch.Tensor) and isinstance(y, torch.Tensor):
-            y_pred = without_spare_axis(y_pred, y)
+        y_pred, y = ctx.in_target_units(map_tensors(_widened, output["y_pred"]), batch.y)
         self._tally.update(y_pred, y, batch.n_rows)
         self._observed = True
 
@@ -169,8 +162,8 @@ class _Stateful(_Function):
     """
 
     def __init__(self, metric: Any, ctx: Context) -> None:
-        self.alone = ctx._trainer.workers.count == 1
-        device = ctx._model.runtime.device if self.alone else "cpu"
+        self.alone = ctx.n_workers == 1
+        device = ctx.device if self.alone else "cpu"
         super().__init__(to_device(copy.deepcopy(metric), device))
         for part in self.metric.modules() if isinstance(metric, torch.nn.Module) else ():
             vars(part)["distributed_available_fn"] = _never

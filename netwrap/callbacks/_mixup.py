@@ -10,7 +10,6 @@ import torch
 from torch.nn import functional as F
 
 from netwrap._data.batch import Batch
-from netwrap._tasks.classification import Classification
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap._utils.nested import leaves, map_leaves
@@ -63,9 +62,9 @@ class Mixup(Callback):
     def on_batch_begin(self, ctx: Context, batch: Batch) -> Batch | None:
         if not batch.n_rows or np.random.random() >= self.p:
             return None
-        X, y, task = batch.X, batch.y, ctx._model.task
-        if isinstance(task, Classification) and not y.is_floating_point():
-            y = F.one_hot(y, len(task.classes)).to(ctx._model.runtime.dtype)
+        X, y = batch.X, batch.y
+        if ctx.classes is not None and not y.is_floating_point():
+            y = F.one_hot(y, len(ctx.classes)).to(ctx.dtype)
         keys = self._keys(X)
         chosen = X if keys is None else [X[key] for key in keys]
         _check(chosen, batch.n_rows, "X", "Name the float inputs in Mixup(fields=...).")
@@ -73,7 +72,7 @@ class Mixup(Callback):
 
         drawn = np.random.beta(self.alpha, self.alpha)
         share = min(drawn, 1 - drawn)  # the partner's: fields left unmixed suit the larger part
-        partners = _draw_partners(batch.n_rows, batch.weight, ctx._model.runtime.device)
+        partners = _draw_partners(batch.n_rows, batch.weight, ctx.device)
 
         def mix(data: Any) -> Any:
             return map_leaves(lambda x: x if x is None else x.lerp(x[partners], share), data)

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from netwrap._history.direction import infer_mode
 from netwrap._training.context import Context
 from netwrap._utils.errors import did_you_mean, warn
 
@@ -17,10 +16,10 @@ class Monitor:
         if mode not in ("auto", "min", "max"):
             raise ValueError(f"{owner}'s mode must be 'auto', 'min' or 'max', got {mode!r}.")
         self.owner, self.name = owner, name
-        names = _coming_names(ctx)
+        names = ctx.history_entries
         if names is not None and name not in names:
             raise self._missing(names)
-        if ctx._trainer.net._generates and name in ("train_loss", "valid_loss"):
+        if ctx.task == "generation" and name in ("train_loss", "valid_loss"):
             warn(
                 f"{owner} monitors {name!r}, which in a GAN moves with the critic and does not "
                 "measure the samples. Set scoring=NeuralNetGAN.score and monitor 'valid_score'."
@@ -63,7 +62,7 @@ class Monitor:
             ) from error
 
     def _direction(self, ctx: Context) -> str:
-        if found := infer_mode(self.name, _score_names(ctx)):
+        if found := ctx.mode_of(self.name):
             return found
         raise ValueError(
             f"{self.owner} cannot tell whether a lower or a higher {self.name!r} is better. "
@@ -81,26 +80,3 @@ class Monitor:
 def comes_from_validation(name: Any) -> bool:
     """Tell whether monitoring `name` needs held-out rows."""
     return isinstance(name, str) and name.startswith("valid_")
-
-
-def _score_names(ctx: Context) -> list[str]:
-    validation = ctx._trainer.validation
-    return [] if validation is None else [f"valid_{name}" for name in validation.scorers]
-
-
-def _coming_names(ctx: Context) -> list[str] | None:
-    """List what each epoch will record; `None` if user code may add to it."""
-    trainer = ctx._trainer
-    steps = trainer.net._step_names()
-    records = [callback._records(ctx) for callback in trainer.hooks.callbacks]
-    if steps is None or any(names is None for names in records):
-        return None
-    return [
-        "epoch",
-        *(f"train_{name}" for name in steps[0]),
-        *(f"valid_{name}" for name in steps[1] if trainer.validation is not None),
-        *_score_names(ctx),
-        *(name for names in records for name in names or ()),
-        "lr",
-        "dur",
-    ]

@@ -1,24 +1,17 @@
 """Training on the net's own confident predictions."""
 
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 
-from netwrap._data.batches import in_order
-from netwrap._data.inputs import Stream
-from netwrap._data.joined import Joined
-from netwrap._data.magnitude import warn_of_other_scale
-from netwrap._data.source import Source
+from netwrap._data.rows import Rows
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
-from netwrap._utils.nested import leaves
-from netwrap.callbacks._checks import check_count, single_label_task
+from netwrap.callbacks._checks import check_count, single_labels
 from netwrap.callbacks._scheduling import LRScheduler
-
-_SAMPLE_ROWS = 256
 
 
 class PseudoLabel(Callback):
@@ -59,44 +52,31 @@ class PseudoLabel(Callback):
         self.start_epoch = start_epoch
 
     def on_train_begin(self, ctx: Context) -> None:
-        task, trainer = single_label_task(ctx, self), ctx._trainer
+        classes = single_labels(ctx, self)
         self._check(ctx)
         try:
-            inputs = ctx._model.reader.read(self.X_unlabeled)
-            if isinstance(inputs, Stream) or not len(inputs):
-                raise ValueError("It needs rows to index: at least one, and not in a stream.")
-            # One batch of both kinds shows now what would otherwise fail in a late epoch.
-            unlabeled = Source(inputs, task, task.classes[np.zeros(len(inputs), int)])
-            Joined(trainer.source, unlabeled).take(np.array([trainer.source.rows()[0], ~0]))
+            self._use(ctx, classes[:0], [])
         except (ValueError, TypeError) as error:
             raise ValueError(f"PseudoLabel cannot use X_unlabeled. {error}") from error
-        warn_of_other_scale(trainer.source, unlabeled, "X_unlabeled", "a Pipeline does not do that")
-        valid = trainer.validation.source if trainer.validation else None
-        self._held_out = _copies(valid, unlabeled)
-        self._labelled, self._inputs = trainer.source, inputs
 
     def on_epoch_begin(self, ctx: Context) -> None:
         # The labels follow from the weights alone, so there is no state to store.
-        n_rows = len(self._inputs)
-        confidence, joins, source = np.full(n_rows, np.nan), np.zeros(n_rows, bool), self._labelled
+        confidence = np.full(len(Rows(self.X_unlabeled)), np.nan)
+        joins = np.zeros(len(confidence), bool)
         if ctx.epoch >= self.start_epoch:
-            with ctx._model.evaluating():
-                probabilities = ctx._trainer.net.predict_proba(self.X_unlabeled)
-            labels, confidence = ctx._trainer.workers.from_main(
+            probabilities = ctx.predict_proba(self.X_unlabeled)
+            labels, confidence = ctx.broadcast(
                 (probabilities.argmax(1), probabilities.max(1).astype(np.float64))
             )
-            joins = confidence > self.threshold
-            joins[self._held_out] = False
-            source = Joined(source, self._with_labels(ctx, labels).subset(np.flatnonzero(joins)))
-        ctx._trainer.train_on(source)
+            sure = np.flatnonzero(confidence > self.threshold)
+            joins[self._use(ctx, single_labels(ctx, self)[labels], sure)] = True
         for group, rows in (("pseudo", joins), ("rejected", ~joins)):
             mean = confidence[rows].mean() if rows.any() else None
             ctx.history.record(f"{group}_count", rows.sum())
             ctx.history.record(f"{group}_confidence", mean)
 
-    def on_train_end(self, ctx: Context) -> None:
-        ctx._trainer.source = self._labelled
-        del self._labelled, self._inputs, self._held_out
+    def _use(self, ctx: Context, labels: np.ndarray, rows: Any) -> np.ndarray:
+        return ctx.set_extra_rows(self.X_unlabeled, labels, rows, name="X_unlabeled")
 
     def _check(self, ctx: Context) -> None:
         if not (isinstance(self.threshold, Real) and 0 <= self.threshold <= 1):
@@ -104,34 +84,17 @@ class PseudoLabel(Callback):
                 f"PseudoLabel's threshold must be a number from 0 to 1, got {self.threshold!r}."
             )
         check_count("PseudoLabel", "start_epoch", self.start_epoch)
-        for each in ctx._model.callbacks.values():
+        for each in ctx.callbacks.values():
             length = isinstance(each, LRScheduler) and each._length_argument()
             if length and each.get_params()["step_every"] == "step":
                 raise ValueError(
                     "PseudoLabel makes the epochs longer, so the steps of the fit cannot be "
                     f"counted ahead. Give LRScheduler {length}, or step_every='epoch'."
                 )
-        if sum(isinstance(each, PseudoLabel) for each in ctx._model.callbacks.values()) > 1:
+        if sum(isinstance(each, PseudoLabel) for each in ctx.callbacks.values()) > 1:
             raise ValueError("Use one PseudoLabel, with all unlabeled rows in its X_unlabeled.")
-        if isinstance(ctx._trainer.source.inputs, Stream):
-            raise ValueError(
-                "PseudoLabel cannot add rows to a stream or DataLoader. Pass X as arrays or as a "
-                "Dataset."
-            )
-        for name in ("sampler", "batch_sampler"):
-            if ctx._model.reader.loader.get(name) is not None:
-                raise ValueError(
-                    f"loader__{name} draws from X alone, so PseudoLabel's rows would never be "
-                    "used. Drop it; class_weight can balance the classes."
-                )
 
-    def _with_labels(self, ctx: Context, labels: np.ndarray) -> Source:
-        task, given = ctx._model.task, self._labelled.sample_weight
-        # The mean, so that the scale of sample_weight has no effect, as everywhere else.
-        weight = None if given is None else given[self._labelled.rows()].mean().repeat(len(labels))
-        return Source(self._inputs, task, task.decode(labels), weight)
-
-    def _records(self, ctx: Context) -> Collection[str]:
+    def history_entries(self, ctx: Context) -> Collection[str]:
         return ["pseudo_count", "pseudo_confidence", "rejected_count", "rejected_confidence"]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -139,18 +102,3 @@ class PseudoLabel(Callback):
         own = {name: value for name, value in vars(self).items() if name != "X_unlabeled"}
         vars(twin).update(copy.deepcopy(own, memo))
         return twin
-
-
-def _copies(valid: Source | None, unlabeled: Source) -> np.ndarray:
-    """List the rows of `unlabeled` that are also in `valid`, if both are plain arrays."""
-    if valid is None or not (valid.row_size and unlabeled.row_size):
-        return np.zeros(0, int)
-    held_out = set(_fingerprints(valid))
-    return np.flatnonzero([each in held_out for each in _fingerprints(unlabeled)])
-
-
-def _fingerprints(source: Source) -> Iterator[int]:
-    for batch in in_order(source, _SAMPLE_ROWS, lambda batch: batch):
-        fields = [x.cpu().double().numpy() for x in leaves(batch.X)]
-        for row in zip(*fields, strict=True):
-            yield sum(hash(field.tobytes()) for field in row)  # a dict's order does not count

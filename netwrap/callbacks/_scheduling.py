@@ -9,12 +9,11 @@ import torch
 from torch.optim import Optimizer, lr_scheduler, swa_utils
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 
-from netwrap._model.components import check_keywords
-from netwrap._training.callback import CONTROL, Callback
+from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap._utils.errors import did_you_mean, warn
 from netwrap._utils.nested import map_leaves
-from netwrap._utils.params import keywords
+from netwrap._utils.params import check_keywords, keywords
 from netwrap.callbacks._monitor import Monitor, comes_from_validation
 
 _POLICIES = {name: getattr(lr_scheduler, name) for name in lr_scheduler.__all__}
@@ -55,7 +54,7 @@ class LRScheduler(Callback):
     [0.02, 0.01, 0.005]
     """
 
-    _stage = CONTROL
+    run_stage = "control"
 
     policy: Any
     step_every: str
@@ -82,7 +81,8 @@ class LRScheduler(Callback):
             return _is_a(self._policy(), ReduceLROnPlateau)
         return comes_from_validation(self.monitor)
 
-    def _uses_fit_length(self) -> bool:
+    @property
+    def depends_on_max_epochs(self) -> bool:
         return self._length_argument() is not None
 
     def on_train_begin(self, ctx: Context) -> None:
@@ -108,7 +108,7 @@ class LRScheduler(Callback):
             scheduler, state = self._start(ctx, optimizer, new_rate)
         if isinstance(scheduler, OneCycleLR) and state["length"] is None:
             needed = scheduler.last_epoch + (self._steps_left(ctx) or 0)
-            per_step = ctx._trainer.last_epoch * (ctx._trainer.steps_per_epoch or 0)
+            per_step = ctx.last_epoch * (ctx.steps_per_epoch or 0)
             if self.step_every == "epoch" and needed < scheduler.total_steps == per_step:
                 warn(
                     f"OneCycleLR's total_steps={per_step} counts this fit's batches, but it steps "
@@ -137,7 +137,7 @@ class LRScheduler(Callback):
             self._step()
 
     def on_train_end(self, ctx: Context) -> None:
-        self._state, self._scheduler = self.state_dict(), None
+        self._state, self._scheduler, self._monitor = self.state_dict(), None, None
         del self._scheduled
 
     def state_dict(self) -> dict[str, Any]:
@@ -164,7 +164,7 @@ class LRScheduler(Callback):
         length = self._fill_length(ctx)
         first = next(
             each
-            for each in ctx._trainer.hooks.callbacks
+            for each in ctx.callbacks.values()
             if isinstance(each, LRScheduler) and each.optimizer == self.optimizer
         )
         for group in optimizer.param_groups if first is self else ():  # others chain onto it
@@ -172,7 +172,7 @@ class LRScheduler(Callback):
             if new_rate or _BASE_RATE not in group:
                 group[_BASE_RATE] = float(group["lr"])
             _assign(group, "lr", group[_BASE_RATE])
-        end = None if length is None else ctx._trainer.last_epoch
+        end = None if length is None else ctx.last_epoch
         state = {"settings": self._settings(), "length": length, "last_epoch": end, "steps": 0}
         return self._build(ctx, optimizer, length), state
 
@@ -216,18 +216,18 @@ class LRScheduler(Callback):
         return not all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(rates, left, strict=True))
 
     def _has_new_end(self, ctx: Context) -> bool:
-        planned, last = self._state.get("last_epoch"), ctx._trainer.last_epoch
+        planned, last = self._state.get("last_epoch"), ctx.last_epoch
         return planned not in (None, last) and ctx.epoch < last
 
     def _steps_left(self, ctx: Context) -> int | None:
-        per_epoch = 1 if self.step_every == "epoch" else ctx._trainer.steps_per_epoch
-        return per_epoch and per_epoch * max(ctx._trainer.last_epoch - ctx.epoch, 0)
+        per_epoch = 1 if self.step_every == "epoch" else ctx.steps_per_epoch
+        return per_epoch and per_epoch * max(ctx.last_epoch - ctx.epoch, 0)
 
     def _fill_length(self, ctx: Context) -> int | None:
         name, length = self._length_argument(), self._steps_left(ctx)
         if name is None:
             return None
-        if length is None or ctx._trainer.arguments.get("partial"):
+        if length is None or ctx.is_partial:
             unknown = "a stream without max_batches_per_epoch" if length is None else "partial_fit"
             raise ValueError(f"The length of training is unknown with {unknown}: give {name}.")
         return max(length, 1)

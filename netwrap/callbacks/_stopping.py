@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from netwrap._training.callback import CONTROL, Callback
+from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap._utils.nested import map_leaves
 from netwrap.callbacks._checks import check_count, check_range
@@ -50,7 +50,7 @@ class EarlyStopping(Callback):
     3
     """
 
-    _stage = CONTROL
+    run_stage = "control"
 
     best_score_: float | None = None
     best_epoch_: int | None = None
@@ -76,7 +76,7 @@ class EarlyStopping(Callback):
     def needs_validation(self) -> bool:
         return comes_from_validation(self.monitor)
 
-    def _on_built(self, ctx: Context) -> None:
+    def on_fit_setup(self, ctx: Context) -> None:
         # An earlier fit's best could undo all training on new data. A resumed fit is the same
         # fit: it gets its state after this.
         if self.restore_best:
@@ -100,11 +100,10 @@ class EarlyStopping(Callback):
         self._check(ctx, self._monitor.after_epoch(ctx))
 
     def on_train_end(self, ctx: Context) -> None:
+        del self._monitor
         weights, self._weights = self._weights, None
         if self.restore_best and weights is not None:
-            for name, module in ctx.modules.items():
-                module.load_state_dict(weights[name])
-            ctx._model.progress.restored_epoch = self.best_epoch_
+            ctx.restore(weights, self.best_epoch_)
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -17,7 +17,7 @@ from tests.support import classifier
 
 class Copying(Callback):
     def on_epoch_end(self, ctx):
-        pickle.dumps(ctx._trainer.net)
+        pickle.dumps(dict(ctx.callbacks))
         ctx.history.record("note", "text")
 
 

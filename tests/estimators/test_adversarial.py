@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from netwrap import MLP, NeuralNet
-from netwrap.callbacks import Callback, LRScheduler
+from netwrap.callbacks import Callback, EarlyStopping, LRScheduler
 from netwrap.distances import JensenShannon, Wasserstein
 from tests.support import stack, weights
 
@@ -69,9 +69,17 @@ def test_matches_a_plain_loop():
     held_out = (bce(y[:10], 1.0) + bce(module(x[:10]), 0.0)).item()
     assert last["valid_distance"] == pytest.approx(np.log(2) - held_out / 2, abs=1e-6)
     assert fitted.score(X, Y) == pytest.approx(-F.mse_loss(module(x), y).item())
-    train, valid = fitted._step_names()
-    names = {*(f"train_{name}" for name in train), *(f"valid_{name}" for name in valid)}
-    assert names == last.keys() - {"epoch", "lr", "dur"}
+
+
+def test_the_entries_are_known_before_the_first_epoch():
+    net = NeuralNet(critic=MLP, max_epochs=1, valid_split=0.2)
+    names = ", ".join(net.fit(X, Y).history_[-1])
+    with pytest.raises(ValueError, match="It records") as error:
+        net.set_params(callbacks=[EarlyStopping("valid_los")]).fit(X, Y)
+    assert set(str(error.value).split("records ")[1].split(".")[0].split(", ")) == {
+        *names.split(", ")
+    }
+    assert net.n_iter_ == 1
 
 
 def test_built_lazily_and_sized_from_the_targets():

@@ -38,9 +38,6 @@ def test_a_continued_fit_takes_a_new_lr_and_refuses_a_new_module(blobs):
     assert net.optimizer_.param_groups[1]["lr"] == 0.5
     with pytest.raises(ValueError, match="module__hidden changed"):
         net.set_params(module__hidden=(4,)).fit(*blobs)
-    net.set_params(module__hidden=(16,)).module_ = copy.deepcopy(net.module_)
-    with pytest.raises(ValueError, match="module_ changed"):
-        net.fit(*blobs)
 
 
 def test_partial_fit_makes_one_pass_and_keeps_all_classes(blobs):

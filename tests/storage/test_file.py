@@ -54,7 +54,7 @@ def flip_a_weight(path, net):
         (lambda path, net: path.write_bytes(path.read_bytes()[:-30]), "is truncated"),
         (lambda path, net: path.write_bytes(b""), "is truncated"),
         (flip_a_weight, "is damaged"),
-        (lambda path, net: torch.save({"netwrap_format": 2}, path), "newer format 2"),
+        (lambda path, net: torch.save({"netwrap_format": 3}, path), "newer format 3"),
         (lambda path, net: torch.save({"netwrap_format": 1}, path), "is damaged"),
         (lambda path, net: torch.save(net.module_.state_dict(), path), "not a netwrap file"),
         (lambda path, net: torch.save(net.module_, path), "would run code"),

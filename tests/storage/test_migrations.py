@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 from tests.fixtures.make_format_1 import (
     FOLDER,
@@ -27,17 +26,3 @@ def test_predicts_and_goes_on_as_when_it_was_written(kind, tmp_path):
     np.testing.assert_allclose(rates, expected["rates"])
     if kind != "gan":  # its noise may differ between versions of torch
         np.testing.assert_allclose(outputs(net, data), expected["continued"], rtol=1e-3, atol=1e-4)
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_today_s_files_have_the_same_entries(kind, tmp_path):
-    def layout(path):
-        content = torch.load(path)
-        parts = {key: content[key] for key in ("schema", "progress", "features", "components")}
-        parts |= {content["task"]["kind"]: content["task"]["state"], "": content}
-        parts |= content["optimizers"] | content["callbacks"]
-        return {name: sorted(part) for name, part in parts.items()}
-
-    net, data = case(kind, tmp_path)
-    net.set_params(max_epochs=1).fit(*data).save(tmp_path / "net.pt")
-    assert layout(tmp_path / "net.pt") == layout(FOLDER / f"{kind}.pt")

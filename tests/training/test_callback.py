@@ -22,6 +22,7 @@ def test_hooks_run_in_order_and_stop_is_a_flag(blobs):
     for name in [name for name in vars(Callback) if name.startswith("on_")]:
         setattr(Log, name, logger(name))
     net = classifier(callbacks=[Log()], accumulate_batches=2, batch_size=32).fit(*blobs)
-    expected = """train_begin epoch_begin batch_begin forward_end batch_end batch_begin forward_end
-        grad_computed step_end batch_end valid_end epoch_end train_end"""
+    expected = """fit_setup train_begin epoch_begin batch_begin forward_end loss_computed batch_end
+        batch_begin forward_end loss_computed grad_computed step_end batch_end steps_pause
+        valid_batch_end valid_end epoch_end train_end"""
     assert net.callbacks_["Log"].calls == [f"on_{name}" for name in expected.split()]

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 
 from netwrap._data.batch import Batch
-from netwrap._model.optimizers import has_step_hooks
+from netwrap._training.callback import Hooks
 from netwrap._training.compiled.call import Call
 from netwrap._training.compiled.guard import Guard
 from netwrap._training.compiled.program import program_for
 from netwrap._training.compiled.recording import Recording
 from netwrap._training.compiled.tape import Recorder
 from netwrap._training.compiled.update import OPTIMIZERS, Update
-from netwrap._training.step import LossFunction, Slot, Stepper
+from netwrap._training.state import FitState
+from netwrap._training.step import LossFunction, Stepper, Updater
+from netwrap._training.update import has_step_hooks
 from netwrap._utils.errors import warn
 from netwrap._utils.nested import map_tensors
 
@@ -42,21 +44,23 @@ class CompiledStepper(Stepper):
     whether it was recorded, and a split run equals an unbroken one.
     """
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._tracks = {name: _Track() for name in self.slots}
+    def __init__(self, fit: FitState, hooks: Hooks) -> None:
+        super().__init__(fit, hooks)
+        self._tracks = {name: _Track() for name in self.updaters}
         self._sizes: list[int] = []  # of the batches; the first is the one that is compiled
         self._updated = False  # whether the program has already clipped and updated
         self._warned: set[str] = set()
 
-    def _backward(self, slot: Slot, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
-        self._updated, track, parameters = False, self._tracks[slot.name], slot.parameters()
-        if not self._applies(slot, track, batch, parameters):
-            return super()._backward(slot, loss_fn, batch)
-        gathered = None if slot.gathered is None else [parameter.grad for parameter in parameters]
+    def _backward(self, updater: Updater, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
+        self._updated, track, parameters = False, self._tracks[updater.name], updater.parameters()
+        if not self._applies(updater, track, batch, parameters):
+            return super()._backward(updater, loss_fn, batch)
+        gathered = (
+            None if updater.gathered is None else [parameter.grad for parameter in parameters]
+        )
         for parameter in parameters:
             parameter.grad = None
-        call, whole = Call(loss_fn, batch), self._can_update(slot)
+        call, whole = Call(loss_fn, batch), self._can_update(updater)
         recording = track.kept.get(call.signature)
         if (
             recording is not None
@@ -67,27 +71,31 @@ class CompiledStepper(Stepper):
             track.recordings, self._updated = 0, whole
             output = recording.run(call)
         else:
-            output = self._record(slot, loss_fn, batch, call, whole)
+            output = self._record(updater, loss_fn, batch, call, whole)
         if self.combines:
-            self._gather(slot, batch, gathered)
+            self._gather(updater, batch, gathered)
         return output
 
-    def _finish_gradients(self, slot: Slot) -> None:
+    def _finish_gradients(self, updater: Updater) -> None:
         if not self._updated:
-            super()._finish_gradients(slot)
+            super()._finish_gradients(updater)
 
-    def _update(self, slot: Slot) -> None:
+    def _update(self, updater: Updater) -> None:
         if not self._updated:
-            super()._update(slot)
+            super()._update(updater)
 
-    def _applies(self, slot: Slot, track: _Track, batch: Batch, parameters: list[Any]) -> bool:
+    def _applies(
+        self, updater: Updater, track: _Track, batch: Batch, parameters: list[Any]
+    ) -> bool:
         if track.abandoned:
             return False
         if self.hooks.forward_end or self.hooks.loss_computed:
             hook: Any = (self.hooks.forward_end or self.hooks.loss_computed)[0]
-            self._abandon(slot, f"{type(hook.__self__).__name__} runs in the middle of the step")
-        elif slot.scaler is not None:
-            self._abandon(slot, "precision='16-mixed' scales the loss; 'bf16-mixed' compiles")
+            self._abandon(
+                updater, f"{type(hook.func.__self__).__name__} runs in the middle of the step"
+            )
+        elif updater.scaler is not None:
+            self._abandon(updater, "precision='16-mixed' scales the loss; 'bf16-mixed' compiles")
         elif batch.n_rows not in self._sizes[:3]:
             self._sizes = [*self._sizes[:2], batch.n_rows]
             if len(self._sizes) == 3:
@@ -95,15 +103,15 @@ class CompiledStepper(Stepper):
         full = not track.abandoned and batch.n_rows == self._sizes[0]
         return full and any(map(_requires_grad, parameters))
 
-    def _can_update(self, slot: Slot) -> bool:
+    def _can_update(self, updater: Updater) -> bool:
         """Tell whether clipping and the update can be part of the program."""
-        if type(slot.optimizer) not in OPTIMIZERS:
-            reason = f"{type(slot.optimizer).__name__} is not SGD, Adam or AdamW"
+        if type(updater.optimizer) not in OPTIMIZERS:
+            reason = f"{type(updater.optimizer).__name__} is not SGD, Adam or AdamW"
         elif self.combines:
             reason = "accumulate_batches gathers gradients over several batches"
         elif self.hooks.grad_computed:
             reason = "a callback has on_grad_computed"
-        elif has_step_hooks(slot.optimizer):
+        elif has_step_hooks(updater.optimizer):
             reason = "the optimizer has step hooks"
         else:
             return True
@@ -111,12 +119,12 @@ class CompiledStepper(Stepper):
         return False
 
     def _record(
-        self, slot: Slot, loss_fn: LossFunction, batch: Batch, call: Call, whole: bool
+        self, updater: Updater, loss_fn: LossFunction, batch: Batch, call: Call, whole: bool
     ) -> dict[str, Any]:
         """Run the Python code. If it proves fit to be compiled, take the step with its program."""
-        track, parameters = self._tracks[slot.name], slot.parameters()
+        track, parameters = self._tracks[updater.name], updater.parameters()
         if whole and not track.keys:
-            slot.optimizer.step()  # idle without gradients; schedulers warn until they see a step
+            updater.optimizer.step()  # idle without gradients; schedulers warn until they see one
         last = track.kept.pop(call.signature, None)
         unchanged = last is not None and not last.guard.change()
         before = None
@@ -125,12 +133,12 @@ class CompiledStepper(Stepper):
         addresses = _addresses(before)
         recorder = Recorder(self.model.runtime.device)
         with recorder.recording():
-            output = self._evaluate(slot, loss_fn, batch)
+            output = self._evaluate(updater, loss_fn, batch)
             if output["loss"].requires_grad:
-                own = list(filter(_requires_grad, parameters)) if len(self.slots) > 1 else None
+                own = list(filter(_requires_grad, parameters)) if len(self.updaters) > 1 else None
                 output["loss"].backward(inputs=own)
         if not output["loss"].requires_grad:
-            return super()._backward(slot, lambda _: output, batch)  # which says what is wrong
+            return super()._backward(updater, lambda _: output, batch)  # which says what is wrong
         recording = Recording(recorder, call, output, parameters)
         output = {key: map_tensors(torch.Tensor.detach, value) for key, value in output.items()}
 
@@ -156,7 +164,7 @@ class CompiledStepper(Stepper):
             if len(track.kept) > _MAX_KEPT:
                 del track.kept[next(iter(track.kept))]
             recording.update = (
-                Update(slot.optimizer, recording.trained, self.clip) if whole else None
+                Update(updater.optimizer, recording.trained, self.clip) if whole else None
             )
             if recording.update and not recording.update.is_ready:
                 recording.steps_left = 0
@@ -167,7 +175,7 @@ class CompiledStepper(Stepper):
                 self._updated = whole
                 return recording.run(call)
         if problem:
-            self._abandon(slot, problem)
+            self._abandon(updater, problem)
         return output
 
     def _compile(self, track: _Track, recording: Recording, call: Call) -> str | None:
@@ -184,11 +192,11 @@ class CompiledStepper(Stepper):
         recording.program = program
         return None
 
-    def _gather(self, slot: Slot, batch: Batch, gathered: list[Any] | None) -> None:
+    def _gather(self, updater: Updater, batch: Batch, gathered: list[Any] | None) -> None:
         """Weigh a batch's gradients by its share, and add those of the batches before it."""
         share = self._share(batch)
-        slot.gathered = share if slot.gathered is None else slot.gathered + share
-        for index, parameter in enumerate(slot.parameters()):
+        updater.gathered = share if updater.gathered is None else updater.gathered + share
+        for index, parameter in enumerate(updater.parameters()):
             earlier = gathered[index] if gathered else None
             if parameter.grad is None:
                 parameter.grad = earlier
@@ -196,10 +204,10 @@ class CompiledStepper(Stepper):
                 weighed = parameter.grad * share
                 parameter.grad = weighed if earlier is None else earlier.add_(weighed)
 
-    def _abandon(self, slot: Slot, reason: str) -> None:
-        self._tracks[slot.name].abandoned = True
-        self._tracks[slot.name].kept.clear()
-        self._warn(f"runs the steps of {slot.name!r} uncompiled", reason)
+    def _abandon(self, updater: Updater, reason: str) -> None:
+        self._tracks[updater.name].abandoned = True
+        self._tracks[updater.name].kept.clear()
+        self._warn(f"runs the steps of {updater.name!r} uncompiled", reason)
 
     def _warn(self, outcome: str, reason: str) -> None:
         if outcome not in self._warned:

@@ -14,6 +14,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from netwrap._training.compiled.guard import Guard
 from netwrap._training.compiled.tape import layout
+from netwrap._training.update import clip_factor
 
 OPTIMIZERS = (SGD, Adam, AdamW)
 _SWITCHES = ("maximize", "nesterov", "amsgrad", "decoupled_weight_decay")
@@ -36,7 +37,7 @@ class Rule:
         numbers, state = inputs[0], iter(inputs[1:])
         if self.clips:
             norm = torch.stack([gradient.norm() for gradient in gradients]).norm()
-            factor = (numbers[0, 0].to(norm.dtype) / (norm + 1e-6)).clamp(max=1.0)
+            factor = clip_factor(norm, numbers[0, 0].to(norm.dtype))
             gradients = [gradient * factor for gradient in gradients]
         for parameter, gradient, group in zip(parameters, gradients, self.groups, strict=True):
             on = self.switches[group]

@@ -10,18 +10,19 @@ from torch.overrides import TorchFunctionMode
 
 from netwrap._data.batch import Batch
 from netwrap._tasks.general import Task
+from netwrap._training.state import Steps
 from netwrap._utils.errors import warn
 from netwrap._utils.nested import leaves
 
 _ELEMENTWISE = ("sub", "__sub__", "__rsub__", "mul", "__mul__", "div", "__truediv__")
 
 
-def check_own_loss(net: Any, task: Task, output: Any, batch: Batch) -> None:
+def check_own_loss(steps: Steps, task: Task, output: Any, batch: Batch) -> None:
     """Watch the torch calls of one `get_loss`."""
     watch = _Watch(output, batch, getattr(task, "output", None) == "probabilities")
     # It may need what callbacks set up later; a real fault shows in the first step.
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"), watch:
-        net.get_loss(output, batch)
+        steps.get_loss(output, batch)
     if watch.broadcast:
         raise ValueError(
             "The loss combines shapes {} and {}, which would broadcast to a matrix over all pairs "

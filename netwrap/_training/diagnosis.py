@@ -1,7 +1,5 @@
 """Noticing a fit that cannot give, or has not given, a useful model."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
@@ -11,35 +9,40 @@ from netwrap._data.batches import Batching
 from netwrap._data.columns import to_numpy
 from netwrap._data.inputs import Stream
 from netwrap._data.source import Source
+from netwrap._model.config import Config
 from netwrap._model.model import Model
+from netwrap._model.validation import Validation
 from netwrap._tasks.general import moments
 from netwrap._tasks.regression import Regression
-from netwrap._training.trainer import Trainer
+from netwrap._training.state import FitState
 from netwrap._utils.errors import NonFiniteLossError, warn
+from netwrap._utils.workers import ALONE
 
 _MOST_SHIFTED_WEIGHT = 0.15
 
 
-def check_batching(net: Any, source: Source, batching: Batching) -> None:
+def check_batching(source: Source, batching: Batching) -> None:
     """Notice batch settings that would do nothing, or leave rows out for good."""
     given, options = source.inputs.original, source.inputs.reader.loader
     if isinstance(given, DataLoader):
         idle = [f"loader__{name}" for name in options]
-        if net.batch_size not in (128, given.batch_size):  # 128 is the default
+        if batching.size not in (128, given.batch_size):  # 128 is the default
             idle.append("batch_size")
         if idle:
             warn(f"{idle[0]} has no effect: a DataLoader makes its own batches.")
     in_order = not (batching.shuffle or {"sampler", "batch_sampler"} & options.keys())
-    limited = batching.limit and batching.size and not isinstance(source.inputs, Stream)
-    if in_order and limited and len(source.rows()) > net.max_batches_per_epoch * net.batch_size + 1:
+    if not (in_order and batching.limit and batching.size) or isinstance(source.inputs, Stream):
+        return
+    if len(source.rows()) > batching.limit * batching.size + 1:
         raise ValueError(
             "With shuffle=False, max_batches_per_epoch would train on the first rows only. "
             "Shuffle, or pass a DataLoader, which goes on where the last epoch ended."
         )
 
 
-def check_weights(weight: np.ndarray, batch_size: int | None) -> None:
+def check_weights(weight: np.ndarray, config: Config) -> None:
     """Notice weights that cancel out, since each batch's loss is divided by its own weight."""
+    batch_size = config.batch_size and config.batch_size * config.accumulate_batches
     if batch_size is None or len(weight) <= batch_size or not np.ptp(weight):
         return
     if batch_size == 1:
@@ -66,19 +69,21 @@ def check_target_scale(source: Source) -> None:
         )
 
 
-def check_result(trainer: Trainer, data: Any) -> None:
+def check_result(fit: FitState) -> None:
     """Refuse weights that the last step broke, and warn of a model that learned nothing."""
-    net, model, source = trainer.net, trainer.model, trainer.source
+    model, source = fit.model, fit.own_rows
     parameters = (p for module in model.modules.values() for p in module.parameters())
     if any(parameter.detach().sum().isnan() for parameter in parameters):
         raise NonFiniteLossError("The last step made the weights NaN. Lower lr, or scale the data.")
-    constant = None if data.partial else _constant_loss(net, model, source)
+    constant = None if fit.data.partial else _constant_loss(model, source)
     loss = model.history[-1]["train_loss"]
     if not constant or loss < 0.99 * constant:
         return
     # The epoch's mean lags behind the final weights, so measure those before warning.
     if not isinstance(source.inputs, Stream):
-        loss = net._evaluate(source, {})["loss"]
+        with ALONE.active():
+            rows = Validation(model.task, source)
+            loss = model.evaluate(rows, fit.host.steps.valid_epoch)["loss"]
     if loss >= 0.999 * constant:
         unscaled = isinstance(model.task, Regression) and not model.task.scaled
         warn(
@@ -89,22 +94,19 @@ def check_result(trainer: Trainer, data: Any) -> None:
         )
 
 
-def _constant_loss(net: Any, model: Model, source: Source) -> float | None:
+def _constant_loss(model: Model, source: Source) -> float | None:
     """Return the loss of a constant prediction, for the losses whose meaning is known."""
-    y, task, loss = source.all_y, model.task, model.loss
-    if y is None:
+    y, task, loss, config = source.all_y, model.task, model.loss, model.config
+    if y is None or len(config.train_entries) > 1:  # a critic adds a term
         return None
     y = to_numpy(y) if isinstance(y, torch.Tensor) else y
     weight = task.class_weights(y) if source.weight is None else to_numpy(source.weight)
-    if net._has_default_loss():
+    recipe = config.recipes["criterion"]
+    is_default = recipe.spec in (None, task.default_criterion()) and not recipe.settings
+    if is_default and not config.overrides("get_loss", "compute_loss", "train_step"):
         return task.constant_loss(y, weight)
     is_distance = loss.kind == "elementwise" and not (loss.takes_log_rates or loss.sums)
-    if (
-        type(task) is not Regression
-        or not is_distance
-        or net._step_names() is None
-        or y.size > 2**22
-    ):
+    if type(task) is not Regression or not is_distance or config.overridden or y.size > 2**22:
         return None
     mean, targets = torch.tensor(moments(y, weight)[0]), torch.tensor(y, dtype=torch.float64)
     return float(

@@ -1,0 +1,52 @@
+"""Fitted attributes that read and write the model, so that there is one truth."""
+
+from typing import Any, Protocol
+
+from netwrap._data.features import FEATURES
+from netwrap._model.model import Model
+
+
+class _Owner(Protocol):
+    def _current(self) -> Model | None: ...
+    def _fitted(self) -> Model: ...
+
+
+class View:
+    """`name_`: a component, an optimizer, the history, the callbacks or a fact of the features."""
+
+    def __init__(self, attribute: str) -> None:
+        self.attribute, self.name = attribute, attribute[:-1]
+
+    def __get__(self, owner: _Owner | None, kind: type | None = None) -> Any:
+        if owner is None:
+            return self
+        model = owner._current()
+        if model is None and self.attribute in vars(owner):  # set before any fit
+            return vars(owner)[self.attribute]
+        model = model or owner._fitted()
+        if self.name in model.components:
+            return model.components[self.name]
+        if self.name in ("history", "callbacks"):
+            return getattr(model, self.name)
+        if self.attribute not in FEATURES:
+            return model.optimizers.get(self.name)
+        if self.attribute not in model.features.known:
+            raise AttributeError(f"The X of this fit had no {self.attribute}.")
+        return model.features.known[self.attribute]
+
+    def __set__(self, owner: _Owner, value: Any) -> None:
+        model = owner._current()
+        if model is None:
+            vars(owner)[self.attribute] = value
+        elif self.attribute in FEATURES:
+            model.features.known[self.attribute] = value
+        elif self.name in ("history", "callbacks"):
+            kind = type(getattr(model, self.name))
+            setattr(model, self.name, value if isinstance(value, kind) else kind(value))
+        elif value is not self.__get__(owner):
+            model.replace(self.name, value)
+
+    def __delete__(self, owner: _Owner) -> None:
+        if self.attribute not in FEATURES:
+            raise AttributeError(f"{self.attribute} is part of the model; assign another instead.")
+        owner._fitted().features.known.pop(self.attribute, None)

@@ -1,0 +1,76 @@
+"""One epoch's bookkeeping: from the outputs of its steps to their means."""
+
+import collections
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from netwrap._data.batch import Batch
+from netwrap._tasks.loss import Loss
+from netwrap._utils.accumulators import WeightedMean
+
+Output = dict[str, Any]  # of a step: "loss", perhaps "y_pred", and further numbers
+Observer = Callable[[Batch, Output], None]
+
+
+def as_output(result: Any) -> Output:
+    """Accept a loss, or a dict that holds one."""
+    output = result if isinstance(result, dict) else {"loss": result}
+    loss = output.get("loss")
+    if not isinstance(loss, torch.Tensor) or loss.ndim:
+        got = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(result)
+        raise ValueError(
+            f'A loss must be a scalar tensor, or a dict with one as "loss"; got {got}.'
+        )
+    return output
+
+
+def batch_means(output: Output, loss: Loss, weight: Any) -> dict[str, Any]:
+    """Return a step's entries as means over a batch of this total `weight`."""
+    means = {name: _scalar(name, value) for name, value in output.items() if name != "y_pred"}
+    if loss.sums:
+        means["loss"] = means["loss"] / (weight + (weight == 0))
+    return means
+
+
+class EpochMeans:
+    """The mean of each entry of the steps, by the weight of their batches and over all workers."""
+
+    def __init__(self, loss: Loss) -> None:
+        self._loss = loss
+        self._means: dict[str, WeightedMean] = collections.defaultdict(WeightedMean)
+
+    def update(self, output: Output, weight: Any) -> None:
+        """Take in one step."""
+        for name, value in batch_means(output, self._loss, weight).items():
+            self._means[name].update(value, weight)
+
+    def compute(self) -> dict[str, float]:
+        """Return the means."""
+        return {name: mean.compute() for name, mean in self._means.items()}
+
+    def over(
+        self,
+        step: Callable[[Batch], Any],
+        batches: Iterable[Batch],
+        weight_of: Callable[[Batch], Any],
+        observers: Sequence[Observer],
+    ) -> dict[str, float]:
+        """Run `step` on each batch, and return the means."""
+        for batch in batches:
+            output = as_output(step(batch))
+            self.update(output, weight_of(batch))
+            for observe in observers:
+                observe(batch, output)
+        return self.compute()
+
+
+def _scalar(name: str, value: Any) -> torch.Tensor | float:
+    if isinstance(value, torch.Tensor):
+        value = value.detach() if value.requires_grad else value
+        return value.float().mean() if value.ndim else value
+    if not isinstance(value, int | float | np.number):
+        raise TypeError(f"A step's {name!r} goes to the history, so it must be a number.")
+    return float(value)

@@ -1,0 +1,199 @@
+"""The stored form of a model, for files and pickles alike. docs/saving.md describes it.
+
+Every stored name is listed here. To rename one, raise the format's version and add a migration.
+"""
+
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from netwrap._data.features import Features
+from netwrap._data.schema import Schema
+from netwrap._history.history import History
+from netwrap._model.config import Config
+from netwrap._model.model import Model, Progress
+from netwrap._model.runtime import PRECISIONS, Runtime
+from netwrap._storage import file
+from netwrap._storage.file import PathLike
+from netwrap._storage.migrations import migrate
+from netwrap._tasks.general import Task
+from netwrap._utils.nested import leaves
+
+State = dict[str, Any]
+
+_FACTS = ("task", "schema", "features", "dtype", "progress", "history")
+_STATES = ("layers", "components", "optimizers", "callbacks")  # a pickle has the objects instead
+_SCHEMA = ("row_shape", "frame_columns", "has_floats", "probed_shapes", "activation_bytes")
+_PROGRESS = ("seed", "step", "stopped", "restored_epoch", "scalers")
+_LABELS = ("classes", "multilabel", "label_dtype", "weight_of_class")
+_TARGETS = ("out_features", "row_shape", "scaled", "mean", "scale", "log_rates")
+_TASKS = {
+    "general": ("out_features", "class_targets"),
+    "classification": ("out_features", *_LABELS, "output", "n_columns", "one_vs_rest"),
+    "regression": _TARGETS,
+    "generation": (*_TARGETS, "constant"),
+}
+_PLAIN = int | float | str | np.number
+_NOT_ARCHITECTURE = ("Dropout", "Identity", "Sequential", "Module", "Parameter")
+
+
+def write(model: Model, path: PathLike) -> None:
+    """Write a model's state to a file."""
+    stateful = {k: part for k, part in model.components.items() if hasattr(part, "state_dict")}
+    state = {
+        **_facts(model),
+        "layers": _layers(model),
+        "components": {name: part.state_dict() for name, part in stateful.items()},
+        "optimizers": {
+            name: {
+                "kind": type(optimizer).__name__,
+                "settings": _plain_settings(model.config, name),
+                "groups": _groups(model, name),
+                "state": optimizer.state_dict(),
+            }
+            for name, optimizer in model.optimizers.items()
+        },
+        "callbacks": {name: callback.state_dict() for name, callback in model.callbacks.items()},
+    }
+    file.write(state, path)
+
+
+def read(path: PathLike) -> State:
+    """Read a file of any format version."""
+    state = file.read(path)
+    if missing := [name for name in (*_FACTS, *_STATES) if name not in state]:
+        raise ValueError(f"{path} is damaged: it lacks the entries {missing}.")
+    return migrate(state)
+
+
+def for_pickle(model: Model) -> State:
+    """Describe a model by the facts of a file, and by the objects whose state a file holds."""
+    objects = {key: getattr(model, key) for key in ("components", "optimizers", "callbacks")}
+    more = {"params": model.config.params, "is_main": model.is_main, "objects": objects}
+    return {
+        "netwrap_format": file.FORMAT_VERSION,
+        **_facts(model),
+        "history": model.history,
+        **more,
+    }
+
+
+def from_pickle(state: State, config: Config, task: Task) -> Model:
+    """Put together, on the CPU, what `for_pickle` took apart."""
+    file.check_version(state["netwrap_format"], "The pickle")
+    state, mixed = migrate(state), PRECISIONS.get(str(config.precision), (None, None))[1]
+    runtime = Runtime(torch.device("cpu"), getattr(torch, state["dtype"][6:]), mixed)
+    schema, features = read_data(state, task, config, "The pickle"), _features(state, config)
+    parts = {**state["objects"], "history": state["history"], "is_main": state["is_main"]}
+    return Model(config, runtime, task, schema, features, _progress(state), **parts)
+
+
+def read_data(state: State, task: Task, config: Config, path: PathLike) -> Schema:
+    """Teach `task` the stored targets, and return the schema of the inputs."""
+    if task.kind != state["task"]["kind"]:
+        name = config.estimator_type.__name__
+        raise _mismatch(path, f"it holds a {state['task']['kind']} model, unlike {name}")
+    vars(task).update(_pick(state["task"], _TASKS[task.kind]))
+    return Schema(**_pick(state["schema"], _SCHEMA))
+
+
+def restore(model: Model, state: State, path: PathLike) -> None:
+    """Put a stored state into a model built for the same data."""
+    if state["dtype"] != str(model.runtime.dtype):
+        raise _mismatch(path, f"its weights are {state['dtype']}; set precision to match")
+    for name in state["layers"].keys() | _layers(model).keys():
+        stored, built = state["layers"].get(name), _layers(model).get(name)
+        if (stored or []) != (built or []):
+            raise _mismatch(path, f"its {name} has the layers {stored}, but this one has {built}")
+    for name, part in model.components.items():
+        if hasattr(part, "load_state_dict"):
+            try:
+                part.load_state_dict(state["components"].get(name, {}))
+            except RuntimeError as error:
+                raise _mismatch(path, f"{name} differs. {error}") from error
+    model.add_optimizers()
+    _restore_optimizers(model, state["optimizers"], path)
+    for name, callback in model.callbacks.items():
+        if name in state["callbacks"]:
+            callback.load_state_dict(state["callbacks"][name])
+    read_data(state, model.task, model.config, path)
+    model.features, model.progress = _features(state, model.config), _progress(state)
+    model.history[:] = History(state["history"])
+
+
+def _facts(model: Model) -> State:
+    task = model.task
+    return {
+        "task": {name: getattr(task, name) for name in ("kind", *_TASKS[task.kind])},
+        "schema": _pick(vars(model.schema), _SCHEMA),
+        "features": model.features.known,
+        "dtype": str(model.runtime.dtype),
+        "progress": _pick(vars(model.progress), _PROGRESS),
+        "history": list(model.history),
+    }
+
+
+def _features(state: State, config: Config) -> Features:
+    return Features(config.estimator_type.__name__, dict(state["features"]))
+
+
+def _progress(state: State) -> Progress:
+    return Progress(**_pick(state["progress"], _PROGRESS))
+
+
+def _pick(values: Mapping[str, Any], names: Iterable[str]) -> State:
+    return {name: values[name] for name in names}
+
+
+def _restore_optimizers(model: Model, stored: dict[str, Any], path: PathLike) -> None:
+    kinds = {name: type(optimizer).__name__ for name, optimizer in model.optimizers.items()}
+    stored_kinds = {name: entry["kind"] for name, entry in stored.items()}
+    if kinds != stored_kinds:
+        raise _mismatch(path, f"it was trained with {stored_kinds}, but this net has {kinds}")
+    for name, optimizer in model.optimizers.items():
+        # torch goes by position, and would hand one parameter the moments of another.
+        if stored[name]["groups"] != _groups(model, name):
+            groups = reprlib.repr(stored[name]["groups"])
+            raise _mismatch(path, f"the parameters or param_groups of its {name} differ: {groups}")
+        optimizer.load_state_dict(stored[name]["state"])
+        # As in a continued fit, a setting that this estimator gives otherwise takes over.
+        given = stored[name]["settings"]
+        before = {key: given.get(key) for key in _plain_settings(model.config, name)}
+        model.retune(name, model.config.optimizer_settings(name) | before, model.config)
+
+
+def _plain_settings(config: Config, name: str) -> dict[str, Any]:
+    settings = config.optimizer_settings(name)
+    return {k: v for k, v in settings.items() if all(isinstance(x, _PLAIN) for x in leaves(v))}
+
+
+def _groups(model: Model, optimizer: str) -> list[list[str]]:
+    """Name the parameters in each of an optimizer's groups."""
+    names = {
+        parameter: f"{component}.{name}"
+        for component, module in model.modules.items()
+        for name, parameter in module.named_parameters()
+    }
+    groups = model.optimizers[optimizer].param_groups
+    return [[names.get(parameter, "") for parameter in group["params"]] for group in groups]
+
+
+def _layers(model: Model) -> dict[str, list[str]]:
+    """Name torch's own layers: weights of equal shapes do not show a changed activation."""
+
+    def names(module: nn.Module) -> list[str]:
+        kinds = [type(part) for part in module.modules()]
+        own = [
+            k.__name__.removeprefix("Lazy") for k in kinds if k.__module__.startswith("torch.nn.")
+        ]
+        return [name for name in own if not name.startswith(_NOT_ARCHITECTURE)]
+
+    return {name: names(module) for name, module in model.modules.items() if name != "criterion"}
+
+
+def _mismatch(path: PathLike, reason: str) -> ValueError:
+    return ValueError(f"{path} was saved for another architecture: {reason}.")

@@ -1,0 +1,64 @@
+"""Rows that a callback adds to those that `fit` got."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from netwrap._data.batches import in_order
+from netwrap._data.inputs import Stream
+from netwrap._data.joined import Joined
+from netwrap._data.magnitude import warn_of_other_scale
+from netwrap._data.source import Source
+from netwrap._model.model import Model
+from netwrap._model.validation import Validation
+from netwrap._utils.nested import leaves
+
+
+class ExtraRows:
+    """`X`, read once, beside the fit's `own` training rows."""
+
+    def __init__(
+        self, model: Model, own: Source, validation: Validation | None, X: Any, name: str
+    ) -> None:
+        if isinstance(own.inputs, Stream):
+            raise ValueError("One cannot add rows to a stream or DataLoader. Pass a Dataset as X.")
+        for option in ("sampler", "batch_sampler"):
+            if model.reader.loader.get(option) is not None:
+                raise ValueError(
+                    f"loader__{option} draws from X alone, so further rows would never be used. "
+                    "Drop it; class_weight can balance the classes."
+                )
+        self.X, self.own, self.task, self.inputs = X, own, model.task, model.reader.read(X)
+        if isinstance(self.inputs, Stream) or not len(self.inputs):
+            raise ValueError("It needs rows to index: at least one, and not in a stream.")
+        # One batch of both kinds shows now what would otherwise fail in a late epoch.
+        added, one_of_each = Source(self.inputs), np.array([own.rows()[0], ~0])
+        Joined(Source(own.inputs), added).take(one_of_each)
+        warn_of_other_scale(own, added, name, "a Pipeline does not do that")
+        self._held_out = _copies(validation.source, added) if validation else []
+
+    def joined(self, y: Any, rows: Any) -> tuple[Source, np.ndarray]:
+        """Return all training rows, and those of `X` that are among them."""
+        given, everything = self.own.sample_weight, Source(self.inputs).rows()
+        rows = np.setdiff1d(everything if rows is None else everything[rows], self._held_out)
+        if not len(rows):
+            return self.own, rows
+        # The mean, so that the scale of sample_weight has no effect, as everywhere else.
+        weight = None if given is None else given[self.own.rows()].mean().repeat(len(everything))
+        return Joined(self.own, Source(self.inputs, self.task, y, weight).subset(rows)), rows
+
+
+def _copies(valid: Source, added: Source) -> list[int]:
+    """List the rows of `added` that are also in `valid`, if both are plain arrays."""
+    if not (valid.row_size and added.row_size):
+        return []
+    held_out = set(_fingerprints(valid))
+    return [row for row, each in enumerate(_fingerprints(added)) if each in held_out]
+
+
+def _fingerprints(source: Source) -> Iterator[int]:
+    for batch in in_order(source, 256, lambda batch: batch):
+        fields = [x.cpu().double().numpy() for x in leaves(batch.X)]
+        for row in zip(*fields, strict=True):
+            yield sum(hash(field.tobytes()) for field in row)  # a dict's order does not count

@@ -1,0 +1,75 @@
+"""Showing the task a fit's targets."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from netwrap._data.batch import Batch
+from netwrap._data.batches import cut
+from netwrap._data.inputs import Arrays, Inputs, Stream
+from netwrap._data.source import Source, as_weights, check_aligned
+from netwrap._model.config import Config
+from netwrap._model.probing import first_rows
+from netwrap._tasks.general import Task
+from netwrap._training.state import FitCall
+
+
+def learn_targets(
+    config: Config, task: Task, inputs: Inputs, data: FitCall, *, is_new: bool
+) -> tuple[Source, Batch | None]:
+    """Join `inputs` with their targets. Return them, and for a new model the first rows."""
+    size, limit, y, first = config.batch_size, config.max_batches_per_epoch, data.y, None
+    weight = given = as_weights(data.sample_weight)
+    balanced = isinstance(config.class_weight, str) and not data.partial
+    if y is not None:
+        y = task.read(y)
+        check_aligned(inputs, y, weight)
+    elif not isinstance(inputs, Arrays) and (balanced or (is_new and task.needs_all_targets)):
+        y, own = _scan_targets(inputs, task, size, limit)
+        weight = own if weight is None else weight if own is None else weight * own
+    if is_new:
+        first = first_rows(inputs, size, scanned=y is not None)
+        sample = y if y is not None or first.y is None else task.read(first.y)
+        if sample is None and data.trains and config.requires_y:
+            name = config.estimator_type.__name__
+            raise ValueError(f"{name} requires y to be passed, but the target y is None.")
+        if y is None:
+            task.learn_from_sample(sample)
+        else:
+            task.learn(y, weight)
+    is_cut_short = isinstance(inputs, Stream) and limit
+    if balanced and is_cut_short and len(np.unique(y)) < (task.out_features or 0):
+        raise ValueError(
+            "class_weight='balanced' counts the first epoch of this stream, which lacks a class. "
+            "Pass a dict of weights."
+        )
+    task.weigh_classes(config.class_weight, None if data.partial else y, weight)
+    source = Source(inputs, task, data.y, given)
+    if source.y is None and y is not None:
+        source.scanned_y = task.encode(y)
+    return source, first
+
+
+def _scan_targets(inputs: Inputs, task: Task, size: int | None, limit: int | None) -> Any:
+    """Read a dataset once for its targets and weights; a stream of no length, for one epoch."""
+    batches: Iterator[Batch]
+    if isinstance(inputs, Stream):
+        endless = inputs.n_batches(size) is None
+        batches = itertools.islice(inputs.scan(size), limit if endless else None)
+    else:
+        batches = map(inputs.take, cut(np.arange(len(inputs)), size or 128))
+    labelled = itertools.takewhile(lambda batch: batch.y is not None, batches)
+    parts: list[Any] = []
+    for batch in labelled:
+        parts.append((task.read(batch.y), as_weights(batch.weight, all_zero_ok=True)))
+        # Few parts, as many small ones between the batches would fragment the heap.
+        while len(parts) > 1 and len(parts[-1][0]) >= len(parts[-2][0]):
+            parts[-2:] = [_joined(parts[-2:])]
+    return _joined(parts) if parts else (None, None)
+
+
+def _joined(parts: list[Any]) -> tuple[Any, ...]:
+    fields = zip(*parts, strict=True)
+    return tuple(None if field[0] is None else np.concatenate(field) for field in fields)

@@ -1,0 +1,117 @@
+"""Backward, clipping and the update, each at the least cost.
+
+Every private name of torch here has a public fallback.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Adam, AdamW, Optimizer
+
+from netwrap._model.optimizers import adam_kernel
+
+_ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
+
+
+def backward(loss: Tensor, inputs: list[Tensor] | None) -> None:
+    """`loss.backward(inputs=inputs)`, which spends a tenth of a small step on its arguments."""
+    engine = getattr(torch.autograd.Variable, "_execution_engine", None)
+    run = getattr(engine, "run_backward", None)
+    if run is None or type(loss) is not Tensor or not loss.is_cpu:
+        return loss.backward(inputs=inputs)
+    seeds, wanted = (torch.ones_like(loss),), tuple(inputs or ())
+    run((loss,), seeds, False, False, wanted, allow_unreachable=True, accumulate_grad=True)
+
+
+def clip_factor(norm: Tensor, limit: Tensor | float) -> Tensor:
+    """Return what scales gradients of this `norm` down to `limit`."""
+    return (limit / (norm + 1e-6)).clamp(max=1.0)
+
+
+def clip(parameters: Sequence[Tensor], limit: float) -> None:
+    """Clip the norm of all gradients together."""
+    if grads := [parameter.grad for parameter in parameters if parameter.grad is not None]:
+        with torch.no_grad():
+            _for_each("mul_", grads, clip_factor(torch.nn.utils.get_total_norm(grads), limit))
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """Tell whether `optimizer.step` runs hooks; where torch does not say, it may."""
+    return bool(
+        getattr(optimizer, "_optimizer_step_pre_hooks", True)
+        or getattr(optimizer, "_optimizer_step_post_hooks", True)
+    )
+
+
+def fast_step(optimizer: Optimizer) -> Callable[[], Any]:
+    """Return the equivalent of `optimizer.step`."""
+    if type(optimizer) not in (Adam, AdamW):
+        return optimizer.step
+    has_stepped = False
+
+    def step() -> None:
+        nonlocal has_stepped
+        # Schedulers warn unless they have seen one real step.
+        if not (has_stepped and _step_adam_directly(optimizer)):
+            optimizer.step()
+        has_stepped = True
+
+    return step
+
+
+def is_plain_adam(options: Mapping[str, Any]) -> bool:
+    """Tell whether `step_adam` can step a parameter group of Adam or AdamW."""
+    return bool(options["fused"] and not options["amsgrad"] and adam_kernel(options))
+
+
+def step_adam(
+    weights: list[Tensor], grads: list[Any], states: list[Any], options: Mapping[str, Any]
+) -> None:
+    """Call the kernel of `Adam.step` without its bookkeeping, which costs more than the kernel."""
+    first, second, steps = ([state[key] for state in states] for key in _ADAM_STATE)
+    beta1, beta2 = options["betas"]
+    with torch.no_grad():
+        _for_each("add_", steps, _one(steps[0].device), alpha=1.0)
+        adam_kernel(options)(
+            *(weights, grads, first, second, [], steps),
+            lr=options["lr"],
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=options["weight_decay"],
+            eps=options["eps"],
+            amsgrad=False,
+            maximize=options["maximize"],
+        )
+
+
+def _step_adam_directly(optimizer: Optimizer) -> bool:
+    """Return `False`, having done nothing, if the case is not plain."""
+    work, state = [], optimizer.state
+    for group in optimizer.param_groups:
+        parameters = [p for p in group["params"] if p.grad is not None]
+        states = [state[p] for p in parameters]
+        if not (all(states) and is_plain_adam(group)):
+            return False
+        if parameters:
+            work.append((parameters, [p.grad for p in parameters], states, group))
+    if has_step_hooks(optimizer):
+        return False
+    for arguments in work:
+        step_adam(*arguments)
+    return True
+
+
+def _for_each(method: str, tensors: list[Tensor], other: Tensor, **options: float) -> None:
+    if together := getattr(torch, f"_foreach_{method}", None):
+        together(tensors, other, **options)
+    else:
+        for tensor in tensors:
+            getattr(tensor, method)(other, **options)
+
+
+@functools.cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones((), dtype=torch.float32, device=device)
