@@ -1,5 +1,6 @@
 """What users stored with each format version opens whole, and goes on as it would have then."""
 
+import io
 import json
 import pickle
 import shutil
@@ -75,3 +76,41 @@ def test_an_unfinished_fit_resumes_to_the_same_result(folder, kind):
     np.testing.assert_allclose(stored.outputs(net, data), then["outputs"], 1e-3, 1e-4)
     for name in ("train_loss", "valid_loss", "lr"):
         assert net.history_[:, name] == pytest.approx([row[name] for row in then["history"]], 1e-3)
+
+
+@pytest.mark.parametrize("kind", sorted(set(stored.PICKLED) - {"unfitted", "ensemble"}))
+def test_a_new_pickle_names_nothing_private(kind, tmp_path, monkeypatch):
+    class Names(pickle.Unpickler):
+        def find_class(self, module, name):
+            found.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    monkeypatch.chdir(tmp_path)
+    (estimator, data), found = stored.case(kind), set()
+    Names(io.BytesIO(pickle.dumps(stored.parts() if kind == "parts" else estimator.fit(*data)))).load()
+    own = [name for name in found if name.startswith("netwrap")]
+    assert own and [name for name in own if "._" in name] == []
+
+
+@pytest.mark.parametrize("kind", stored.NETS)
+def test_a_new_file_has_the_entries_of_its_format(kind, tmp_path, monkeypatch):
+    def layout(content):
+        parts = {key: content[key] for key in ("task", "schema", "progress", "features")}
+        parts |= {"": content, **content["optimizers"], **content["callbacks"]}
+        return {name: sorted(part) for name, part in parts.items()}
+
+    monkeypatch.chdir(tmp_path)
+    net, data = stored.case(kind)
+    net.fit(*data).save("net.pt")
+    new = torch.load("net.pt")
+    kept = stored.FOLDER / f"format_{new['netwrap_format']}" / "stored" / f"{kind}.pt"
+    assert layout(new) == layout(torch.load(kept))
+
+
+def test_a_pickle_of_a_later_release_says_so(monkeypatch):
+    net, data = stored.case("regressor")
+    with monkeypatch.context() as later:
+        later.setattr("netwrap._storage.file.FORMAT_VERSION", 99)
+        content = pickle.dumps(net.fit(*data))
+    with pytest.raises(ValueError, match="newer format 99"):
+        pickle.loads(content)

@@ -43,7 +43,7 @@ def read_results(folder, n_workers):
 
 
 @pytest.fixture(
-    scope="module", params=[pytest.param(2, marks=pytest.mark.slow), 3], ids="{} workers".format
+    scope="module", params=[2, 3], ids="{} workers".format
 )
 def job(request, tmp_path_factory):
     return Job(request.param, tmp_path_factory.mktemp("job"))
@@ -182,7 +182,6 @@ def test_two_nodes_give_the_result_of_one_process(tmp_path):
             assert_close(results[name], outcome_alone(name))
 
 
-@pytest.mark.slow
 def test_a_restart_after_a_killed_worker_gives_the_unbroken_result(tmp_path):
     process = torchrun(2, "-m", "tests.training.distributed_crash", tmp_path, restarts=1)
     assert process.returncode == 0, process.stderr
