@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from netwrap.model_selection._fits import Unpackable
+from netwrap._packs.fits import Unpackable
 
 Generators = Sequence[torch.Generator]
 

@@ -17,11 +17,11 @@ from netwrap._estimators.base import BaseNet
 from netwrap._estimators.steps import STEPS
 from netwrap._estimators.watching import own_callbacks
 from netwrap._model.optimizers import has_step_hooks
+from netwrap._packs.fits import Unpackable
 from netwrap._packs.gradients import plain_layers
 from netwrap._training.trainer import Trainer
 from netwrap._utils.params import with_prefix
 from netwrap.callbacks import EarlyStopping, LRScheduler
-from netwrap.model_selection._fits import Unpackable
 
 # A CPU gains from a pack only while one step's tensors stay in its cache.
 _CACHE_BYTES = 12 * 2**20

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from netwrap._model.inference import call
 from netwrap._modules.mlp import MLP
 from netwrap._packs.dropout import Generators, OwnDropout, draw_factors
-from netwrap.model_selection._fits import Unpackable
+from netwrap._packs.fits import Unpackable
 
 Tensors = dict[str, torch.Tensor]
 Backward = Callable[[torch.Tensor], Tensors]  # from a loss to the gradients by name

@@ -5,33 +5,22 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from netwrap._estimators import fitting
 from netwrap._estimators.diagnosis import check_result
 from netwrap._estimators.fitting import FitCall
 from netwrap._estimators.state import FEATURES
+from netwrap._packs.fits import Fit, seed_source
 from netwrap._training.trainer import Trainer
-from netwrap.model_selection._fits import Fit
-
-
-@contextlib.contextmanager
-def seed_source(fit: Fit) -> Iterator[None]:
-    """Let an unseeded net draw the seed that it would get in scikit-learn's order of fits."""
-    if fit.generator_state is None:
-        yield
-        return
-    with torch.random.fork_rng([]):
-        torch.set_rng_state(fit.generator_state)
-        yield
 
 
 class Member:
     """The run of the last of `fits`. The others are the same but shorter, and get copies."""
 
-    def __init__(self, fits: list[Fit], data: FitCall) -> None:
-        self.fits, self.data, self.net = fits, data, fits[-1].net
-        with seed_source(fits[-1]), fitting.prepared(self.net, data, continued=False) as trainer:
+    def __init__(self, fits: list[Fit]) -> None:
+        self.fits, self.data, self.net = fits, fits[-1].data, fits[-1].net
+        self.call = FitCall(**self.data, classes=None, partial=False, trains=True)
+        preparing = fitting.prepared(self.net, self.call, continued=False)
+        with seed_source(fits[-1].generator_state), preparing as trainer:
             self.trainer = trainer
         self.model = trainer.model
         self.module = self.model.components["module"]
@@ -40,15 +29,10 @@ class Member:
         self._error: Exception | None = None
         self._running = contextlib.ExitStack()
 
-    @property
-    def order(self) -> tuple[int, int]:
-        """Neighbours with as many rows share a forward pass; of one candidate, an update too."""
-        return len(self.trainer.source.rows()), self.fits[-1].candidate
-
     def start(self) -> None:
         """Begin training."""
         self.net._trainer = self.trainer
-        self._running.callback(vars(self.net).pop, "_trainer")
+        self._running.callback(self.net.__dict__.pop, "_trainer")
         with self.on_its_own():
             self._running.enter_context(self.trainer.running())
 
@@ -79,7 +63,7 @@ class Member:
             fit.error = self._error
             try:
                 if fit.error is None:
-                    check_result(self._finished(fit.net), self.data)
+                    check_result(self._finished(fit.net), self.call)
             except Exception as error:
                 fit.error = error
 

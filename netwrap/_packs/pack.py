@@ -15,12 +15,12 @@ from netwrap._data.batch import Batch
 from netwrap._model.seeds import enter_stream, preserved_generators
 from netwrap._packs.audit import Audit
 from netwrap._packs.eligibility import code_state, describe, fewest_members
+from netwrap._packs.fits import Unpackable
 from netwrap._packs.gradients import Tensors, batched_forward
 from netwrap._packs.losses import batched_loss
 from netwrap._packs.member import Member
 from netwrap._packs.updates import Update, scatter, take_steps
 from netwrap._utils.nested import concatenate, map_tensors
-from netwrap.model_selection._fits import Unpackable
 
 
 def train(members: Sequence[Member]) -> None:

@@ -1,16 +1,15 @@
 """A net on its own or at the end of a pipeline, and the steps before it."""
 
 import copy
-from collections.abc import Mapping
 from typing import Any
 
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 from sklearn.pipeline import Pipeline
 
 from netwrap._estimators.base import BaseNet
 
 
-def last_step(estimator: Any) -> tuple[str, Any]:
+def last_step(estimator: BaseEstimator) -> tuple[str, Any]:
     """Return the prefix of the last step's parameters, and that step."""
     if not _is_pipeline(estimator):
         return "", estimator
@@ -19,26 +18,25 @@ def last_step(estimator: Any) -> tuple[str, Any]:
     return f"{name}__{prefix}", last
 
 
-def configured(base: Any, parameters: Mapping[str, Any] | None) -> Any:
+def configured(base: BaseEstimator, parameters: dict[str, Any]) -> BaseEstimator:
     """Return an unfitted copy of `base` with a candidate's parameters."""
-    estimator = _unfitted(base)
-    return estimator.set_params(**clone(parameters, safe=False)) if parameters else estimator
+    estimator = _unfitted(base).set_params(**{k: _unfitted(v) for k, v in parameters.items()})
+    prefix, net = last_step(estimator)
+    if isinstance(net, BaseNet):  # candidates can share a run only if they hold the same objects
+        own = {k.removeprefix(prefix): v for k, v in parameters.items() if k.startswith(prefix)}
+        net.set_params(**own)
+    return estimator
 
 
-def fit_earlier_steps(estimator: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """Fit all steps but the last. Return the arguments that its `fit` would have got."""
-    if not _is_pipeline(estimator):
-        return args, kwargs
-    net, calls = last_step(estimator)[1], []
-    net.fit = lambda *args, **kwargs: calls.append((args, kwargs))
-    try:
-        estimator.fit(*args, **kwargs)
-    finally:
-        del net.fit
-    return calls[0]
+def fit_earlier_steps(estimator: BaseEstimator, data: dict) -> tuple[BaseEstimator, dict]:
+    """Return a copy with all steps but the last fitted, and the arguments that the last gets."""
+    estimator, given = _unfitted(estimator), dict[str, Any]()
+    last_step(estimator)[1].fit = lambda X, y=None, **params: given.update(params, X=X, y=y)
+    estimator.fit(**data)
+    return estimator, given
 
 
-def ending_in(fitted: Any, net: Any) -> Any:
+def ending_in(fitted: BaseEstimator, net: BaseNet | None) -> BaseEstimator:
     """Return a pipeline with the earlier steps of `fitted`, and `net` as the last."""
     if not _is_pipeline(fitted):
         return net
@@ -48,16 +46,10 @@ def ending_in(fitted: Any, net: Any) -> Any:
 
 
 def _unfitted(estimator: Any) -> Any:
-    if isinstance(estimator, BaseNet):
-        # Cheaper than `clone`, as `fit` copies the module anyway. It does draw from a RandomState.
-        twin: Any = estimator._twin()
-        twin.random_state = copy.deepcopy(twin.random_state)
-        return twin
-    if not _is_pipeline(estimator):
-        return clone(estimator, safe=False)
-    twin = copy.copy(estimator)
-    twin.steps = [(name, _unfitted(step)) for name, step in estimator.steps]
-    return twin
+    """Clone all but the net, whose module `fit` copies anyway."""
+    net = last_step(estimator)[1]
+    net = copy.copy(net) if isinstance(net, BaseNet) else clone(net, safe=False)
+    return ending_in(clone(ending_in(estimator, None), safe=False), net)
 
 
 def _is_pipeline(estimator: Any) -> bool:

@@ -1,17 +1,25 @@
-"""The public searches: scikit-learn's own code, whose fits a `Dispatcher` runs."""
+"""The public searches: scikit-learn's own, over a stand-in for the estimator."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
-from sklearn import model_selection
+from sklearn import get_config, model_selection
 
 from netwrap._estimators.watching import is_watched
-from netwrap.model_selection import _sklearn
-from netwrap.model_selection._dispatch import Dispatcher
+from netwrap.model_selection._stand_in import clones_in_order, stand_in
+from netwrap.model_selection._supply import Supply
 
 
 class _Packing:
-    progress: bool
+    """Goes in front of any of scikit-learn's searches.
+
+    Until scikit-learn calls the hook `_run_search`, the estimator is a stand-in and `cv` is one
+    that can be read twice. The hook is wrapped on the instance, to cover that of a subclass too.
+    """
+
+    _run_search: Callable[..., None]
 
     def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
         """Fit and score every candidate on every split.
@@ -28,10 +36,29 @@ class _Packing:
         -------
         self
         """
-        dispatcher = Dispatcher(self.progress, is_watched(self))
-        fit = super().fit.__func__  # type: ignore[misc]
-        dispatcher.put_into(fit)(self, X, y, **params)
-        self.plan_ = dispatcher.plan
+        given, run_search = {k: vars(self)[k] for k in ("estimator", "cv")}, self._run_search
+        is_routed = get_config()["enable_metadata_routing"]
+        fit_params = {k: v for k, v in params.items() if is_routed or k != "groups"}
+        supply = Supply(vars(self), y, fit_params, is_watched(self))
+        outer = stand_in(given["estimator"], lambda: stand_in(supply.base, supply))
+
+        def restore() -> None:
+            vars(self).update(given)
+            vars(self).pop("_run_search", None)
+            vars(outer).pop("__sklearn_clone__", None)  # the default scorer keeps `outer`
+
+        @functools.wraps(run_search)  # scikit-learn reads its signature
+        def run_packed(evaluate_candidates: Callable[..., Any], **context: Any) -> None:
+            restore()
+            run_search(functools.partial(supply.evaluate, evaluate_candidates), **context)
+
+        if clones_in_order():
+            vars(self).update(estimator=outer, cv=supply.cv, _run_search=run_packed)
+        try:
+            super().fit(X, y, **params)  # type: ignore[misc]
+        finally:
+            restore()
+        self.plan_ = supply.plan
         return self
 
 
@@ -84,18 +111,7 @@ class GridSearchCV(_Packing, model_selection.GridSearchCV):
         return_train_score: bool = False,
         progress: bool = False,
     ) -> None:
-        super().__init__(
-            estimator,
-            param_grid,
-            scoring=scoring,
-            n_jobs=n_jobs,
-            refit=refit,
-            cv=cv,
-            verbose=verbose,
-            pre_dispatch=pre_dispatch,
-            error_score=error_score,
-            return_train_score=return_train_score,
-        )
+        super().__init__(**_for_sklearn(locals()))
         self.progress = progress
 
 
@@ -146,20 +162,7 @@ class RandomizedSearchCV(_Packing, model_selection.RandomizedSearchCV):
         return_train_score: bool = False,
         progress: bool = False,
     ) -> None:
-        super().__init__(
-            estimator,
-            param_distributions,
-            n_iter=n_iter,
-            scoring=scoring,
-            n_jobs=n_jobs,
-            refit=refit,
-            cv=cv,
-            verbose=verbose,
-            pre_dispatch=pre_dispatch,
-            random_state=random_state,
-            error_score=error_score,
-            return_train_score=return_train_score,
-        )
+        super().__init__(**_for_sklearn(locals()))
         self.progress = progress
 
 
@@ -211,24 +214,9 @@ def cross_validate(
     >>> [fit["how"] for fit in results["plan"]]
     ['packed', 'packed', 'packed']
     """
-    dispatcher = Dispatcher(progress)
-    results = dispatcher.put_into(model_selection.cross_validate)(
-        estimator,
-        X,
-        y,
-        groups=groups,
-        scoring=scoring,
-        cv=cv,
-        n_jobs=n_jobs,
-        verbose=verbose,
-        params=params,
-        pre_dispatch=pre_dispatch,
-        return_train_score=return_train_score,
-        return_estimator=return_estimator,
-        return_indices=return_indices,
-        error_score=error_score,
-    )
-    return {**results, "plan": dispatcher.plan} if return_plan else results
+    results, supply = _validate(model_selection.cross_validate, dict(locals()))
+    results["fit_time"] += supply.seconds
+    return {**results, "plan": supply.plan} if return_plan else results
 
 
 def cross_val_score(
@@ -257,6 +245,17 @@ def cross_val_score(
     ndarray
         The score of each split.
     """
-    arguments = dict(locals())
-    packing = _sklearn.with_globals(model_selection.cross_val_score, cross_validate=cross_validate)
-    return packing(**arguments)
+    return _validate(model_selection.cross_val_score, dict(locals()))[0]
+
+
+def _validate(function: Callable[..., Any], arguments: dict[str, Any]) -> tuple[Any, Supply]:
+    """Call scikit-learn's `function`, which clones the estimator once per split."""
+    supply = Supply(arguments, arguments["y"], arguments["params"] or {})
+    with supply.serving([{}], supply.cv) as spy:
+        replaced = {"estimator": stand_in(supply.base, supply), "cv": spy}
+        return function(**_for_sklearn(arguments) | replaced), supply
+
+
+def _for_sklearn(arguments: dict[str, Any]) -> dict[str, Any]:
+    ours = ("self", "__class__", "progress", "return_plan")
+    return {name: value for name, value in arguments.items() if name not in ours}

@@ -23,7 +23,6 @@ from torch import nn
 from netwrap import model_selection
 from netwrap.callbacks import EarlyStopping
 from netwrap.model_selection import GridSearchCV, RandomizedSearchCV, cross_validate
-from netwrap.model_selection._sklearn import with_globals
 from tests.packs.test_packs import Residual, X, Y, classifier, packs_of_two  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -58,21 +57,6 @@ def test_signatures_extend_scikit_learns(name):
         for f in (getattr(model_selection, name), getattr(plain, name))
     )
     assert ours[: len(theirs)] == theirs
-
-
-def test_with_globals_changes_only_the_copy():
-    options = []
-
-    def parallel(**given):
-        options.append(given)
-        return sklearn.utils.parallel.Parallel(**given)
-
-    copy = with_globals(plain.cross_validate, Parallel=parallel)
-    copy(LogisticRegression(), X, Y, cv=2, pre_dispatch=3)
-    plain.cross_validate(LogisticRegression(), X, Y, cv=2)
-    assert [each["pre_dispatch"] for each in options] == [3]
-    with pytest.raises(ValueError, match="'n_jobs' parameter"):
-        copy(LogisticRegression(), X, Y, n_jobs="many")
 
 
 def test_metrics_refit_groups_and_weights():

@@ -1,0 +1,62 @@
+"""One fit: what it needs, and the record of how it ran."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from scipy.sparse import issparse
+
+from netwrap._data.rows import Rows, map_fields
+from netwrap._estimators.base import BaseNet
+
+
+class Unpackable(Exception):
+    """A pack could not give the results of plain fits. The message says why."""
+
+
+@dataclass(eq=False)
+class Fit:
+    """`net.fit(**data)`. `fit_many` replaces `net` with a fitted copy, and fills in the rest."""
+
+    net: BaseNet
+    data: Mapping[str, Any]
+    generator_state: torch.Tensor | None = None  # what an unseeded net draws its seed from
+    name: str = "a longer fit"  # in the `why` of the fits that share its run
+
+    done: bool = False
+    error: Exception | None = None
+    seconds: float = 0.0
+    how: Literal["packed", "shared", "one by one"] = "one by one"
+    pack: object = None  # one object for all fits of a pack
+    why: str = ""
+
+
+@contextlib.contextmanager
+def seed_source(generator_state: torch.Tensor | None) -> Iterator[None]:
+    """Let an unseeded net draw its seed from `generator_state`, if there is one."""
+    with torch.random.fork_rng([], enabled=generator_state is not None):
+        if generator_state is not None:
+            torch.set_rng_state(generator_state)
+        yield
+
+
+@contextlib.contextmanager
+def timing(fits: Sequence[Fit]) -> Iterator[None]:
+    """Divide the time that the block takes among `fits`."""
+    start = time.perf_counter()
+    try:
+        yield
+    finally:
+        for fit in fits:
+            fit.seconds += (time.perf_counter() - start) / len(fits)
+
+
+def held_bytes(data: Mapping[str, Any]) -> int:
+    """Estimate the memory of the inputs among the arguments of `fit`."""
+    fields: list[Any] = []
+    map_fields(fields.append, data["X"].data if isinstance(data["X"], Rows) else data["X"])
+    return 8 * sum(x.nnz if issparse(x) else math.prod(getattr(x, "shape", ())) for x in fields)

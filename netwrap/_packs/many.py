@@ -1,0 +1,153 @@
+"""Trains any number of fits, in packs where that gives the same nets sooner."""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterable, Iterator
+from copy import copy, deepcopy
+
+import numpy as np
+from sklearn import clone, get_config
+
+from netwrap._estimators.base import BaseNet
+from netwrap._packs import eligibility
+from netwrap._packs.eligibility import data_bytes, fewest_members, most_members, step_bytes
+from netwrap._packs.fits import Fit, Unpackable, held_bytes, seed_source, timing
+from netwrap._packs.member import Member
+from netwrap._packs.pack import train
+
+
+def fit_many(fits: Iterable[Fit], *, alone: bool = True) -> Iterator[Fit]:
+    """Yield `fits` in their order, each when it is finished. An error stays with its fit.
+
+    `fits` is read only as far ahead as scikit-learn's `working_memory` allows. Fits with the same
+    `data` object share its rows, and neighbours among them that differ only in `max_epochs` share
+    a run. Without `alone`, a fit that would train by itself comes back with `done` false.
+
+    >>> from netwrap import NeuralNetClassifier
+    >>> data = {"X": [[0.0], [1.0]], "y": [0, 1]}
+    >>> nets = [NeuralNetClassifier(max_epochs=50, random_state=seed) for seed in range(3)]
+    >>> [fit.net.score(**data) for fit in fit_many(Fit(net, data) for net in nets)]
+    [1.0, 1.0, 1.0]
+    """
+    budget = get_config()["working_memory"] * 2**20
+    waiting: list[_Run] = []
+    sizes: dict[int, int] = {}  # of the runs that wait and of their data, by id
+    for (_, why, _), neighbours in itertools.groupby(fits, lambda f: (id(f.data), *examine(f.net))):
+        run = _Run(list(neighbours), why, budget)
+        if sum((sizes | run.sizes).values()) > budget:
+            yield from _finish(waiting, alone)
+        sizes = (sizes if waiting else {}) | run.sizes
+        waiting.append(run)
+        if waiting[0].kind is None:  # it has no pack to wait for
+            yield from _finish(waiting, alone)
+    yield from _finish(waiting, alone)
+
+
+def examine(net: BaseNet) -> tuple[str, object]:
+    """Return what keeps `net` out of packs, and a key that is equal for nets that share a run."""
+    if not eligibility.is_net(net):
+        return f"{type(net).__name__} does not have netwrap's own fit", object()
+    try:
+        why = eligibility.obstacle(net) or ""
+        if why or not eligibility.is_start_of_longer_fit(net):
+            return why, object()
+    except Exception:  # `fit` raises it again, as the error of this fit
+        return "a parameter is wrong", object()
+    return "", (type(net), params_key(net.get_params() | {"max_epochs": None}))
+
+
+def params_key(params: dict[str, object]) -> Hashable:
+    """Return something that is equal only for parameters that are the same."""
+    return tuple((k, repr(v) if np.isscalar(v) else id(v)) for k, v in params.items())
+
+
+class _Run:
+    """Fits that differ only in `max_epochs`, and the member that trains them, if one can."""
+
+    member: Member | None = None
+    kind: Hashable = None  # equal for runs that can be in one pack
+
+    def __init__(self, fits: list[Fit], why: str, budget: float) -> None:
+        self.fits, self.nets, self.why = fits, [fit.net for fit in fits], why
+        self.sizes = {id(fits[0].data): held_bytes(fits[0].data)}
+        try:
+            with timing(fits):
+                self.why = why or self._set_up(budget)
+        except Exception as error:
+            self.why = _reason(error, "setting up failed")
+
+    def _set_up(self, budget: float) -> str:
+        """Return why the member trains by itself, if it does.
+
+        A shallow copy of a net will do, as `fit` copies the module. It draws from a RandomState.
+        """
+        for fit in self.fits:
+            fit.net = copy(fit.net).set_params(random_state=deepcopy(fit.net.random_state))
+        member = Member(sorted(self.fits, key=lambda fit: fit.net.max_epochs))
+        trainer, self.n_rows = member.trainer, len(member.trainer.source.rows())
+        kind, self.member = eligibility.kind(trainer), member
+        self.fewest, self.most = fewest_members(trainer), most_members(trainer)
+        self.sizes = {id(self): step_bytes(trainer), id(member.data): data_bytes(trainer)}
+        if self.most < self.fewest:
+            return "a step is too large to gain from a pack"
+        if self.fewest * sum(self.sizes.values()) > budget:
+            return "a pack would exceed scikit-learn's working_memory"
+        self.kind = kind
+        return f"a pack gains only from {self.fewest} fits of these shapes"
+
+
+def _finish(waiting: list[_Run], alone: bool) -> Iterator[Fit]:
+    """Empty `waiting`. A pack trains when its first fit is due; what it leaves is a plain fit."""
+    packs = {run: pack for pack in _packs(waiting) for run in pack}
+    while waiting:
+        run = waiting.pop(0)
+        pack = packs.pop(run, [run])
+        if run.member and (alone or len(pack) > 1 or len(run.fits) > 1):
+            _train(pack)
+        for fit, net in zip(run.fits, run.nets, strict=True):
+            if not fit.done:
+                fit.error, fit.why, fit.done = None, run.why, alone
+                try:
+                    with timing([fit]), seed_source(fit.generator_state):
+                        fit.net = clone(net) if alone else net
+                        if alone:
+                            fit.net.fit(**fit.data)
+                except Exception as error:
+                    fit.error = error
+            yield fit
+
+
+def _packs(runs: list[_Run]) -> Iterator[list[_Run]]:
+    """Divide the runs of each kind into packs of even size, with equal row counts side by side."""
+    kinds: dict[Hashable, list[_Run]] = {}
+    for run in sorted((run for run in runs if run.kind), key=lambda run: run.n_rows):
+        kinds.setdefault(run.kind, []).append(run)
+    for alike in kinds.values():
+        count = min(math.ceil(len(alike) / alike[0].most) or 1, len(alike) // alike[0].fewest)
+        yield from (list(pack) for pack in np.array_split(np.array(alike), count or len(alike)))
+
+
+def _train(pack: list[_Run]) -> None:
+    members, failure = [run.member for run in pack if run.member], ""
+    try:
+        with timing([fit for run in pack for fit in run.fits]):
+            train(members)
+    except Exception as error:
+        failure = _reason(error, "the pack failed")
+    token = object() if len(pack) > 1 else None
+    for run, member in zip(pack, members, strict=True):
+        for fit in [] if failure else member.fits:
+            if fit is member.fits[-1]:
+                fit.done, fit.pack, fit.how = True, token, "packed" if token else fit.how
+                fit.why = f"{len(pack)} fits have the same shapes" if token else run.why
+            elif fit.error is None:  # an error may be that of the longer fit only
+                fit.done, fit.pack, fit.how = True, token, "shared"
+                fit.why = f"the first epochs of {member.fits[-1].name}"
+        run.member, run.why = None, failure or "the run that it shared failed"
+
+
+def _reason(error: Exception, what: str) -> str:
+    if isinstance(error, Unpackable):
+        return str(error)
+    first_sentence = str(error).partition("\n")[0].partition(". ")[0]
+    return f"{what}: {type(error).__name__}: {first_sentence}"
