@@ -29,6 +29,7 @@ plugins:
         python:
           options:
             docstring_style: numpy
+            force_inspection: true  # the estimators' docstrings are put together on import
             filters: ["!^_"]
             heading_level: 3
             merge_init_into_class: true

@@ -9,7 +9,7 @@ import torch
 
 from netwrap._data.batch import Batch
 from netwrap._tasks.loss import Loss
-from netwrap._utils.accumulators import WeightedMean
+from netwrap._utils.accumulators import WeightedMean, per_weight
 
 Output = dict[str, Any]  # of a step: "loss", perhaps "y_pred", and further numbers
 Observer = Callable[[Batch, Output], None]
@@ -31,7 +31,7 @@ def batch_means(output: Output, loss: Loss, weight: Any) -> dict[str, Any]:
     """Return a step's entries as means over a batch of this total `weight`."""
     means = {name: _scalar(name, value) for name, value in output.items() if name != "y_pred"}
     if loss.sums:
-        means["loss"] = means["loss"] / (weight + (weight == 0))
+        means["loss"] = per_weight(means["loss"], weight)
     return means
 
 
@@ -65,6 +65,12 @@ class EpochMeans:
             for observe in observers:
                 observe(batch, output)
         return self.compute()
+
+
+def epoch_losses(loss: Loss, values: torch.Tensor, weights: torch.Tensor) -> list[float]:
+    """Return what `EpochMeans` would for many fits, from matrices of steps by fits."""
+    values, weights = values.cpu().double(), weights.cpu().double()
+    return per_weight((values if loss.sums else values * weights).sum(0), weights.sum(0)).tolist()
 
 
 def _scalar(name: str, value: Any) -> torch.Tensor | float:

@@ -127,6 +127,8 @@ class Model:
         if isinstance(part, nn.Module):
             self.runtime.adopt(name, part)
         self.__post_init__()
+        self.optimizers.pop(self.config.recipes[name].optimizer or "", None)
+        self.add_optimizers()
 
     def continue_with(self, config: Config, runtime: Runtime) -> None:
         """Take over the changed parameters that a continued fit can, and refuse the others."""

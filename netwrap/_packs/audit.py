@@ -6,7 +6,6 @@ import torch
 
 from netwrap._data.batch import Batch
 from netwrap._model.copying import copy_instance
-from netwrap._model.inference import call
 from netwrap._model.model import Model
 
 # In single precision, rounding can tip a ReLU or a maximum and so change one row's gradient.
@@ -18,8 +17,9 @@ class Audit:
     """Catches code that acts otherwise in a pack, as a hook set only `if x.requires_grad`."""
 
     def __init__(self, model: Model) -> None:
-        self.model = model
-        self.module = copy_instance(model.components["module"]).train()
+        self.model = model.view()
+        self.module = self.model.components["module"] = copy_instance(model.components["module"])
+        self.module.train()
         self.is_done = False
         self.objection: str | None = None
 
@@ -31,7 +31,7 @@ class Audit:
             for _ in range(_TRIES):
                 torch.default_generator.manual_seed(seed)
                 python_state = random.getstate()
-                loss = model.task.loss(model.loss, call(self.module, batch.X), batch)
+                loss = model.compute_loss(batch)["loss"]
                 if random.getstate() == python_state:
                     break
             else:

@@ -12,14 +12,13 @@ import torch
 from torch import nn
 
 from netwrap._data.inputs import Arrays
-from netwrap._estimators import building
 from netwrap._estimators.base import BaseNet
-from netwrap._estimators.steps import STEPS
 from netwrap._estimators.watching import own_callbacks
-from netwrap._model.optimizers import has_step_hooks
 from netwrap._packs.fits import Unpackable
 from netwrap._packs.gradients import plain_layers
+from netwrap._training.callback_list import build_callbacks
 from netwrap._training.trainer import Trainer
+from netwrap._training.update import has_step_hooks
 from netwrap._utils.params import with_prefix
 from netwrap.callbacks import EarlyStopping, LRScheduler
 
@@ -29,6 +28,7 @@ _CACHE_BYTES = 12 * 2**20
 _FEWEST_IN_STACK, _FEWEST_MAPPED = 3, 5
 _NEEDS = {"compile": False, "distributed": False, "accumulate_batches": 1}
 _REGISTERED = ("_parameters", "_buffers", "_modules", "training")
+_OWN: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
 _PLAIN = (Number, str, bytes, slice, range, enum.Enum, torch.dtype, torch.device, np.bool_)
 
 
@@ -40,11 +40,11 @@ def is_net(estimator: Any) -> bool:
 def obstacle(net: BaseNet) -> str | None:
     """Return what in its class or its parameters keeps `net` out of packs."""
     params = net.get_params()
-    for method in (*STEPS, "optimize"):
-        if net._overrides(method):
-            return f"{method} is overridden"
-    for name in building.declared_components(net):
-        if params.get(name) is not None and name not in ("module", "criterion"):
+    config = net._config(params)
+    for method in sorted(config.overridden):
+        return f"{method} is overridden"
+    for name, recipe in config.recipes.items():
+        if recipe.spec is not None and name not in ("module", "criterion"):
             return f"the net has a {name}"
     for name, needed in _NEEDS.items():
         if params[name] != needed:
@@ -55,51 +55,62 @@ def obstacle(net: BaseNet) -> str | None:
         return f"precision={params['precision']!r}"
     for name in with_prefix(params, "loader").keys() - {"drop_last"}:
         return f"loader__{name} is set"
-    if own_callbacks(net):
+    if own_callbacks(net, net.verbose):
         return "verbose prints each fit's epochs"
-    for callback in building.build_callbacks(params).values():
+    for callback in build_callbacks(params).values():
         if type(callback) not in (EarlyStopping, LRScheduler):
             return f"the callback {type(callback).__name__} needs fits of its own"
     return None
 
 
-def is_start_of_longer_fit(net: Any) -> bool:
+def is_start_of_longer_fit(net: BaseNet) -> bool:
     """Tell whether the same net with more `max_epochs` trains its first epochs just as `net`."""
-    callbacks = building.build_callbacks(net.get_params()).values()
+    callbacks = build_callbacks(net.get_params()).values()
     return (
         type(net.max_epochs) is int
         and net.max_epochs > 0
         and net.random_state is not None
-        and not any(each._uses_fit_length() for each in callbacks)
+        and not any(each.depends_on_max_epochs for each in callbacks)
     )
 
 
 def kind(trainer: Trainer) -> Any:
     """Describe the step that a prepared fit takes. Equal ones can be taken together."""
-    model, source, slot = trainer.model, trainer.source, trainer.stepper.slots["optimizer"]
+    model, source, updater = (
+        trainer.model,
+        trainer.fit.source,
+        trainer.stepper.updaters["optimizer"],
+    )
     module, task = model.components["module"], vars(model.task)
     if not isinstance(source.inputs, Arrays):
         raise Unpackable("X is a dataset, which is read afresh each epoch")
-    if slot.needs_closure:
-        raise Unpackable(f"{type(slot.optimizer).__name__} evaluates the loss several times a step")
-    if not type(slot.optimizer).__module__.startswith("torch.optim."):
-        raise Unpackable(f"the optimizer {type(slot.optimizer).__name__} is not one of torch's own")
-    if has_step_hooks(slot.optimizer):
+    if updater.needs_closure:
+        raise Unpackable(
+            f"{type(updater.optimizer).__name__} evaluates the loss several times a step"
+        )
+    if not type(updater.optimizer).__module__.startswith("torch.optim."):
+        raise Unpackable(
+            f"the optimizer {type(updater.optimizer).__name__} is not one of torch's own"
+        )
+    if has_step_hooks(updater.optimizer):
         raise Unpackable("the optimizer has step hooks")
-    if {id(p) for p in module.parameters() if p.requires_grad} - set(map(id, slot.parameters())):
+    if {id(p) for p in module.parameters() if p.requires_grad} - set(map(id, updater.parameters())):
         raise Unpackable("the optimizer leaves out some parameters")
     if any(isinstance(part, nn.RNNBase) for part in module.modules()):
         raise Unpackable("the module has a recurrent layer")
-    if any(p.dtype != model.runtime.dtype or p._backward_hooks for p in module.parameters()):
+    if any(
+        p.dtype != model.runtime.dtype or getattr(p, "_backward_hooks", True)
+        for p in module.parameters()
+    ):
         raise Unpackable("a parameter has a hook, or a dtype of its own")
     criterion = model.loss.criterion
     if isinstance(criterion, nn.Module) and list(criterion.parameters()):
         raise Unpackable("the criterion has parameters")
     return (
-        type(trainer.net),
-        type(slot.optimizer),
+        model.config.estimator_type,
+        type(updater.optimizer),
         model.runtime,
-        trainer.batching.size,
+        trainer.fit.batching.size,
         tuple(source.inputs.row_shapes),
         source.weight is None,
         # The other attributes of a task only encode targets and weights.
@@ -130,8 +141,7 @@ def _structure(component: Any) -> Any:
             settings.append((name, describe(value)))
         tensors = [
             (name, x.shape, x.dtype, x.requires_grad, first_use.setdefault(id(x), (path, name)))
-            for name, x in (*part._parameters.items(), *part._buffers.items())
-            if x is not None
+            for name, x in (*part.named_parameters(**_OWN), *part.named_buffers(**_OWN))
         ]
         parts.append((path, type(part), tuple(settings), tuple(tensors)))
     return tuple(parts)
@@ -169,16 +179,16 @@ def describe(value: Any) -> Any:
 
 def step_bytes(trainer: Trainer) -> int:
     """Estimate the memory of one member's step: weights, optimizer state and activations."""
-    module, n_rows = trainer.model.components["module"], len(trainer.source.rows())
+    module, n_rows = trainer.model.components["module"], len(trainer.fit.source.rows())
     weights = sum(p.nbytes * (5 if p.requires_grad else 2) for p in module.parameters())
     weights += 2 * sum(buffer.nbytes for buffer in module.buffers())
-    rows = min(trainer.batching.size or n_rows, n_rows)
+    rows = min(trainer.fit.batching.size or n_rows, n_rows)
     return weights + 2 * rows * (trainer.model.schema.activation_bytes or 0)
 
 
 def data_bytes(trainer: Trainer) -> int:
     """Estimate the memory of a fold: its rows, and a pack's dense copies of them."""
-    source = trainer.source
+    source = trainer.fit.source
     return 3 * len(source.rows()) * (source.row_size or 0) * trainer.model.runtime.dtype.itemsize
 
 

@@ -98,7 +98,8 @@ def _layers(module: Any, path: str) -> list[tuple[str, Any]] | None:
         return [(path, module)]
     if type(module) not in (nn.Sequential, MLP):
         return None
-    parts = [_layers(part, f"{path}{name}.") for name, part in module._modules.items()]
+    names = {part: name for name, part in module.named_children()}
+    parts = [_layers(part, f"{path}{names[part]}.") for part in module]
     return None if None in parts else [layer for part in parts for layer in part or ()]
 
 

@@ -13,15 +13,16 @@ from netwrap._tasks.classification import Classification
 
 
 def batched_loss(model: Model, output: Any, y: Any, weight: Any, n_rows: int) -> Any:
-    """Return each member's loss, and the mass of its batch among the epoch's."""
+    """Return each member's loss, and the weight of its batch among the epoch's."""
     if weight is None and _is_plain_cross_entropy(model, output, y):
         # vmap would put the classes on the last axis, where torch vectorizes poorly.
         return F.cross_entropy(output.mT, y, reduction="none").mean(1), n_rows
 
     def one(output: Any, y: Any, weight: Any) -> Any:
         batch = Batch(None, y, weight, n_rows)
-        mass = model.loss.total_weight(batch, model.task.plain_labels)
-        return model.task.loss(model.loss, output, batch), torch.as_tensor(mass)
+        return model.task.loss(model.loss, output, batch), torch.as_tensor(
+            model.total_weight(batch)
+        )
 
     return vmap(one, (0, None if y is None else 0, None if weight is None else 0))(
         output, y, weight

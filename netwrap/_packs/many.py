@@ -84,7 +84,7 @@ class _Run:
         for fit in self.fits:
             fit.net = copy(fit.net).set_params(random_state=deepcopy(fit.net.random_state))
         member = Member(sorted(self.fits, key=lambda fit: fit.net.max_epochs))
-        trainer, self.n_rows = member.trainer, len(member.trainer.source.rows())
+        trainer, self.n_rows = member.trainer, len(member.trainer.fit.source.rows())
         kind, self.member = eligibility.kind(trainer), member
         self.fewest, self.most = fewest_members(trainer), most_members(trainer)
         self.sizes = {id(self): step_bytes(trainer), id(member.data): data_bytes(trainer)}

@@ -3,14 +3,12 @@
 import contextlib
 import copy
 from collections.abc import Iterator
-from typing import Any
 
-from netwrap._estimators import fitting
-from netwrap._estimators.diagnosis import check_result
-from netwrap._estimators.fitting import FitCall
-from netwrap._estimators.state import FEATURES
+from netwrap._estimators.base import BaseNet
 from netwrap._packs.fits import Fit, seed_source
-from netwrap._training.trainer import Trainer
+from netwrap._training.context import Context
+from netwrap._training.diagnosis import check_result
+from netwrap._training.state import FitCall, FitState
 
 
 class Member:
@@ -19,7 +17,7 @@ class Member:
     def __init__(self, fits: list[Fit]) -> None:
         self.fits, self.data, self.net = fits, fits[-1].data, fits[-1].net
         self.call = FitCall(**self.data, classes=None, partial=False, trains=True)
-        preparing = fitting.prepared(self.net, self.call, continued=False)
+        preparing = self.net._prepared(self.call, continued=False)
         with seed_source(fits[-1].generator_state), preparing as trainer:
             self.trainer = trainer
         self.model = trainer.model
@@ -31,8 +29,7 @@ class Member:
 
     def start(self) -> None:
         """Begin training."""
-        self.net._trainer = self.trainer
-        self._running.callback(self.net.__dict__.pop, "_trainer")
+        self._running.enter_context(self.net._serving(self.trainer))
         with self.on_its_own():
             self._running.enter_context(self.trainer.running())
 
@@ -63,20 +60,17 @@ class Member:
             fit.error = self._error
             try:
                 if fit.error is None:
-                    check_result(self._finished(fit.net), self.call)
+                    check_result(self._finished(fit.net))
             except Exception as error:
                 fit.error = error
 
-    def _finished(self, net: Any) -> Trainer:
+    def _finished(self, net: BaseNet) -> FitState:
         if net is self.net:
             self.close()
-            return self.trainer
-        model = copy.deepcopy(self.model, {id(self.model.params): net.get_params()})
-        vars(net).update({name: vars(self.net)[name] for name in FEATURES & vars(self.net).keys()})
-        net._attach(model)
-        trainer = Trainer(net, model, list(model.callbacks.values()))
-        trainer.source = self.trainer.source
-        for callback in trainer.hooks.callbacks:
-            callback.on_train_end(trainer.ctx)
-        model.eval()
-        return trainer
+            return self.trainer.fit
+        model = net._model = self.model.snapshot(with_callbacks=True)
+        model.config, fit = net._configure(), copy.copy(self.trainer.fit)
+        fit.model, fit.host = model, net._host()
+        for callback in model.callbacks.values():
+            callback.on_train_end(Context(fit))
+        return fit

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from netwrap._data.batch import Batch
+from netwrap._model.means import epoch_losses
 from netwrap._model.seeds import enter_stream, preserved_generators
 from netwrap._packs.audit import Audit
 from netwrap._packs.eligibility import code_state, describe, fewest_members
@@ -20,6 +21,7 @@ from netwrap._packs.gradients import Tensors, batched_forward
 from netwrap._packs.losses import batched_loss
 from netwrap._packs.member import Member
 from netwrap._packs.updates import Update, scatter, take_steps
+from netwrap._training.update import clip_factor
 from netwrap._utils.nested import concatenate, map_tensors
 
 
@@ -59,7 +61,7 @@ class _Table:
         for member in members:
             key = id(member.data), describe(vars(member.model.task))
             if key not in starts:
-                source, starts[key] = member.trainer.source, sum(part.n_rows for part in parts)
+                source, starts[key] = member.trainer.fit.source, sum(part.n_rows for part in parts)
                 rows = np.arange(len(source.inputs))  # type: ignore[arg-type]
                 parts.append(member.model.runtime.place(source.take(rows)))
             self.start_of[member] = starts[key]
@@ -138,7 +140,9 @@ class Pack:
         epochs = []
         for member, generator in zip(self.members, self.generators, strict=True):
             trainer = member.trainer
-            epochs.append(trainer.batching.batch_indices(trainer.source, trainer.begin_epoch()))
+            epochs.append(
+                trainer.fit.batching.batch_indices(trainer.fit.source, trainer.begin_epoch())
+            )
             generator.manual_seed(torch.initial_seed())
         if not all(epochs):
             raise Unpackable("an epoch has no batch")
@@ -151,7 +155,7 @@ class Pack:
         if self.audit is not None and self.audit.objection:
             raise Unpackable(self.audit.objection)
         for member, generator, mean in zip(self.members, self.generators, means, strict=True):
-            if member.trainer.validation is not None:  # it may draw random numbers
+            if member.trainer.fit.validation is not None:  # it may draw random numbers
                 enter_stream(member.model.progress.seed, len(member.model.history), self.device)
                 if self.device.type == "cpu":
                     torch.set_rng_state(generator.get_state())
@@ -161,7 +165,7 @@ class Pack:
     def _steps(self, epochs: list[list[np.ndarray]], rows: torch.Tensor) -> list[float]:
         """Take an epoch's steps, and return each member's mean loss."""
         sizes_by_step = list(itertools.zip_longest(*[map(len, p) for p in epochs], fillvalue=0))
-        losses, totals_w = self.weights.new_zeros(2, len(sizes_by_step), len(epochs))
+        losses, weights = self.weights.new_zeros(2, len(sizes_by_step), len(epochs))
         start = 0
         for step, sizes in enumerate(sizes_by_step):
             a = 0
@@ -169,32 +173,29 @@ class Pack:
                 b = a + len(list(run))
                 if size:
                     batch = rows[a:b, start : start + size]
-                    losses[step, a:b], totals_w[step, a:b] = self._backward(a, b, batch)
+                    losses[step, a:b], weights[step, a:b] = self._backward(a, b, batch)
                 a = b
             active = [position for position, size in enumerate(sizes) if size]
             take_steps([self.updates[position] for position in active])
             for position in active:
                 self.members[position].trainer.stepper.count_step("optimizer")
-            start += self.first.trainer.batching.size or 0
-        losses, totals_w = losses.cpu().double(), totals_w.cpu().double()
-        totals = (losses if self.first.model.loss.sums else losses * totals_w).sum(0)
-        mass = totals_w.sum(0)
-        return (totals / (mass + (mass == 0))).tolist()
+            start += self.first.trainer.fit.batching.size or 0
+        return epoch_losses(self.first.model.loss, losses, weights)
 
     def _backward(self, a: int, b: int, rows: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        """Put the gradients of the members from `a` to `b` in place; return losses and totals_w."""
+        """Put the gradients of the members from `a` to `b` in place; return losses and weights."""
         X, y, weight = self.table.take(rows)
         output, backward = self.forward(self._slice(a, b), X, self.generators[a:b])
-        losses, totals_w = batched_loss(self.first.model, output, y, weight, rows.shape[1])
+        losses, weights = batched_loss(self.first.model, output, y, weight, rows.shape[1])
         grads = backward(losses.sum())
         parts = [grads[name].reshape(b - a, -1) for name in self.trained]
         joined = torch.cat(parts, 1, out=self.grads[a:b])
         if self.audit is not None and not self.audit.is_done:
             X, y, weight = map_tensors(lambda x: x[0], self.table.take(rows[:1]))
             self.audit.run(Batch(X, y, weight, rows.shape[1]), self.generators[0], joined[0])
-        if self.clips is not None:  # as `clip_grad_norm_` does
-            joined.mul_((self.clips[a:b] / (joined.norm(dim=1) + 1e-6)).clamp(max=1)[:, None])
-        return losses.detach(), totals_w
+        if self.clips is not None:
+            joined.mul_(clip_factor(joined.norm(dim=1), self.clips[a:b])[:, None])
+        return losses.detach(), weights
 
     def _slice(self, a: int, b: int) -> Tensors:
         """Return the tensors of the members from `a` to `b`, by name."""

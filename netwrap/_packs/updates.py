@@ -7,7 +7,7 @@ import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.sgd import sgd
 
-from netwrap._model.optimizers import fused_adam
+from netwrap._training.update import is_plain_adam, step_adam
 
 _ADAM_OPTIONS = ("lr", "betas", "eps", "weight_decay", "decoupled_weight_decay", "maximize")
 _SGD_OPTIONS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
@@ -34,9 +34,9 @@ class Update:
         self.options = optimizer.param_groups[0]
         self.names = _SGD_OPTIONS if type(optimizer) is SGD else _ADAM_OPTIONS
         self.state: dict[str, torch.Tensor] | None = None
-        is_adam = type(optimizer) in (Adam, AdamW) and not self.options["amsgrad"]
+        is_adam = type(optimizer) in (Adam, AdamW) and is_plain_adam(self.options)
         self._fits_in_rows = len(optimizer.param_groups) == 1 and (
-            type(optimizer) is SGD or (is_adam and self.options["fused"])
+            is_adam or type(optimizer) is SGD
         )
 
     def step_alone(self) -> None:
@@ -75,12 +75,8 @@ def take_steps(updates: Sequence[Update]) -> None:
         first = group[0]
         options = dict(zip(first.names, key, strict=True))
         weights, grads = [each.weights for each in group], [each.grads for each in group]
+        states: list[Any] = [each.state for each in group]
         if first.names is _ADAM_OPTIONS:
-            moments = [_column(group, name) for name in ("exp_avg", "exp_avg_sq", "step")]
-            fused_adam(weights, grads, moments, options)
+            step_adam(weights, grads, states, options)
         else:
-            sgd(weights, grads, _column(group, "momentum_buffer"), **options)
-
-
-def _column(group: list[Any], name: str) -> list[Any]:
-    return [update.state.get(name) for update in group]
+            sgd(weights, grads, [state.get("momentum_buffer") for state in states], **options)

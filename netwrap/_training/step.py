@@ -13,6 +13,7 @@ from netwrap._model.model import Model
 from netwrap._training import update
 from netwrap._training.callback import Hooks
 from netwrap._training.state import FitState
+from netwrap._utils.accumulators import per_weight
 from netwrap._utils.errors import did_you_mean
 from netwrap._utils.nested import map_tensors
 
@@ -155,7 +156,7 @@ class Stepper:
             updater.scaler.unscale_(updater.optimizer)
         if self.combines:
             total = 1 if self.model.loss.sums else self.workers.total(gathered)
-            factor = self.workers.count / (total + (total == 0))  # DDP has divided by the count
+            factor = per_weight(self.workers.count, total)  # DDP has divided by the count
             for parameter in updater.parameters():
                 if parameter.grad is not None:
                     parameter.grad.mul_(factor)

@@ -103,6 +103,11 @@ class Accumulator:
         return [value for value, _ in parts], [count for _, count in parts]
 
 
+def per_weight(total: Any, weight: Any) -> Any:
+    """Divide by a total weight, or by 1 where that is 0; tensors need not be read for it."""
+    return total / (weight + (weight == 0))
+
+
 class WeightedMean:
     """The weighted mean of scalar tensors, over all workers."""
 
@@ -126,10 +131,8 @@ class WeightedMean:
         """Return the mean; 0 if nothing had any weight, unless a value was not finite."""
         if self._unread:
             self._read()
-        sums = Accumulator(lambda a, b: (a[0] + b[0], a[1] + b[1]))
-        sums._fold((self._total, self._weight), 1)
-        (total, weight), _ = sums.compute()
-        return total / weight if weight else total
+        totals, weights = zip(*current_workers().gather((self._total, self._weight)), strict=True)
+        return per_weight(sum(totals), sum(weights))
 
     def _add(self, value: float, weight: float) -> None:
         self._total += value * weight

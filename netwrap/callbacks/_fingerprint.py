@@ -29,6 +29,7 @@ from netwrap._data.columns import is_frame
 from netwrap._model.seeds import preserved_generators, seed_globals
 from netwrap._storage.migrations import first_home
 from netwrap._training.callback import Callback
+from netwrap._utils.exports import is_own
 
 SAMPLED_ITEMS = 1024
 _CHUNK = 2**22  # numbers hashed at a time, so that a memory map is never all in memory
@@ -190,6 +191,8 @@ def _class_parts(cls: type) -> list[Any]:
     # A callback often counts, times or logs in variables outside itself.
     with_data = not issubclass(cls, Callback)
     for name, member in sorted(vars(cls).items()):
+        if name.endswith("_") and is_own(type(member)):  # an estimator's view of its model
+            continue
         if isinstance(member, types.FunctionType):
             parts += [name, _function_parts(member, with_data)]
         elif not name.startswith(("__", "_abc_")) and (with_data or isinstance(member, _CODE)):

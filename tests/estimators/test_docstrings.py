@@ -2,6 +2,7 @@ import inspect
 import pydoc
 import re
 
+import pandas as pd
 import pytest
 
 from netwrap import NeuralNet, NeuralNetClassifier, NeuralNetGAN, NeuralNetRegressor
@@ -32,6 +33,6 @@ def test_help_describes_every_parameter_in_order_with_its_default(cls):
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("cls", ESTIMATORS)
 def test_help_describes_the_attributes_that_a_fit_sets(cls, blobs):
-    net = cls(max_epochs=1).fit(*blobs)
+    net = cls(max_epochs=1).fit(pd.DataFrame(blobs[0], columns=list("abcde")), blobs[1])
     fitted = {name for name in dir(net) if name.endswith("_") and not name.startswith("_")}
     assert fitted == set(section(cls, "Attributes"))

@@ -87,7 +87,9 @@ def test_a_new_pickle_names_nothing_private(kind, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     (estimator, data), found = stored.case(kind), set()
-    Names(io.BytesIO(pickle.dumps(stored.parts() if kind == "parts" else estimator.fit(*data)))).load()
+    Names(
+        io.BytesIO(pickle.dumps(stored.parts() if kind == "parts" else estimator.fit(*data)))
+    ).load()
     own = [name for name in found if name.startswith("netwrap")]
     assert own and [name for name in own if "._" in name] == []
 

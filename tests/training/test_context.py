@@ -1,6 +1,7 @@
 """A user's callback can do what the stock ones do."""
 
 import operator
+
 import numpy as np
 import pytest
 import torch
@@ -51,7 +52,9 @@ def test_ones_own_resuming_equals_an_unbroken_fit(blobs, tmp_path):
     path = tmp_path / "net.pt"
     classifier(callbacks=[on("on_epoch_end", lambda ctx: ctx.save(path))], max_epochs=2).fit(*blobs)
     resumed = classifier(callbacks=[on("on_fit_setup", lambda ctx: ctx.load(path))]).fit(*blobs)
-    np.testing.assert_array_equal(weights(resumed.module_), weights(classifier().fit(*blobs).module_))
+    np.testing.assert_array_equal(
+        weights(resumed.module_), weights(classifier().fit(*blobs).module_)
+    )
 
 
 def test_extra_rows_train_as_if_they_had_come_with_the_others(blobs):

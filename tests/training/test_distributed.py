@@ -42,9 +42,7 @@ def read_results(folder, n_workers):
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(n_workers)]
 
 
-@pytest.fixture(
-    scope="module", params=[2, 3], ids="{} workers".format
-)
+@pytest.fixture(scope="module", params=[2, 3], ids="{} workers".format)
 def job(request, tmp_path_factory):
     return Job(request.param, tmp_path_factory.mktemp("job"))
 
