@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests import simulated_device
+
 torch.set_num_threads(1)
 settings.register_profile(
     "quick",
@@ -18,8 +20,13 @@ settings.load_profile("quick")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    for kind in ("cuda", "mps"):
+        if item.get_closest_marker(kind) and not getattr(torch, kind).is_available():
+            pytest.skip(f"needs a {kind} device")
+    if item.get_closest_marker("hardware") and simulated_device.KIND:
+        pytest.skip("needs more than the simulated device has")
+    if item.get_closest_marker("cpu") and torch.cuda.is_available():
+        pytest.skip("assumes that device='auto' is the CPU")
 
 
 @pytest.fixture(autouse=True)

@@ -25,7 +25,9 @@ def stack(*last, in_features=5, out_features=3, middle=()):
 
 
 def weights(module):
-    return np.concatenate([v.detach().double().flatten() for v in module.state_dict().values()])
+    return np.concatenate(
+        [v.detach().cpu().double().flatten() for v in module.state_dict().values()]
+    )
 
 
 class Spy(Callback):

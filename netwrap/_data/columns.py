@@ -65,7 +65,7 @@ def take(column: Column, rows: np.ndarray | slice, dtype: torch.dtype) -> torch.
         wanted = dtype if column.is_floating_point() else column.dtype
         if isinstance(rows, slice):
             return column[rows].to(wanted, copy=True)
-        index = torch.from_numpy(rows).to(column.device, non_blocking=True)
+        index = torch.from_numpy(rows).to(column.device, non_blocking=column.is_cuda)
         return column.index_select(0, index).to(wanted)
     kind = NUMPY_FLOATS[dtype] if column.dtype.kind == "f" else column.dtype.newbyteorder("=")
     if not isinstance(column, np.ndarray):

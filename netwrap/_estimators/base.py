@@ -1,7 +1,6 @@
 """What all estimators share: fitting, outputs, storage and scikit-learn's protocols."""
 
 import contextlib
-import copy
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -20,9 +19,16 @@ from netwrap._estimators.watching import CallbackSupport, own_callbacks
 from netwrap._history.history import History
 from netwrap._model.components import Component, Recipe
 from netwrap._model.config import Config
-from netwrap._model.copying import copy_instance
+from netwrap._model.copying import (
+    copy_callback,
+    copy_instance,
+    hooks_of,
+    outside_objects,
+    reachable,
+)
 from netwrap._model.inference import Outputs
-from netwrap._model.model import Model
+from netwrap._model.model import Model, Progress
+from netwrap._model.runtime import resolve_device
 from netwrap._model.seeds import draw_seed
 from netwrap._model.validation import Scorers, Validation, build_scorers
 from netwrap._storage import form
@@ -30,8 +36,10 @@ from netwrap._storage.migrations import from_pickle_of_1
 from netwrap._tasks.general import Task
 from netwrap._training import preparation
 from netwrap._training.diagnosis import check_result
+from netwrap._training.fallback import CPUFallback
 from netwrap._training.state import FitCall, Host
 from netwrap._training.trainer import Trainer
+from netwrap._utils.errors import warn
 from netwrap._utils.params import Parameters, with_prefix
 from netwrap._utils.workers import ALONE
 
@@ -82,7 +90,7 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
     clip_grad_norm : float, optional
         The largest norm of each optimizer's gradients.
     device : str or torch.device, default="auto"
-        ``"auto"`` takes an accelerator if there is one.
+        ``"auto"`` takes CUDA if it is there and the module works on it, and otherwise the CPU.
     precision : {"auto", "32", "64", "bf16-mixed", "16-mixed"}, default="auto"
         ``"auto"`` is 32, or 64 for a module instance with float64 weights.
     input_dtype : {"auto", "float", "keep"}, default="auto"
@@ -222,7 +230,7 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
         config = self._configure()
         task, seed = self._new_task(config.params), draw_seed(config.random_state)
         task.learn(None if y is None else task.read(y), None)
-        model = preparation.build_without_rows(config, task, Schema(None, {}), seed)
+        model = preparation.build_without_rows(config, task, Schema(None, {}), Progress(seed))
         self._check_model(model)
         model.add_optimizers()
         self._model = model
@@ -305,8 +313,8 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
         """
         state, config = form.read(path), self._configure()
         task = self._new_task(config.params)
-        schema, seed = form.read_data(state, task, config, path), state["progress"]["seed"]
-        model = preparation.build_without_rows(config, task, schema, seed)
+        schema = form.read_data(state, task, config, path)
+        model = preparation.build_without_rows(config, task, schema, form.read_progress(state))
         self._check_model(model)
         form.restore(model, state, path)
         self._model = model
@@ -343,22 +351,37 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
     # Plumbing.
 
     def _fit(self, data: FitCall, *, continued: bool) -> Self:
-        with self._prepared(data, continued=continued) as trainer:
-            trainer.run()
-            check_result(trainer.fit)
+        fallback = CPUFallback()
+        for _ in range(2):  # the second try is on the CPU
+            with fallback, self._prepared(data, continued=continued, fallback=fallback) as trainer:
+                trainer.run()
+                check_result(trainer.fit)
+                break
         return self
 
     @contextlib.contextmanager
-    def _prepared(self, data: FitCall, *, continued: bool) -> Iterator[Trainer]:
+    def _prepared(
+        self, data: FitCall, *, continued: bool, fallback: CPUFallback | None = None
+    ) -> Iterator[Trainer]:
         """Set up a fit. Its model is kept unless it fails before the first step."""
         config, earlier, is_done = self._configure(), self._model if continued else None, False
+        if self.__dict__.pop("_lost_hooks", False) and (
+            earlier or isinstance(self.module, nn.Module)
+        ):
+            warn(
+                "This net was pickled or deep-copied, which drops the hooks on parameters. "
+                "Register them again; or pass the module's class, and use save and load."
+            )
         given = {} if data.classes is None else {"classes": data.classes}
         task = earlier.task if earlier else self._new_task({**config.params, **given})
-        with preparation.opened(config, task, data, self._host(), earlier) as (trainer, first):
+        fallback, more = fallback or CPUFallback(), own_callbacks(self, self.verbose)
+        opening = preparation.opened(config, task, data, self._host(), earlier, fallback.is_on)
+        with opening as (trainer, first):
+            fallback.watch(trainer.model)
             try:
                 with self._serving(trainer):
                     self._check_model(trainer.model)
-                    preparation.prepare(trainer, first, own_callbacks(self, self.verbose))
+                    preparation.prepare(trainer, first, more + [fallback] * fallback.is_on)
                     yield trainer
                 is_done = True
             finally:
@@ -368,11 +391,12 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
     @contextlib.contextmanager
     def _serving(self, trainer: Trainer) -> Iterator[None]:
         """Let the steps, and the attributes that they read, be those of a running fit."""
-        self._trainer = trainer
-        try:
-            yield
-        finally:
-            del self._trainer
+        with trainer.model.lock.exclusive():
+            self._trainer = trainer
+            try:
+                yield
+            finally:
+                del self._trainer
 
     def _host(self) -> Host:
         return Host(self, self._on, self.save)
@@ -390,6 +414,12 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
         config, size, predict_size = model.config, self.batch_size, self.predict_batch_size
         if size != config.batch_size or predict_size != config.predict_batch_size:
             model.config = replace(config, batch_size=size, predict_batch_size=predict_size)
+        if self.device != config.device:
+            with model.lock.exclusive():
+                model.move(
+                    resolve_device(self.device, model.runtime.dtype, model.progress.needs_cpu)
+                )
+                model.config = replace(model.config, device=self.device)
         return model
 
     def _outputs(self, X: Any) -> Outputs:
@@ -412,11 +442,13 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
         return scorer(self, X, self._fitted().task.read(y), sample_weight=sample_weight)
 
     def __sklearn_clone__(self) -> Self:
-        # torch cannot deep-copy lazy buffers, so scikit-learn must not meet module instances.
-        modules = {k: v for k, v in self.get_params().items() if isinstance(v, nn.Module)}
-        bare = self._on(None).set_params(**dict.fromkeys(modules))
+        # scikit-learn's plain `deepcopy` would refuse or spoil these.
+        params = self.get_params()
+        own = {k: copy_instance(v) for k, v in params.items() if isinstance(v, nn.Module)}
+        own |= {k: copy_callback(v) for k, v in params.items() if k.startswith("callbacks__")}
+        bare = self._on(None).set_params(**dict.fromkeys(own))
         twin: Self = super(BaseNet, bare).__sklearn_clone__()
-        return twin.set_params(**{name: copy_instance(part) for name, part in modules.items()})
+        return twin.set_params(**own)
 
     def __sklearn_is_fitted__(self) -> bool:
         return self._current() is not None
@@ -433,13 +465,14 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {k: v for k, v in vars(self).items() if k not in ("_model", "_trainer")}
-        model = self._current()
-        if model is None:
+        if model := self._current():
+            state["_stored"] = form.for_pickle(model)
+        parts = reachable(state, lambda part: part is not self)
+        tensors = [part for part in parts if isinstance(part, torch.Tensor)]
+        state |= {"_lost_hooks": True} if any(map(hooks_of, tensors)) else {}
+        if all(tensor.is_leaf and tensor.device.type in ("cpu", "meta") for tensor in tensors):
             return state
-        if model.runtime.device.type != "cpu":  # so that it opens where there is no GPU
-            state, model = copy.deepcopy((state, model))
-            model.move(torch.device("cpu"))
-        return {**state, "_stored": form.for_pickle(model)}
+        return copy_instance(state, [self, *outside_objects(state)], to_cpu=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

@@ -6,12 +6,16 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+from torch import nn
+from torch.optim import SGD, Adam
 from torch.utils.data import DataLoader
 
+from netwrap import callbacks
 from netwrap._model.runtime import PRECISIONS
+from netwrap._modules.mlp import MLP
 from netwrap._utils.errors import did_you_mean, warn
 from netwrap._utils.exports import is_own
-from netwrap._utils.params import check_keywords, named_parameters, with_prefix
+from netwrap._utils.params import check_keywords, keywords, named_parameters, with_prefix
 
 Rule = tuple[str, Callable[[Any], bool]]
 
@@ -73,7 +77,7 @@ _RULES: dict[str, Rule] = {
     "latent_dim": COUNT,
 }
 
-# skorch's names, and DataLoader's, for what is called otherwise here.
+# The names of skorch, DataLoader and scikit-learn's MLP, for what is called otherwise here.
 _ELSEWHERE = {
     "train_split": "valid_split",
     "iterator_train__shuffle": "shuffle",
@@ -85,6 +89,11 @@ _ELSEWHERE = {
     "predict_nonlinearity": "output",
     "iterator_train": "loader__<argument>",
     "iterator_valid": "loader__<argument>",
+    "hidden_layer_sizes": "module__hidden",
+    "alpha": "optimizer__weight_decay",
+    "validation_fraction": "valid_split",
+    **dict.fromkeys(("epochs", "n_epochs", "num_epochs", "max_iter"), "max_epochs"),
+    **dict.fromkeys(("learning_rate", "learning_rate_init"), "lr"),
 }
 
 
@@ -107,11 +116,16 @@ def check_params(cls: type, params: Mapping[str, Any], prefixes: Collection[str]
             raise ValueError(f"Unknown parameter {name!r}. Use {_ELSEWHERE[name]!r}.")
         if separator and prefix not in (*prefixes, "loader", "callbacks"):
             if prefix in _ELSEWHERE:
-                raise ValueError(f"Unknown parameter {name!r}. Use 'loader__{rest}'.")
+                raise ValueError(
+                    f"Unknown parameter {name!r}. Use 'loader__{rest}', which also applies in "
+                    "validation and predict. To augment in training only, return the new batch "
+                    "from a Callback's on_batch_begin."
+                )
             choices = [f"{each}__{rest}" for each in (*prefixes, "loader", "callbacks")]
             raise ValueError(f"Unknown parameter {name!r}.{did_you_mean(name, choices)}")
         if not separator and name not in known:
-            hint = did_you_mean(name, known) or f" For the module's, write 'module__{name}'."
+            hint = _owner_hint(name, params, prefixes) or did_you_mean(name, known)
+            hint = hint or f" For the module's, write 'module__{name}'."
             raise ValueError(f"Unknown parameter {name!r} for {cls.__name__}.{hint}")
         if name in _RULES and name in own:
             check_value(name, value, _RULES[name])
@@ -124,6 +138,29 @@ def check_params(cls: type, params: Mapping[str, Any], prefixes: Collection[str]
             f"Both lr={params['lr']} and optimizer__lr={params['optimizer__lr']} are set, so one "
             "would do nothing. Give only one."
         )
+
+
+def _owner_hint(name: str, params: Mapping[str, Any], prefixes: Collection[str]) -> str:
+    """Say which component, optimizer, loader or callback takes `name`, if one does."""
+    stock: dict[str, list[Any]] = {
+        "module": [MLP],
+        "criterion": [nn.CrossEntropyLoss],
+        "optimizer": [Adam, SGD],
+    }
+    for prefix in (*prefixes, "loader"):
+        given = DataLoader if prefix == "loader" else params.get(prefix)
+        specs = (
+            [given, *stock.get(prefix, ())] if given is None or prefix == "optimizer" else [given]
+        )
+        if any(callable(spec) and name in keywords(spec)[0] for spec in specs):
+            return f" Use '{prefix}__{name}'."
+    kinds = {each.lower(): getattr(callbacks, each) for each in callbacks.__all__}
+    if kind := kinds.get(name.replace("_", "")):
+        return f" Use callbacks=[netwrap.callbacks.{kind.__name__}(...)]."
+    for kind in (callbacks.EarlyStopping, *kinds.values()):
+        if name in named_parameters(kind):
+            return f" Use callbacks=[netwrap.callbacks.{kind.__name__}({name}=...)]."
+    return ""
 
 
 def own_parameters(cls: type) -> tuple[str, ...]:

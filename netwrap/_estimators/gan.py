@@ -207,8 +207,7 @@ class NeuralNetGAN(AdversarialNet):
         generator.manual_seed(seeds.draw_seed(random_state))
         shape = n_rows, model.config.params["latent_dim"]
         noise = torch.randn(shape, generator=generator, dtype=model.runtime.dtype, device="cpu")
-        with model.evaluating():
-            return self._outputs(noise).join(lambda out: convert(model.task.predictions(out)))
+        return self._outputs(noise).join(lambda out: convert(model.task.predictions(out)))
 
     def _outputs(self, X: Any) -> Outputs:
         """Run the generator on noise, which is what `forward` takes here."""

@@ -1,17 +1,19 @@
 """The one way to build a component from a class, a factory or an instance."""
 
-import copy
 import enum
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from netwrap._data.schema import Schema
-from netwrap._model.copying import copy_instance, may_share_modules
+from netwrap._model.copying import copy_instance
+from netwrap._model.seeds import preserved_generators
 from netwrap._modules.mlp import MLP
 from netwrap._tasks.general import Task
 from netwrap._utils.errors import warn
@@ -95,16 +97,33 @@ def _build(name: str, spec: Any, settings: Mapping[str, Any], sizes: Mapping[str
     check_keywords(name, spec, settings)
     if name == "criterion" and not isinstance(getattr(spec, "func", spec), type | nn.Module):
         # A function is the loss itself, so it is bound to its settings and not called.
-        return functools.partial(spec, **settings) if settings else copy.deepcopy(spec)
-    arguments = {key: Infer(key) for key in _open_sizes(spec, sizes)}
-    arguments |= copy.deepcopy(dict(settings))
-    for key, value in arguments.items():
+        return copy_instance(functools.partial(spec, **settings) if settings else spec)
+    wanted = {key: Infer(key) for key in _open_sizes(spec, sizes)} | dict(settings)
+    for key, value in wanted.items():
         if isinstance(value, Infer):
             if sizes[value.value] is None:
                 raise ValueError(f"{value.value} cannot be read from this data. Set {name}__{key}.")
-            arguments[key] = sizes[value.value]
-    built = spec(**arguments)
-    return copy_instance(built) if may_share_modules(spec, built) else built
+            wanted[key] = sizes[value.value]
+    built = spec(**copy_instance(wanted))
+    if not isinstance(built, nn.Module) or spec is MLP:
+        return built
+    if isinstance(spec, type) and not _is_shared(built, lambda: spec(**copy_instance(wanted))):
+        return built
+    return copy_instance(built)
+
+
+def _is_shared(built: nn.Module, build_again: Callable[[], nn.Module]) -> bool:
+    """Tell whether a class reaches for weights that existed before, as of a pretrained backbone."""
+
+    def memory(module: nn.Module) -> set[int]:
+        tensors = (x for x in (*module.parameters(), *module.buffers()) if not is_lazy(x))
+        return {x.data_ptr() for x in tensors if x.layout is torch.strided} - {0}
+
+    if not memory(built):
+        return False
+    with preserved_generators(torch.device("cpu")):
+        again = build_again()
+    return not memory(built).isdisjoint(memory(again))
 
 
 def _uncompiled(name: str, part: Any) -> Any:

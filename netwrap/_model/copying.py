@@ -1,63 +1,124 @@
-"""Copies of the user's modules that share nothing with them."""
+"""Copies of the user's objects that train and count by themselves."""
 
 import copy
-import inspect
+import functools
+import gc
 import types
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
+from torch.utils.data import Dataset
+
+from netwrap._utils.exports import is_installed
+
+_T = TypeVar("_T")
+
+# The objects of these packages are data. Another library's may stand for something outside.
+_DATA = {
+    *("builtins", "abc", "argparse", "array", "collections", "enum", "functools", "itertools"),
+    *("random", "_random", "types", "typing"),
+    *("netwrap", "numpy", "pandas", "polars", "scipy", "sklearn", "torch"),
+}
+_OPAQUE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, torch.Tensor)
+# A tensor's private tables of hooks, which no copy takes along, and how to add to each.
+_HOOKS = {
+    "_backward_hooks": torch.Tensor.register_hook,
+    "_post_accumulate_grad_hooks": torch.Tensor.register_post_accumulate_grad_hook,
+}
 
 
-def copy_instance(instance: Any) -> Any:
-    """Copy deeply, also what `deepcopy` refuses in a module or leaves tied to the original."""
-    if not isinstance(instance, nn.Module):
-        return copy.deepcopy(instance)
-    memo: dict[int, Any] = {}
-    for part in instance.modules():
-        for value in (*vars(part).values(), *part.buffers(recurse=False)):
-            if isinstance(value, nn.UninitializedBuffer):
-                lazy: Any = type(value)
-                memo[id(value)] = lazy(device=value.device, dtype=value.dtype)
-            elif isinstance(value, torch.Tensor) and not value.is_leaf:  # as from weight_norm
-                memo[id(value)] = value.detach().clone()
+def copy_instance(value: _T, shared: Iterable[object] = (), *, to_cpu: bool = False) -> _T:
+    """Copy deeply, also what `deepcopy` refuses, drops or leaves tied to the original.
+
+    With `to_cpu`, the copy takes no memory on a device, and shares the tensors on the CPU.
+    """
+    memo: dict[int, Any] = {id(each): each for each in shared}
+    parts = reachable(value, lambda part: id(part) not in memo)
+    parts = [part for part in parts if id(part) not in memo]
+    owned = {id(part) for part in parts if isinstance(part, nn.Module | torch.Tensor)}
+    tensors = [part for part in parts if isinstance(part, torch.Tensor)]
+    hooks = [(x, add, hook) for x in tensors for add, hook in hooks_of(x)]
+    for tensor in tensors:
+        if isinstance(tensor, nn.UninitializedBuffer):
+            memo[id(tensor)] = cast(Any, type(tensor))(device=tensor.device, dtype=tensor.dtype)
+        elif not tensor.is_leaf or (to_cpu and not tensor.is_cpu):  # as from weight_norm
+            twin = tensor.detach().to("cpu" if to_cpu else tensor.device, copy=True)
+            twin = nn.Parameter(twin, False) if isinstance(tensor, nn.Parameter) else twin
+            memo[id(tensor)] = twin.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+        elif to_cpu:
+            memo[id(tensor)] = tensor
+    candidates = (*parts, *(hook for _, _, hook in hooks))
+    functions = [f for f in candidates if not owned.isdisjoint(map(id, _captured(f)))]
+    for f in functions:  # such as `lambda x: self.layer(x)`; its cells are filled below
+        cells = tuple(types.CellType() for _ in f.__closure__ or ())
+        memo[id(f)] = types.FunctionType(f.__code__, f.__globals__, f.__name__, None, cells)
     with torch.no_grad():  # TorchScript would copy parameters into a graph
-        twin = copy.deepcopy(instance, memo)
-    for parameter, original in zip(twin.parameters(), instance.parameters(), strict=True):
-        parameter.requires_grad = original.requires_grad
-    for part in twin.modules():
-        for table in (vars(part), *(v for v in vars(part).values() if isinstance(v, dict))):
-            functions = {k: v for k, v in table.items() if isinstance(v, types.FunctionType)}
-            table.update({key: _rebound(function, memo) for key, function in functions.items()})
-    return twin
+        result = copy.deepcopy(value, memo)
+    for f in functions:
+        values, twin = [memo.get(id(each), each) for each in _captured(f)], memo[id(f)]
+        for cell in twin.__closure__ or ():
+            cell.cell_contents = values.pop(0)
+        twin.__defaults__, twin.__kwdefaults__ = tuple(values) or None, f.__kwdefaults__
+    for part in parts:
+        if isinstance(part, torch.jit.ScriptModule) and id(part) in memo:
+            for new, old in zip(memo[id(part)].parameters(), part.parameters(), strict=True):
+                new.requires_grad = old.requires_grad
+    for tensor, add, hook in () if to_cpu else hooks:
+        if id(tensor) in memo and tensor.is_leaf:
+            add(memo[id(tensor)].requires_grad_(), copy.deepcopy(hook, memo))
+            memo[id(tensor)].requires_grad = tensor.requires_grad
+    return result
 
 
-def _rebound(function: types.FunctionType, copies: dict[int, Any]) -> types.FunctionType:
-    """Point a closure, such as `lambda x: self.layer(x)`, at the copies of what it captured."""
-    cells = function.__closure__ or ()
-    if not any(id(cell.cell_contents) in copies for cell in cells):
-        return function
-    closure = tuple(types.CellType(copies.get(id(c.cell_contents), c.cell_contents)) for c in cells)
-    twin = types.FunctionType(
-        function.__code__, function.__globals__, function.__name__, function.__defaults__, closure
-    )
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
+def copy_callback(value: _T) -> _T:
+    """Copy data, tensors, modules and metrics; share what stands for something outside."""
+    return copy_instance(value, outside_objects(value))
 
 
-def may_share_modules(recipe: Any, built: Any) -> bool:
-    """Tell whether `built` may hold modules that existed before, such as a pretrained backbone."""
-    if not isinstance(built, nn.Module):
-        return False
-    if not isinstance(recipe, type):
+def outside_objects(value: object) -> list[object]:
+    """Find what `value` holds of studies, runs, connections, files and their like."""
+    parts = reachable(value, lambda part: not isinstance(part, nn.Module))
+    return [part for part in parts if part is not value and not _is_data(part)]
+
+
+def _is_data(value: object) -> bool:
+    return _is_data_type(cast(Any, type(value)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_data_type(kind: type) -> bool:
+    if hasattr(kind, "__sklearn_clone__") or issubclass(kind, nn.Module | Dataset):
         return True
-    constructor = recipe.__init__  # type: ignore[misc]
-    if not inspect.isfunction(constructor):
-        return False
-    named = inspect.getclosurevars(constructor)
-    reachable = (
-        *named.globals.values(),
-        *named.nonlocals.values(),
-        *(constructor.__defaults__ or ()),
-    )
-    return any(isinstance(value, nn.Module) for value in reachable)
+    if all(hasattr(kind, method) for method in ("reset", "update", "compute")):  # a metric
+        return True
+    homes = {str(base.__module__) for base in kind.__mro__}
+    foreign = (home for home in homes if home.partition(".")[0] not in _DATA)
+    return not hasattr(kind, "close") and not any(map(is_installed, foreign))
+
+
+def reachable(root: object, enters: Callable[[Any], bool]) -> list[Any]:
+    """List `root` and what it holds at any depth, without looking into code or outside objects."""
+    found, seen = [root], {id(root)}
+    for part in found:
+        if not isinstance(part, _OPAQUE) and (part is root or (_is_data(part) and enters(part))):
+            for held in gc.get_referents(part):
+                if id(held) not in seen and not isinstance(held, int | float | str | None):
+                    seen.add(id(held))
+                    found.append(held)
+    return found
+
+
+def hooks_of(tensor: torch.Tensor) -> list[tuple[Any, Any]]:
+    """List a tensor's gradient hooks, each after the method that registers it."""
+    tables = ((add, getattr(tensor, name, None) or {}) for name, add in _HOOKS.items())
+    return [(add, hook) for add, table in tables for hook in table.values()]
+
+
+def _captured(function: object) -> list[Any]:
+    """List the values in a function's cells, then its defaults."""
+    if not isinstance(function, types.FunctionType):
+        return []
+    cells = ((*gc.get_referents(cell), None)[0] for cell in function.__closure__ or ())
+    return [*cells, *(function.__defaults__ or ())]

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from netwrap._data.batches import in_order
 from netwrap._data.inputs import Arrays, Inputs, Stream
 from netwrap._data.source import Source
+from netwrap._model.modes import EvalMode, ModeLock
 from netwrap._model.runtime import Runtime
 from netwrap._utils.nested import map_leaves, to_device
 
@@ -36,14 +38,19 @@ class Outputs(NamedTuple):
 
 
 def outputs(
-    module: Callable[..., Any], data: Inputs | Source, size: int | None, runtime: Runtime
+    module: nn.Module, data: Inputs | Source, size: int | None, runtime: Runtime, lock: ModeLock
 ) -> Outputs:
     """Run `module` over `data` as the chunks are asked for."""
 
     def run() -> Iterator[tuple[Any, int]]:
         for X, n_rows in _chunks(data, size, runtime):
-            with torch.no_grad(), runtime.autocast():
-                output = call(module, X)
+            try:
+                with EvalMode((module,), lock), torch.no_grad(), runtime.autocast():
+                    output = call(module, X)
+            except RuntimeError as error:
+                if runtime.device.type != "cpu":
+                    error.add_note(f"The module ran on {runtime.device}. Try device='cpu'.")
+                raise
             yield (output if runtime.device.type == "cpu" else to_device(output, "cpu")), n_rows
 
     if isinstance(data, Source):

@@ -20,8 +20,18 @@ from netwrap._history.history import History
 from netwrap._model import inference, probing
 from netwrap._model.components import build_all
 from netwrap._model.config import Config, differences
+from netwrap._model.copying import copy_instance
 from netwrap._model.means import EpochMeans, Observer, Output, as_output
-from netwrap._model.optimizers import build_optimizer, match_parameters
+from netwrap._model.modes import (
+    EvalMode,
+    ModeLock,
+    Modes,
+    chosen_modes,
+    is_frozen,
+    layers_of,
+    set_modes,
+)
+from netwrap._model.optimizers import build_optimizer, follow, match_parameters
 from netwrap._model.runtime import Runtime
 from netwrap._model.validation import Validation, current_observers
 from netwrap._tasks.general import Task
@@ -38,6 +48,7 @@ class Progress:
     stopped: bool = False
     restored_epoch: int | None = None  # whose weights the modules hold, if not the last one's
     scalers: dict[str, dict[str, Any]] = field(default_factory=dict)  # loss scales, by optimizer
+    needs_cpu: bool = False  # whether the first step failed on the GPU that "auto" took
 
 
 @dataclass(eq=False)
@@ -54,36 +65,46 @@ class Model:
     optimizers: dict[str, Optimizer] = field(default_factory=dict)
     callbacks: dict[str, Any] = field(default_factory=dict)  # they belong to a layer above
     history: History = field(default_factory=History)
+    chosen_modes: Modes = field(default_factory=dict)  # of the layers that came frozen
     is_main: bool = True  # false on the other workers of a distributed fit
     known: tuple[Any, inference.Outputs] | None = None  # rows whose outputs validation has kept
 
     def __post_init__(self) -> None:
         self.loss = Loss(self.components.get("criterion"))
         self._take(self.config, self.runtime)
+        self.lock = ModeLock()
+        # What each optimizer was last given, which it may have taken only a part of.
+        self._covered = {name: self._parameters(name) for name in self.optimizers}
 
     @classmethod
     def build(cls, config: Config, runtime: Runtime, task: Task, schema: Schema, seed: int) -> Self:
         """Build the components. Optimizers follow once lazy modules have their parameters."""
         components = build_all(config.recipes, schema, task)
+        components = {name: runtime.adopt(name, part) for name, part in components.items()}
         features = Features(config.estimator_type.__name__)
         model = cls(config, runtime, task, schema, features, Progress(seed), components)
-        for name, module in model.modules.items():
-            runtime.adopt(name, module)
+        for module in model.trained_by().values():
+            model.chosen_modes |= chosen_modes(module)
         model.eval()
         task.read_criterion(model.loss)
         return model
 
-    def view(self, known: tuple[Any, inference.Outputs] | None = None) -> Self:
+    def view(self) -> Self:
         """Return a model with the same parts, in which one can be replaced."""
         twin = copy.copy(self)
         twin.components, twin.optimizers = dict(self.components), dict(self.optimizers)
-        twin.known = known or self.known
+        return twin
+
+    def lent(self, known: tuple[Any, inference.Outputs] | None = None) -> Self:
+        """Return a view to predict with inside `evaluating`, also in other threads."""
+        twin = self.view()
+        twin.lock, twin.known = ModeLock(), known or self.known
         return twin
 
     def snapshot(self, *, with_callbacks: bool = False) -> Self:
         """Return a copy in eval mode, which stays as the model is now."""
         shared = [self.config, self.reader, *([] if with_callbacks else self.callbacks.values())]
-        twin = copy.deepcopy(self, {id(each): each for each in shared})
+        twin = copy_instance(self, shared)
         twin.eval()
         return twin
 
@@ -108,6 +129,19 @@ class Model:
                 module.requires_grad_(False)
             elif optimizer not in self.optimizers:
                 self.optimizers[optimizer] = self._new_optimizer(optimizer, self.config)
+                self._covered[optimizer] = self._parameters(optimizer)
+
+    def follow_modules(self) -> None:
+        """Let the optimizers train the layers that the user has put in since, and drop the old."""
+        for name, optimizer in self.optimizers.items():
+            before, now = self._covered[name], self._parameters(name)
+            if now != before:
+                for key, module in self.trained_by(name).items():
+                    self.runtime.adopt(key, module)
+                follow(
+                    optimizer, self._new_optimizer(name, self.config), before - now, now - before
+                )
+                self._covered[name] = now
 
     def retune(self, name: str, before: dict[str, Any], config: Config) -> None:
         """Pass an optimizer the settings in `config` that differ from `before`."""
@@ -121,14 +155,20 @@ class Model:
     def replace(self, name: str, part: Any) -> None:
         """Put the user's own component or optimizer in place of the one that was built."""
         if name not in self.config.recipes:
-            self.optimizers[name] = part
+            self.optimizers[name], self._covered[name] = part, self._parameters(name)
             return
-        self.components[name] = part
-        if isinstance(part, nn.Module):
-            self.runtime.adopt(name, part)
-        self.__post_init__()
-        self.optimizers.pop(self.config.recipes[name].optimizer or "", None)
+        self.components[name] = self.runtime.adopt(name, part)
+        self.loss, self.task = Loss(self.components.get("criterion")), copy.copy(self.task)
+        self.task.read_criterion(self.loss)
+        self._take(self.config, self.runtime)
+        if name == "module":  # its output may mean something else
+            self.task.forget_output(self.config.params)
+            self.schema = dataclasses.replace(self.schema, activation_bytes=None)
+        layers = set(layers_of(self.modules.values()))
+        kept = {layer: mode for layer, mode in self.chosen_modes.items() if layer in layers}
+        self.chosen_modes = kept | (chosen_modes(part) if isinstance(part, nn.Module) else {})
         self.add_optimizers()
+        self.follow_modules()
 
     def continue_with(self, config: Config, runtime: Runtime) -> None:
         """Take over the changed parameters that a continued fit can, and refuse the others."""
@@ -139,6 +179,7 @@ class Model:
                 f"{', '.join(refused)} changed since the last fit, which a continued fit cannot "
                 "take over. Call fit with warm_start=False to start again."
             )
+        self.follow_modules()
         for name in self.optimizers:
             self.retune(name, self.config.optimizer_settings(name), config)
         self.move(runtime.device)
@@ -149,11 +190,14 @@ class Model:
     def move(self, device: torch.device) -> None:
         """Go on on another device."""
         if device != self.runtime.device:
-            for module in self.modules.values():
-                module.to(device)
+            runtime = self.runtime = dataclasses.replace(self.runtime, device=device)
+            self.components = {k: runtime.adopt(k, part) for k, part in self.components.items()}
+            self.loss = Loss(self.components.get("criterion"))
             for optimizer in self.optimizers.values():
                 optimizer.load_state_dict(optimizer.state_dict())  # follows the parameters
-            self.runtime = dataclasses.replace(self.runtime, device=device)
+
+    def _parameters(self, optimizer: str) -> set[nn.Parameter]:
+        return {p for module in self.trained_by(optimizer).values() for p in module.parameters()}
 
     def _take(self, config: Config, runtime: Runtime) -> None:
         self.config, self.reader = config, reader_for(config, runtime, self.task)
@@ -167,11 +211,23 @@ class Model:
 
     # Modes
 
-    def train(self) -> None:
-        """Put the modules that are trained in training mode."""
+    def frozen_modes(self) -> Modes:
+        """Return the modes that frozen layers keep in a fit: eval, unless they came otherwise."""
+        modules, chosen = self.trained_by().values(), self.chosen_modes
+        if not chosen and all(p.requires_grad for module in modules for p in module.parameters()):
+            return {}
+        layers = (x for x in layers_of(modules) if x in chosen or any(True for _ in x.parameters()))
+        return {layer: chosen.get(layer, layer.training) for layer in layers if is_frozen(layer)}
+
+    def train(self, frozen: Modes) -> Modes:
+        """Put the trained modules in training mode. Return what is still `frozen`."""
+        still = {layer: mode for layer, mode in frozen.items() if is_frozen(layer)}
         for name, module in self.modules.items():
-            if not module.training and self.config.recipes[name].optimizer is not None:
+            has_thawed = len(still) < len(frozen)
+            if (has_thawed or not module.training) and self.config.recipes[name].optimizer:
                 module.train()
+        set_modes(still)
+        return still
 
     def eval(self) -> None:
         """Put all modules in eval mode."""
@@ -181,18 +237,8 @@ class Model:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Run in eval mode without gradients, then give every layer its mode back."""
-        training = [module for module in self.modules.values() if module.training]
-        others = [part for module in training for part in module.modules() if not part.training]
-        for module in training:
-            module.eval()
-        try:
-            with torch.no_grad():
-                yield
-        finally:
-            for module in training:
-                module.train()
-            for part in others:
-                part.training = False
+        with EvalMode(self.modules.values(), self.lock), torch.no_grad():
+            yield
 
     # Predicting
 
@@ -207,7 +253,7 @@ class Model:
         batch = self.runtime.place(probing.first_batch(source, self.config.batch_size, first))
         if type(self.task) is Task and self.config.overrides("compute_loss", "train_step"):
             return batch, None  # the user's step may call the module in its own way
-        with self.runtime.autocast():
+        with self.evaluating(), self.runtime.autocast():
             output, size = probing.inspect(self.components["module"], batch, self.task, self.loss)
         if size is not None:
             input_bytes = (source.row_size or 0) * self.runtime.dtype.itemsize
@@ -220,13 +266,13 @@ class Model:
             return self.known[1]
         data = X if isinstance(X, Source) else self.read(X)
         inputs = data.inputs if isinstance(data, Source) else data
-        if not self.task.knows_output:  # built by `initialize` without rows
+        if not self.task.knows_output:  # the module has seen no rows yet
             self.inspect(Source(inputs))
         return self.run(data, self.chunk_rows(inputs))
 
     def run(self, data: Inputs | Source, size: int | None) -> inference.Outputs:
         """Run the module on rows that are read and checked."""
-        return inference.outputs(self.components["module"], data, size, self.runtime)
+        return inference.outputs(self.components["module"], data, size, self.runtime, self.lock)
 
     def predict(self, X: Any) -> Any:
         """Return what the task makes of the module's outputs."""
@@ -274,7 +320,7 @@ class Model:
         with self.evaluating():
             with self.runtime.autocast(), validation.observed(observers):
                 means = dict((valid_epoch or self.valid_epoch)(batches))
-            return means | validation.scores(lambda known: predictor(self.view(known)))
+            return means | validation.scores(lambda known: predictor(self.lent(known)))
 
 
 def reader_for(config: Config, runtime: Runtime, task: Task) -> Reader:

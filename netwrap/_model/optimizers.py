@@ -79,6 +79,24 @@ def _can_fuse(modules: Sequence[nn.Module], settings: Mapping[str, Any]) -> bool
     )
 
 
+def follow(
+    optimizer: Optimizer, fresh: Optimizer, gone: set[nn.Parameter], new: set[nn.Parameter]
+) -> None:
+    """Exchange parameters in place, as `fresh` groups them. The others keep their state."""
+    for parameter in gone:
+        optimizer.state.pop(parameter, None)
+    optimizer.state.update({p: fresh.state[p] for p in new if p in fresh.state})
+    groups = optimizer.param_groups
+    if len(groups) == len(fresh.param_groups):
+        for group, wanted in zip(groups, fresh.param_groups, strict=True):
+            group["params"][:] = wanted["params"]
+        return
+    for group in groups:  # the user has added one
+        group["params"][:] = [p for p in group["params"] if p not in gone]
+    missing = new - {p for group in groups for p in group["params"]}
+    groups[0]["params"] += [p for g in fresh.param_groups for p in g["params"] if p in missing]
+
+
 def adam_kernel(options: Mapping[str, Any]) -> Any:
     """Return torch's private kernel for a parameter group of Adam or AdamW, if it is there."""
     name = "_fused_adamw_" if options["decoupled_weight_decay"] else "_fused_adam_"

@@ -1,6 +1,7 @@
 """Where and in which precision a model runs."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +38,7 @@ class Runtime:
     integers: str = "fields"
 
     @classmethod
-    def resolve(cls, config: Config) -> "Runtime":
+    def resolve(cls, config: Config, needs_cpu: bool = False) -> "Runtime":
         """Resolve the "auto" values."""
         precision, module = config.precision, config.params["module"]
         if precision == "auto":
@@ -46,7 +47,7 @@ class Runtime:
             )
             precision = "64" if is_double else "32"
         dtype, mixed_dtype = PRECISIONS[str(precision)]
-        return cls(resolve_device(config.device, dtype), dtype, mixed_dtype)
+        return cls(resolve_device(config.device, dtype, needs_cpu), dtype, mixed_dtype)
 
     def feeding(self, module: nn.Module, input_dtype: str, schema: Schema) -> "Runtime":
         """Resolve what becomes of integer input for `module`."""
@@ -61,15 +62,22 @@ class Runtime:
             return _NO_AUTOCAST
         return torch.autocast(self.device.type, self.mixed_dtype)
 
-    def adopt(self, name: str, module: nn.Module) -> None:
-        """Give a module the working precision and the device."""
-        if any(p.is_floating_point() and p.dtype.itemsize < 4 for p in module.parameters()):
+    def adopt(self, name: str, part: Any) -> Any:
+        """Give a module, or the tensors bound to a function, the precision and the device."""
+        if isinstance(part, functools.partial):
+            bound = map_leaves(functools.partial(self.adopt, name), (part.args, part.keywords))
+            return functools.partial(part.func, *bound[0], **bound[1])
+        if isinstance(part, torch.Tensor):
+            return part.to(self.device, self.dtype if part.is_floating_point() else None)
+        if not isinstance(part, nn.Module):
+            return part
+        if any(p.is_floating_point() and p.dtype.itemsize < 4 for p in part.parameters()):
             warn(
                 f"{name} has half-precision weights, which train badly; its copy is upcast. For "
                 "half-precision speed, set precision='bf16-mixed'."
             )
         # Unlike `to(dtype)`, these leave complex parameters complex.
-        (module.double if self.dtype == torch.float64 else module.float)().to(self.device)
+        return (part.double if self.dtype == torch.float64 else part.float)().to(self.device)
 
     def place(self, batch: Batch) -> Batch:
         """Put a batch on the device."""
@@ -103,27 +111,28 @@ class Runtime:
         return to_device(map_leaves(_pinned, data), self.device, non_blocking=True)
 
 
-def resolve_device(wanted: Any, dtype: torch.dtype) -> torch.device:
+def resolve_device(wanted: Any, dtype: torch.dtype, needs_cpu: bool) -> torch.device:
     """Turn the parameter `device` into one that is here, with its index."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if wanted == "auto":
-        unfit = accelerator is None or (accelerator.type == "mps" and dtype == torch.float64)
-        wanted = "cpu" if unfit else accelerator
+        # On Apple's GPUs small nets are slower, and a bad index gives zeros.
+        wanted = "cuda" if getattr(accelerator, "type", None) == "cuda" and not needs_cpu else "cpu"
     try:
         device = torch.device(wanted)
     except (RuntimeError, TypeError) as error:
         raise ValueError(f"device={wanted!r} is not a device: {error}") from error
     if device.type != "cpu" and device.type != getattr(accelerator, "type", None):
         raise ValueError(f"device={str(device)!r} is not available here. Use device='auto'.")
+    if device.type == "mps" and dtype == torch.float64:
+        raise ValueError("device='mps' has no float64. Set precision='32', or device='cpu'.")
     if device.type != "cpu" and device.index is None:
         return torch.device(device.type, torch.accelerator.current_device_index())
     return device
 
 
 def _pinned(leaf: Any) -> Any:
-    dense = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided
-    return (
-        leaf.pin_memory()
-        if (dense or isinstance(leaf, PackedSequence)) and leaf.data.is_cpu
-        else leaf
-    )
+    if isinstance(leaf, PackedSequence) and leaf.data.is_cpu:
+        return leaf.pin_memory()
+    is_dense = isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and leaf.is_cpu
+    # An expanded tensor cannot be pinned, as its entries overlap.
+    return (leaf.contiguous() if 0 in leaf.stride() else leaf).pin_memory() if is_dense else leaf

@@ -22,6 +22,7 @@ from netwrap._model.means import Observer, Output
 from netwrap._model.runtime import Runtime
 from netwrap._tasks.general import Task
 from netwrap._utils.accumulators import Collector
+from netwrap._utils.errors import warn
 from netwrap._utils.params import keywords
 from netwrap._utils.workers import ALONE, Workers
 
@@ -57,6 +58,7 @@ class Validation:
         self, task: Task, source: Source, scorers: Scorers | None = None, workers: Workers = ALONE
     ) -> None:
         self.task, self.source, self.scorers, self.workers = task, source, scorers or {}, workers
+        self._unweighted: set[str] = set()  # the scorers that take no weights
 
     @contextlib.contextmanager
     def observed(self, others: Sequence[Observer]) -> Iterator[None]:
@@ -101,12 +103,26 @@ class Validation:
             chunks = self._outputs.batches()
             known = X, Outputs(chunks, sum(n_rows for _, n_rows in chunks))
         estimator, self._outputs = predictor(known), Collector()
-        options = {} if weight is None else {"sample_weight": weight}
-        scores = {}
         with config_context(enable_metadata_routing=False, skip_parameter_validation=True):
-            for name, scorer in self.scorers.items():
-                scores[name] = float(scorer(estimator, X, y, **options))
-        return scores
+            return {
+                name: float(self._score(name, (estimator, X, y), weight)) for name in self.scorers
+            }
+
+    def _score(self, name: str, arguments: tuple[Any, ...], weight: np.ndarray | None) -> Any:
+        scorer = self.scorers[name]
+        if weight is None or name in self._unweighted:
+            return scorer(*arguments)
+        try:
+            return scorer(*arguments, sample_weight=weight)
+        except TypeError as error:
+            if "sample_weight" not in str(error):
+                raise
+        self._unweighted.add(name)
+        warn(
+            f"The scorer {name!r} takes no sample_weight, so it counts all rows alike. To weigh "
+            "them, use a metric that takes sample_weight."
+        )
+        return scorer(*arguments)
 
     def _collected_targets(self) -> tuple[Any, np.ndarray | None]:
         encoded, weight = self._targets.compute()

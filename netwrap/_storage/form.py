@@ -28,7 +28,7 @@ State = dict[str, Any]
 _FACTS = ("task", "schema", "features", "dtype", "progress", "history")
 _STATES = ("layers", "components", "optimizers", "callbacks")  # a pickle has the objects instead
 _SCHEMA = ("row_shape", "frame_columns", "has_floats", "probed_shapes", "activation_bytes")
-_PROGRESS = ("seed", "step", "stopped", "restored_epoch", "scalers")
+_PROGRESS = ("seed", "step", "stopped", "restored_epoch", "scalers", "needs_cpu")
 _LABELS = ("classes", "multilabel", "label_dtype", "weight_of_class")
 _TARGETS = ("out_features", "row_shape", "scaled", "mean", "scale", "log_rates")
 _TASKS = {
@@ -43,6 +43,7 @@ _NOT_ARCHITECTURE = ("Dropout", "Identity", "Sequential", "Module", "Parameter")
 
 def write(model: Model, path: PathLike) -> None:
     """Write a model's state to a file."""
+    model.follow_modules()
     stateful = {k: part for k, part in model.components.items() if hasattr(part, "state_dict")}
     state = {
         **_facts(model),
@@ -72,7 +73,9 @@ def read(path: PathLike) -> State:
 
 def for_pickle(model: Model) -> State:
     """Describe a model by the facts of a file, and by the objects whose state a file holds."""
-    objects = {key: getattr(model, key) for key in ("components", "optimizers", "callbacks")}
+    model.follow_modules()
+    names = ("components", "optimizers", "callbacks", "chosen_modes")
+    objects = {name: getattr(model, name) for name in names}
     more = {"params": model.config.params, "is_main": model.is_main, "objects": objects}
     return {
         "netwrap_format": file.FORMAT_VERSION,
@@ -89,7 +92,7 @@ def from_pickle(state: State, config: Config, task: Task) -> Model:
     runtime = Runtime(torch.device("cpu"), getattr(torch, state["dtype"][6:]), mixed)
     schema, features = read_data(state, task, config, "The pickle"), _features(state, config)
     parts = {**state["objects"], "history": state["history"], "is_main": state["is_main"]}
-    return Model(config, runtime, task, schema, features, _progress(state), **parts)
+    return Model(config, runtime, task, schema, features, read_progress(state), **parts)
 
 
 def read_data(state: State, task: Task, config: Config, path: PathLike) -> Schema:
@@ -121,7 +124,7 @@ def restore(model: Model, state: State, path: PathLike) -> None:
         if name in state["callbacks"]:
             callback.load_state_dict(state["callbacks"][name])
     read_data(state, model.task, model.config, path)
-    model.features, model.progress = _features(state, model.config), _progress(state)
+    model.features, model.progress = _features(state, model.config), read_progress(state)
     model.history[:] = History(state["history"])
 
 
@@ -141,7 +144,7 @@ def _features(state: State, config: Config) -> Features:
     return Features(config.estimator_type.__name__, dict(state["features"]))
 
 
-def _progress(state: State) -> Progress:
+def read_progress(state: State) -> Progress:
     return Progress(**_pick(state["progress"], _PROGRESS))
 
 

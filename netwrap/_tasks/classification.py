@@ -153,6 +153,9 @@ class Classification(Task):
         shares = weight @ encoded / weight.sum()
         return float(np.mean([entropy(np.array([share, 1 - share])) for share in shares]))
 
+    def forget_output(self, params: Mapping[str, Any]) -> None:
+        self.output, self.n_columns = params["output"], None
+
     def read_criterion(self, loss: Loss) -> None:
         self.one_vs_rest = self.multilabel or str(loss.kind).startswith("binary")
 

@@ -1,7 +1,7 @@
 """Any targets and any output, as `NeuralNet` takes them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -92,6 +92,9 @@ class Task:
 
     def inspect_output(self, output: Any, loss: Loss, in_training: Callable[[], Any]) -> None:
         """Look at the module's first output. `in_training` gives it for training mode."""
+
+    def forget_output(self, params: Mapping[str, Any]) -> None:
+        """Expect the output of another module."""
 
     def module_input(self, batch: Batch) -> Any:
         """Return what the module gets for a batch."""

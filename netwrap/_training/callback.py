@@ -1,12 +1,12 @@
 """The base class of callbacks, and the table of hooks that a fit calls."""
 
-import copy
 import functools
 import reprlib
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Self
 
 from netwrap._data.batch import Batch
+from netwrap._model.copying import copy_callback
 from netwrap._training.context import Context
 from netwrap._utils.exports import is_own
 from netwrap._utils.params import Parameters, named_parameters
@@ -111,7 +111,7 @@ class Callback(Parameters):
         """Take back what ``state_dict`` returned. Runs before ``on_train_begin``."""
 
     def __sklearn_clone__(self) -> Self:
-        return copy.deepcopy(self)
+        return copy_callback(self)
 
     def __repr__(self) -> str:
         names = [name for name in named_parameters(type(self)) if hasattr(self, name)]

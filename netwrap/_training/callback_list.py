@@ -1,9 +1,9 @@
 """From the parameters `callbacks` and `callbacks__*` to a fit's own copies."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
+from netwrap._model.copying import copy_callback
 from netwrap._model.model import Model
 from netwrap._training.callback import Callback
 from netwrap._utils.errors import did_you_mean, warn
@@ -34,7 +34,7 @@ def build_callbacks(params: Mapping[str, Any], model: Model | None = None) -> di
                     f"{list(names)}.{did_you_mean(key, names)}"
                 )
         running = model.callbacks[name] if model and before.get(name) is spec else None
-        built[name] = (running or copy.deepcopy(spec)).set_params(**copy.deepcopy(own))
+        built[name] = (running or copy_callback(spec)).set_params(**copy_callback(own))
     return built
 
 
@@ -47,10 +47,12 @@ def _named_callbacks(callbacks: Any) -> dict[str, Callback]:
                 "callbacks must be instances of netwrap.callbacks.Callback, or (name, instance) "
                 f"pairs; got {callback!r}."
             )
-        for method in vars(type(callback)):
-            if method.startswith("on_") and not hasattr(Callback, method):
+        for method in sorted({*dir(type(callback))} - {*dir(Callback)}):
+            if method.startswith("on_"):
                 hint = did_you_mean(method, (hook for hook in vars(Callback) if hook[:3] == "on_"))
                 warn(f"{method} is not a hook, so no fit calls it.{hint}")
+            elif method == "initialize":  # skorch's
+                warn("netwrap never calls a callback's initialize. Use on_train_begin instead.")
         if name is None:
             count = sum(type(other) is type(callback) for other in named.values())
             name = type(callback).__name__

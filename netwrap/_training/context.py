@@ -381,4 +381,4 @@ class Context:
     @contextlib.contextmanager
     def _predictor(self) -> Iterator[Any]:
         with self._model.evaluating():
-            yield self._fit.host.predictor(self._model.view())
+            yield self._fit.host.predictor(self._model.lent())

@@ -47,6 +47,7 @@ def worker_device(device: torch.device) -> torch.device:
         # The launcher's store outlives a restart, and still holds the dead workers' addresses.
         attempt = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
         backend = dist.get_default_backend_for_device(device)
+        backend = backend if dist.is_backend_available(backend) else "gloo"  # Windows has no NCCL
         dist.init_process_group(backend, store=attempt, rank=rank, world_size=count)
         atexit.register(_leave_group)
     return device

@@ -17,7 +17,7 @@ from netwrap._data.source import Source
 from netwrap._data.split import hold_out
 from netwrap._model import seeds
 from netwrap._model.config import Config
-from netwrap._model.model import Model, reader_for
+from netwrap._model.model import Model, Progress, reader_for
 from netwrap._model.runtime import Runtime
 from netwrap._model.validation import Validation, build_scorers
 from netwrap._tasks.general import Task
@@ -38,13 +38,14 @@ _MIN_EPOCHS = 20  # for max_epochs="auto"
 
 @contextlib.contextmanager
 def opened(
-    config: Config, task: Task, data: FitCall, host: Host, earlier: Model | None
+    config: Config, task: Task, data: FitCall, host: Host, earlier: Model | None, needs_cpu: bool
 ) -> Iterator[tuple[Trainer, Batch | None]]:
     """Read the data, and build a model or continue an `earlier` one, under the fit's seed.
 
     No step has run yet: the trainer goes to `prepare` next, with the first rows.
     """
-    runtime, workers = Runtime.resolve(config), ALONE
+    needs_cpu |= earlier is not None and earlier.progress.needs_cpu
+    runtime, workers = Runtime.resolve(config, needs_cpu), ALONE
     if config.distributed:
         from netwrap._training.distributed import Group, worker_device
 
@@ -68,7 +69,7 @@ def opened(
             callbacks = build_callbacks(config.params, model)
             model.continue_with(config, runtime)
             model.callbacks = callbacks
-        model.is_main = workers.rank == 0
+        model.is_main, model.progress.needs_cpu = workers.rank == 0, needs_cpu
         fit = FitState(model, host, data, workers)
         fit.source, fit.continued = source, earlier is not None
         yield Trainer(fit), first
@@ -77,7 +78,7 @@ def opened(
 def prepare(trainer: Trainer, first: Batch | None, more_callbacks: Sequence[Callback]) -> None:
     """Try the steps on a few rows, complete the model, and split the rows."""
     fit, model = trainer.fit, trainer.fit.model
-    if not model.progress.step:  # also if `initialize` built it, which may have seen no rows
+    if not (model.progress.step and model.task.knows_output):  # it may have seen no rows
         _probe(fit, first)
     if not fit.continued:
         model.add_optimizers()
@@ -87,9 +88,9 @@ def prepare(trainer: Trainer, first: Batch | None, more_callbacks: Sequence[Call
         _schedule(trainer)
 
 
-def build_without_rows(config: Config, task: Task, schema: Schema, seed: int) -> Model:
+def build_without_rows(config: Config, task: Task, schema: Schema, progress: Progress) -> Model:
     """Build a model and its callbacks from what is already known of the data."""
-    runtime = Runtime.resolve(config)
+    runtime, seed = Runtime.resolve(config, progress.needs_cpu), progress.seed
     with seeds.preserved_generators(runtime.device):
         seeds.seed_globals(seed, runtime.device)
         model = Model.build(config, runtime, task, schema, seed)

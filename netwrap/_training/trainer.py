@@ -17,6 +17,7 @@ from netwrap._training.context import Context
 from netwrap._training.state import FitState
 from netwrap._training.step import Stepper
 from netwrap._utils.errors import NonFiniteLossError
+from netwrap._utils.exports import is_own
 
 
 class Trainer:
@@ -33,6 +34,7 @@ class Trainer:
         """Take the callbacks and the way to step, once the model has its optimizers."""
         self.hooks = Hooks(callbacks, self.ctx)
         self.stepper = stepper(self.fit, self.hooks)
+        self._has_user_code = not all(is_own(type(callback)) for callback in callbacks)
         self._unseen_forward = [
             type(callback).__name__
             for callback in callbacks
@@ -50,7 +52,7 @@ class Trainer:
     def running(self) -> Iterator[None]:
         """Open and close training; whatever happens inside, the model is left usable."""
         model, begun = self.model, []
-        self._epochs_done = len(model.history)
+        self._epochs_done, self._frozen = len(model.history), model.frozen_modes()
         try:
             self.stepper.begin()
             for callback in self.hooks.callbacks:
@@ -79,9 +81,11 @@ class Trainer:
         model, epoch, start = self.model, self.ctx.epoch + 1, time.perf_counter()
         model.history.append({"epoch": epoch})
         rng = enter_stream(model.progress.seed, epoch, model.runtime.device, self.fit.workers.rank)
-        model.train()
+        self._frozen = model.train(self._frozen)
         for hook in self.hooks.epoch_begin:
             hook()
+        if self._has_user_code:
+            model.follow_modules()
         lr = model.optimizers["optimizer"].param_groups[0].get("lr")
         self._began = (None if lr is None else float(lr), start)
         return rng

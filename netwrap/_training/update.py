@@ -4,12 +4,14 @@ Every private name of torch here has a public fallback.
 """
 
 import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from netwrap._model.optimizers import adam_kernel
 
@@ -39,11 +41,21 @@ def clip(parameters: Sequence[Tensor], limit: float) -> None:
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:
-    """Tell whether `optimizer.step` runs hooks; where torch does not say, it may."""
+    """Tell whether `optimizer.step` does more than step; where torch does not say, it may."""
+    own, everyones = optimizer.__dict__, sys.modules[Optimizer.__module__].__dict__
     return bool(
-        getattr(optimizer, "_optimizer_step_pre_hooks", True)
-        or getattr(optimizer, "_optimizer_step_post_hooks", True)
+        own.get("_optimizer_step_pre_hooks", True)
+        or own.get("_optimizer_step_post_hooks", True)
+        or everyones.get("_global_optimizer_pre_hooks", True)
+        or everyones.get("_global_optimizer_post_hooks", True)
+        or ("step" in own and not _is_a_schedulers_wrapper(own["step"], optimizer))
     )
+
+
+def _is_a_schedulers_wrapper(step: Any, optimizer: Optimizer) -> bool:
+    """A scheduler wraps `step` only to count its calls."""
+    home = getattr(step, "__globals__", {}).get("__name__")
+    return home == LRScheduler.__module__ and step.__wrapped__ is type(optimizer).step
 
 
 def fast_step(optimizer: Optimizer) -> Callable[[], Any]:

@@ -1,7 +1,12 @@
-"""Public objects under their public names."""
+"""Where a class or function is from: netwrap's public names, a library, or the user's own code."""
 
+import functools
 import inspect
+import site
+import sys
+import sysconfig
 from collections.abc import Mapping
+from pathlib import PurePath
 from typing import Any
 
 
@@ -18,3 +23,15 @@ def export(namespace: Mapping[str, Any]) -> dict[str, Any]:
 def is_own(value: Any) -> bool:
     """Tell whether netwrap defines a class or function."""
     return str(value.__module__).partition(".")[0] == "netwrap"
+
+
+@functools.cache
+def is_installed(module: str | None) -> bool:
+    """Tell a library from the user's own code."""
+    if module not in sys.modules or module in ("__main__", "__mp_main__"):
+        return False
+    if module.partition(".")[0] in ("netwrap", "torch", *sys.builtin_module_names):
+        return True
+    file = getattr(sys.modules[module], "__file__", None) or ""
+    homes = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    return any(PurePath(file).is_relative_to(home) for home in homes)

@@ -14,7 +14,8 @@ from netwrap.callbacks._checks import check_count
 class Freeze(Callback):
     """Keep parameters as they are, for the whole fit or for its first epochs.
 
-    When the fit ends, each parameter has the ``requires_grad`` that it began with.
+    A pattern whose parameters all came frozen thaws them after ``until_epoch``; among others that
+    train, frozen ones stay frozen. When the fit ends, each has the ``requires_grad`` it began with.
 
     Parameters
     ----------
@@ -49,41 +50,45 @@ class Freeze(Callback):
         self.until_epoch = until_epoch
         self.freeze_statistics = freeze_statistics
 
-    def on_train_begin(self, ctx: Context) -> None:
+    def on_fit_setup(self, ctx: Context) -> None:
         check_count("Freeze", "until_epoch", self.until_epoch, none_ok=True)
         given: Any = self.patterns
         patterns = given if isinstance(given, list | tuple) else [given]
         if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
             raise ValueError(f"Freeze's patterns must be one or more str, got {self.patterns!r}.")
-        self._matched = [p for each in patterns for p in match_parameters(ctx.modules, each)]
-        self._held: list[nn.Parameter] = []
-        self._resting: list[nn.Module] = []
+        groups = [match_parameters(ctx.modules, pattern) for pattern in patterns]
+        self._matched = {p: p.requires_grad for group in groups for p in group}
+        self._thawing = [p for g in groups for p in [p for p in g if p.requires_grad] or g]
+        self._in_eval_mode: list[nn.Module] = []
+
+    def on_train_begin(self, ctx: Context) -> None:
+        if self.until_epoch is not None and ctx.epoch >= self.until_epoch:
+            self._thaw()
 
     def on_epoch_begin(self, ctx: Context) -> None:
         # Done each epoch, since another Freeze may have let go of the same parameters.
         if self.until_epoch is not None and ctx.epoch > self.until_epoch:
             return
         for parameter in self._matched:
-            if parameter.requires_grad:
-                parameter.requires_grad, parameter.grad = False, None
-                self._held.append(parameter)
+            parameter.requires_grad, parameter.grad = False, None
         matched = set(self._matched) if self.freeze_statistics else set()
         for layer in (layer for module in ctx.modules.values() for layer in module.modules()):
             if layer.training and getattr(layer, "track_running_stats", False):
                 own = set(layer.parameters())
                 if own & matched and not any(parameter.requires_grad for parameter in own):
-                    self._resting.append(layer.eval())
+                    self._in_eval_mode.append(layer.eval())
 
     def on_epoch_end(self, ctx: Context) -> None:
         if ctx.epoch == self.until_epoch:
-            self._release()
+            self._thaw()
 
     def on_train_end(self, ctx: Context) -> None:
-        self._release()
-        self._matched = []
+        for parameter, requires_grad in self._matched.items():
+            parameter.requires_grad = requires_grad
+        self._matched, self._thawing, self._in_eval_mode = {}, [], []
 
-    def _release(self) -> None:
-        while self._held:
-            self._held.pop().requires_grad = True
-        while self._resting:
-            self._resting.pop().train()
+    def _thaw(self) -> None:
+        for parameter in self._thawing:
+            parameter.requires_grad = parameter.is_floating_point() or parameter.is_complex()
+        while self._in_eval_mode:
+            self._in_eval_mode.pop().train()

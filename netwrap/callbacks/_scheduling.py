@@ -203,6 +203,11 @@ class LRScheduler(Callback):
             raise TypeError(f"LRScheduler's policy must return a scheduler, got {scheduler!r}.")
         self._monitor = None
         if isinstance(scheduler, ReduceLROnPlateau):
+            if "mode" not in given and (better := ctx.mode_of(name)) not in (None, scheduler.mode):
+                raise ValueError(
+                    f"The policy's ReduceLROnPlateau has mode={scheduler.mode!r}, but LRScheduler "
+                    f"monitors {name!r}. Give it mode={better!r}, or set another monitor."
+                )
             self._monitor = Monitor(ctx, "LRScheduler", name, scheduler.mode)
         elif self.monitor is not None:
             raise ValueError(f"monitor is for ReduceLROnPlateau, not {type(scheduler).__name__}.")

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.base import clone
+from torch.optim import lr_scheduler
 from torch.optim import lr_scheduler as schedulers
 from torch.optim.swa_utils import SWALR
 from torch.utils.data import IterableDataset
@@ -270,3 +271,24 @@ def test_an_unknown_length_is_asked_for(blobs):
         net.fit(Stream())
     with pytest.raises(ValueError, match="partial_fit: give total_steps"):
         net.partial_fit(*blobs)
+
+
+class Patient(lr_scheduler.ReduceLROnPlateau):
+    pass
+
+
+@pytest.mark.parametrize("kind", [lr_scheduler.ReduceLROnPlateau, Patient])
+@pytest.mark.parametrize(
+    ("monitor", "wrong", "right"), [("valid_accuracy", "min", "max"), (None, "max", "min")]
+)
+def test_a_plateau_from_a_function_must_have_the_monitors_direction(
+    blobs, kind, monitor, wrong, right
+):
+    def fit(policy, **options):
+        schedule = LRScheduler(policy, monitor=monitor, **options)
+        return classifier(callbacks=[schedule], scoring="accuracy").fit(*blobs).history_[:, "lr"]
+
+    with pytest.raises(ValueError, match=f"Give it mode='{right}'"):
+        fit(lambda optimizer: kind(optimizer, wrong, patience=0))
+    assert fit(lambda optimizer: kind(optimizer, right, patience=0)) == fit(kind, patience=0)
+    assert fit(kind, patience=0, mode=wrong) != fit(kind, patience=0)

@@ -80,3 +80,74 @@ def test_a_fit_that_fails_before_its_first_step_leaves_the_earlier_model(blobs):
         net.set_params(callbacks=[Refuse()]).fit(blobs[0][:, :3], blobs[1])
     assert net.module_ is module and net.n_features_in_ == 5 and net.n_iter_ == 8
     np.testing.assert_array_equal(weights(module), before)
+
+
+def test_an_assigned_module_may_return_probabilities(blobs):
+    net = classifier(stack()).fit(*blobs)
+    expected = net.predict_proba(blobs[0])
+    net.module_ = nn.Sequential(net.module_, nn.Softmax(1))
+    np.testing.assert_allclose(net.predict_proba(blobs[0]), expected, atol=1e-6)
+    assert net.output_ == "probabilities" and net.partial_fit(*blobs).score(*blobs) > 0.95
+
+
+def new_head(net):
+    net.module_[2] = nn.Linear(16, 3)
+    return net.module_[2].weight
+
+
+def new_parameter(net):
+    net.module_[0].weight = nn.Parameter(torch.randn(16, 5))
+    return net.module_[0].weight
+
+
+def new_layer(net):
+    return net.module_.append(nn.Linear(3, 3))[-1].weight
+
+
+def new_module(net):
+    net.module_ = stack()
+    return net.module_[0].weight
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.Adagrad])
+@pytest.mark.parametrize("via", [lambda net: net, copy.deepcopy], ids=["at once", "copied"])
+@pytest.mark.parametrize("change", [new_head, new_parameter, new_layer, new_module])
+def test_what_is_put_into_a_fitted_module_trains(blobs, change, via, optimizer):
+    groups = [("*bias", {"lr": 0.0})]
+    net = classifier(stack(), optimizer=optimizer, param_groups=groups).fit(*blobs)
+    new = change(net)
+    name = next(name for name, each in net.module_.named_parameters() if each is new)
+    before = {key: value.cpu().clone() for key, value in net.module_.state_dict().items()}
+    after = via(net).partial_fit(*blobs).module_.state_dict()
+    assert not after[name].cpu().equal(before[name])
+    assert all(after[key].cpu().equal(before[key]) for key in after if key.endswith("bias"))
+
+
+def test_the_other_layers_keep_their_optimizer_state(blobs, tmp_path):
+    net = classifier(stack(), max_epochs=2).fit(*blobs)
+    head = new_head(net)
+    net.save(tmp_path / "net.pt")
+    state, loaded = net.partial_fit(*blobs).optimizer_.state, classifier(stack())
+    assert (state[net.module_[0].weight]["step"], state[head]["step"], len(state)) == (9, 3, 4)
+    loaded.load(tmp_path / "net.pt").partial_fit(*blobs)
+    np.testing.assert_allclose(weights(loaded.module_), weights(net.module_), atol=1e-6)
+
+
+def test_a_layer_that_a_callback_puts_in_trains(blobs):
+    head = nn.Linear(16, 3)
+
+    class Replace(Callback):
+        def on_epoch_begin(self, ctx):
+            if ctx.epoch == 2:
+                ctx.modules["module"][2] = copy.deepcopy(head)
+
+    net = classifier(stack(), callbacks=[Replace()], max_epochs=2).fit(*blobs)
+    assert not net.module_[2].weight.cpu().equal(head.weight)
+
+
+def test_an_assigned_optimizer_takes_the_steps(blobs):
+    net = classifier(stack()).fit(*blobs)
+    before = net.module_[0].weight.clone(), net.module_[2].weight.clone()
+    net.optimizer_ = torch.optim.SGD(net.module_[2].parameters(), lr=1.0)
+    net.partial_fit(*blobs)
+    assert net.module_[0].weight.equal(before[0]) and not net.module_[2].weight.equal(before[1])

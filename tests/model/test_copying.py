@@ -1,12 +1,23 @@
+import collections
+import copy
 import functools
+import io
+import queue
+import sqlite3
+import threading
+import types
 
 import numpy as np
+import optuna
+import pandas as pd
 import pytest
 import torch
+import torchmetrics
 from sklearn.base import clone
 from sklearn.model_selection import cross_val_score
 from torch import nn
 
+from netwrap.callbacks import Callback
 from tests.support import Spy, classifier, stack, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -54,3 +65,125 @@ def test_instances_that_deepcopy_gets_wrong(blobs):
         net = clone(classifier(module)).fit(*blobs)
         pairs = zip(net.module_.parameters(), module.parameters(), strict=True)
         assert all(old.grad is None and not torch.equal(new, old) for new, old in pairs)
+
+
+@pytest.mark.parametrize("way", ["a function", "an attribute", "a matrix", "an array"])
+def test_weights_that_a_class_reaches_in_any_way_are_not_changed(blobs, way):
+    backbone, array = stack(), np.ones((3, 5), np.float32)
+    holder, load = types.SimpleNamespace(backbone=backbone), lambda: backbone
+
+    class Reaching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = {"a function": load(), "an attribute": holder.backbone}.get(way)
+            if self.layers is None:
+                self.layers = nn.Linear(5, 3)
+                matrix = (
+                    backbone[0].weight.data[:3] if way == "a matrix" else torch.from_numpy(array)
+                )
+                self.layers.weight = nn.Parameter(matrix)
+
+        def forward(self, X):
+            return self.layers(X)
+
+    before = weights(backbone)
+    assert classifier(Reaching).fit(*blobs).score(*blobs) > 0.9
+    assert (weights(backbone) == before).all() and (array == 1).all()
+
+
+class Masked(nn.Module):
+    """Its first column of weights must never train."""
+
+    def __init__(self, how="closure"):
+        super().__init__()
+        self.layer = nn.Linear(5, 3)
+        self.register_buffer("mask", (torch.arange(5) > 0).float())
+        self.steps = [lambda X, layer=self.layer: layer(X)]
+        weight = self.layer.weight
+        weight.data[:, 0] = 0
+        if how == "afterwards":
+            weight.register_post_accumulate_grad_hook(
+                lambda p: setattr(p, "grad", p.grad * self.mask)
+            )
+        else:
+            hooks = {"closure": lambda grad: grad * self.mask, "method": self.masked}
+            weight.register_hook(hooks.get(how, functools.partial(Masked.masked, self)))
+
+    def masked(self, grad):
+        return grad * self.mask
+
+    def forward(self, X):
+        return self.steps[0](X)
+
+
+@pytest.mark.parametrize("way", ["instance", "clone", "function", "setting"])
+@pytest.mark.parametrize("how", ["closure", "method", "partial", "afterwards"])
+def test_hooks_on_parameters_are_kept(blobs, how, way):
+    net = {
+        "instance": classifier(Masked(how)),
+        "clone": clone(classifier(Masked(how))),
+        "function": classifier(lambda: Masked(how)),
+        "setting": classifier(lambda inner: inner, module__inner=Masked(how)),
+    }[way].fit(*blobs)
+    assert not net.module_.layer.weight[:, 0].any() and net.score(*blobs) > 0.7
+
+
+def test_a_pickle_that_has_lost_hooks_says_so_when_it_trains(blobs, tmp_path):
+    net = classifier(Masked, module__how="method").fit(*blobs)
+    twin = copy.deepcopy(net)
+    with pytest.warns(UserWarning, match="drops the hooks"):
+        twin.partial_fit(*blobs)
+    net.save(tmp_path / "net.pt")
+    assert (
+        not clone(net)
+        .load(tmp_path / "net.pt")
+        .partial_fit(*blobs)
+        .module_.layer.weight[:, 0]
+        .any()
+    )
+
+
+class Pruning(Callback):
+    def __init__(self, trial):
+        self.trial = trial
+
+    def on_epoch_end(self, ctx):
+        self.trial.report(ctx.history[-1, "train_loss"], ctx.epoch)
+        if self.trial.should_prune():
+            raise optuna.TrialPruned
+
+
+@pytest.mark.parametrize("way", ["argument", "clone", "setting", "cloned setting"])
+def test_a_callback_reports_to_the_users_own_trial(blobs, way):
+    def objective(trial):
+        net = classifier(lr=0.0 if trial.number else 0.03, max_epochs=2)
+        net.set_params(callbacks=[Pruning(None if "setting" in way else trial)])
+        net.set_params(**{"callbacks__Pruning__trial": trial} if "setting" in way else {})
+        return (clone(net) if "clone" in way else net).fit(*blobs).history_[-1, "train_loss"]
+
+    study = optuna.create_study(pruner=optuna.pruners.MedianPruner(n_startup_trials=1))
+    study.optimize(objective, n_trials=3)
+    assert [trial.state.name for trial in study.trials] == ["COMPLETE", "PRUNED", "PRUNED"]
+
+
+class Holding(Callback):
+    def __init__(self, held):
+        self.held = held
+
+
+class Tally:
+    def __init__(self, sink):
+        self.count, self.sink = [], sink
+
+
+def test_a_callbacks_data_is_copied_and_what_is_outside_is_shared(blobs):
+    outside = [queue.Queue(), threading.Lock(), io.StringIO(), sqlite3.connect(":memory:")]
+    data = [[1], {"a": 1}, np.ones(2), torch.ones(2), nn.Linear(1, 1), np.random.default_rng(0)]
+    data += [torchmetrics.MeanMetric(), pd.DataFrame({"a": [1]}), collections.deque([1])]
+    held = {"outside": outside, "data": data, "put": outside[0].put, "own": Tally(outside[1])}
+    net = classifier(callbacks=[Holding(held)], max_epochs=1).fit(*blobs)
+    now = net.callbacks_["Holding"].held
+    assert all(a is b for a, b in zip(now["outside"], outside, strict=True))
+    assert not any(a is b for a, b in zip(now["data"], data, strict=True))
+    assert now["put"].__self__ is outside[0] and now["own"].sink is outside[1]
+    assert now["own"].count is not held["own"].count

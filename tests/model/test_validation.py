@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import accuracy_score, log_loss
+from sklearn.metrics import accuracy_score, log_loss, make_scorer, r2_score
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from netwrap import NeuralNetRegressor
 from netwrap.callbacks import Callback
 from tests.support import classifier, noisy, weights
 
@@ -54,3 +55,27 @@ def test_validation_within_an_epoch_and_forward_leave_dropout_on(blobs):
     steps = [[each["step"] for each in row] for row in net.history_[:, "validations"]]
     assert steps == [[3], [6], [9, 12]]
     assert (weights(net.module_) == weights(noisy(max_epochs=3).fit(*blobs).module_)).all()
+
+
+def largest_error(y_true, y_pred):
+    return np.abs(y_true - y_pred).max()
+
+
+@pytest.mark.parametrize(
+    "scorer",
+    [
+        "neg_max_error",
+        make_scorer(largest_error, greater_is_better=False),
+        lambda net, X, y: -largest_error(y, net.predict(X)),
+    ],
+)
+def test_a_scorer_that_takes_no_weights_gets_a_warning(blobs, scorer):
+    X, y, weight = blobs[0], blobs[0][:, 0], np.linspace(0.1, 2, 300)
+    net = NeuralNetRegressor(scoring={"worst": scorer, "r2": "r2"}, max_epochs=3)
+    with pytest.warns(UserWarning, match="'worst' takes no sample_weight") as caught:
+        net.fit(X, y, X_val=X, y_val=y, sample_weight_val=weight)
+    assert [each.filename for each in caught if "worst" in str(each.message)] == [__file__]
+    assert net.history_[-1, "valid_worst"] == pytest.approx(-largest_error(y, net.predict(X)))
+    assert net.history_[-1, "valid_r2"] == pytest.approx(
+        r2_score(y, net.predict(X), sample_weight=weight)
+    )

@@ -26,3 +26,15 @@ def test_hooks_run_in_order_and_stop_is_a_flag(blobs):
         batch_begin forward_end loss_computed grad_computed step_end batch_end steps_pause
         valid_batch_end valid_end epoch_end train_end"""
     assert net.callbacks_["Log"].calls == [f"on_{name}" for name in expected.split()]
+
+
+@pytest.mark.parametrize("inherited", [False, True])
+@pytest.mark.parametrize(
+    ("method", "advice"), [("initialize", "Use on_train_begin"), ("on_epoch_start", "on_epoch_")]
+)
+def test_a_method_that_no_fit_calls_gets_a_warning(blobs, method, advice, inherited):
+    kind = type("Stale", (Callback,), {method: lambda self, *args: None})
+    kind = type("Child", (kind,), {}) if inherited else kind
+    with pytest.warns(UserWarning, match=advice) as caught:
+        classifier(callbacks=[kind()], max_epochs=1).fit(*blobs)
+    assert {warning.filename for warning in caught} == {__file__}

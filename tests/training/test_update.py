@@ -1,10 +1,17 @@
 import copy
+import types
 
 import pytest
+import torch
 from torch import optim
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
-from netwrap.callbacks import Callback
-from tests.support import stack, weights
+from netwrap.callbacks import Callback, LRScheduler
+from netwrap.model_selection import cross_validate
+from tests.support import classifier, stack, weights
 from tests.training.support import assert_same, plain_loop, unshuffled
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -39,3 +46,36 @@ def test_adam_follows_what_callbacks_do_to_it(blobs):
         module, optim.Adam(module.parameters()), *blobs, epochs=6, before_epoch=meddle
     )
     assert_same(net, module, losses)
+
+
+@pytest.mark.parametrize("where", ["before all", "after all", "on its own", "wrapped"])
+@pytest.mark.parametrize("path", ["plain", "scheduled", "packed"])
+def test_a_step_hook_runs_at_every_step(blobs, request, where, path):
+    calls = []
+
+    def hooked(parameters, **settings):
+        optimizer = torch.optim.Adam(parameters, fused=True, **settings)
+        if where == "on its own":
+            optimizer.register_step_post_hook(lambda *_: calls.append(1))
+        else:
+            step = optimizer.step
+            optimizer.step = types.MethodType(lambda _: calls.append(1) or step(), optimizer)
+        return optimizer
+
+    net = classifier(max_epochs=4, batch_size=20)
+    if path == "scheduled":
+        net.set_params(callbacks=[LRScheduler("StepLR", step_size=1)])
+    if "all" in where:
+        register = (
+            register_optimizer_step_pre_hook
+            if "before" in where
+            else register_optimizer_step_post_hook
+        )
+        request.addfinalizer(register(lambda *_: calls.append(1)).remove)
+    else:
+        net.set_params(optimizer=hooked)
+    if path == "packed":
+        cross_validate(net, *blobs, cv=3)
+    else:
+        net.fit(*blobs)
+    assert len(calls) == (3 * 40 if path == "packed" else 60)

@@ -1,31 +1,42 @@
-"""The GPU paths, against the CPU. Without a GPU these tests skip.
+"""The GPU paths, against the CPU. They need a device, or `tests/simulated_device.py`.
 
 Tests that take the `device` fixture also run on the CPU, which keeps the tests themselves right.
 """
 
+import copy
+import functools
 import os
 import pickle
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
 import torch
+import torch.distributed as dist
+from sklearn.base import clone
 from torch import nn
-from torch.nn.utils.rnn import pack_sequence
-from torch.utils.data import TensorDataset
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import TensorDataset, default_collate
 
 from netwrap import NeuralNetRegressor, to_device
+from netwrap._training.distributed import worker_device
 from netwrap.callbacks import Callback, Checkpoint, EarlyStopping, WeightAveraging
 from netwrap.model_selection import GridSearchCV
+from tests import simulated_device
 from tests.support import Spy, classifier, seen, stack
 from tests.torchrun import torchrun
 
 WEIGHTS = np.linspace(0.5, 2, 300)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.fixture(
+    params=["cpu", *(pytest.param(k, marks=getattr(pytest.mark, k)) for k in ("cuda", "mps"))]
+)
 def device(request):
     return request.param
 
@@ -54,7 +65,9 @@ def test_a_fit_equals_that_on_the_cpu(blobs, device, form):
     X, y = blobs
     data = {
         "array": (X, y, WEIGHTS),
-        "tensor on the device": [torch.tensor(part, device=device) for part in (X, y, WEIGHTS)],
+        "tensor on the device": [
+            torch.tensor(part, device=device) for part in (X, y, WEIGHTS.astype(X.dtype))
+        ],
         "sparse": (sp.csr_array(X), y, WEIGHTS),
         "dataset": [TensorDataset(*map(torch.tensor, (X, y, WEIGHTS)))],
     }[form]
@@ -132,6 +145,7 @@ def test_a_packed_search_equals_plain_fits(blobs, device):
 
 
 @pytest.mark.cuda
+@pytest.mark.hardware
 def test_a_compiled_fit_equals_a_plain_one(blobs):
     nets = [classifier(device="cuda", compile=flag).fit(*blobs) for flag in (False, True)]
     assert_same_predictions(*nets, blobs[0])
@@ -210,7 +224,187 @@ np.testing.assert_allclose(*results, atol=1e-3)
 
 
 @pytest.mark.cuda
+@pytest.mark.hardware
 def test_a_worker_per_gpu_equals_one_process(tmp_path):
     (tmp_path / "worker.py").write_text(WORKER)
     process = torchrun(min(2, torch.cuda.device_count()), tmp_path / "worker.py")
     assert process.returncode == 0, process.stderr
+
+
+def place(net):
+    return next(net.module_.parameters()).device.type
+
+
+def test_set_params_moves_a_fitted_net_at_its_next_prediction(blobs, device):
+    net = classifier(device="cpu").fit(*blobs)
+    expected = net.predict_proba(blobs[0])
+    for where, call in ((device, net.score), ("cpu", net.evaluate), (device, net.partial_fit)):
+        np.testing.assert_allclose(net.predict_proba(blobs[0]), expected, atol=1e-4)
+        net.set_params(device=where)
+        call(*blobs)
+        assert place(net) == where
+    with pytest.raises(ValueError, match="device='xpu' is not available"):
+        net.set_params(device="xpu").predict(blobs[0])
+
+
+def smoothed(output, target, table):
+    return F.cross_entropy(output, table["labels"][target])
+
+
+W = torch.tensor([1.0, 2.0, 3.0], dtype=torch.float64)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"criterion": F.cross_entropy, "criterion__weight": W},
+        {"criterion": functools.partial(F.cross_entropy, weight=W)},
+        {"criterion": nn.CrossEntropyLoss, "criterion__weight": W},
+        {"criterion": smoothed, "criterion__table": {"labels": torch.eye(3)}},
+    ],
+)
+def test_tensors_in_a_criterions_settings_move_too(blobs, device, options):
+    net = classifier(device=device, **options).fit(*blobs)
+    loss = net.evaluate(*blobs)["loss"]
+    assert_same_predictions(net, classifier(device="cpu", **options).fit(*blobs), blobs[0])
+    assert pickle.loads(pickle.dumps(net)).evaluate(*blobs)["loss"] == pytest.approx(loss, 1e-3)
+    assert net.set_params(device="cpu").evaluate(*blobs)["loss"] == pytest.approx(loss, 1e-3)
+
+
+class ForTheCPU(nn.Module):
+    def __init__(self, slip):
+        super().__init__()
+        self.slip, self.layer, self.offset = slip, nn.Linear(5, 3), torch.zeros(5)
+
+    def forward(self, X):
+        if self.slip == "lengths":
+            pack_padded_sequence(X, X.new_full([len(X)], 5).long(), batch_first=True)
+        elif self.slip == "zeros" or (self.slip == "in training" and self.training):
+            X = X + torch.zeros(X.shape)
+        elif self.slip == "numpy":
+            X.numpy()
+        return self.layer(X + self.offset if self.slip == "attribute" else X)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("slip", ["lengths", "zeros", "in training", "numpy", "attribute"])
+def test_auto_trains_on_the_cpu_what_works_only_there(blobs, slip, tmp_path):
+    net = classifier(ForTheCPU, module__slip=slip, callbacks=[EarlyStopping()])
+    with pytest.warns(UserWarning, match="device='auto' took the GPU") as caught:
+        net.fit(*blobs).save(tmp_path / "net.pt")
+    assert [each.filename for each in caught] == [__file__]
+    with warnings.catch_warnings(action="error"):
+        expected = clone(net).set_params(device="cpu").fit(*blobs)
+        assert_same_predictions(net, expected, blobs[0], 0)
+        for same in (net, clone(net).load(tmp_path / "net.pt")):
+            assert place(same.partial_fit(*blobs)) == "cpu"
+    with pytest.raises((RuntimeError, TypeError)):
+        clone(net).set_params(device="cuda").fit(*blobs)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("error", [RuntimeError, torch.OutOfMemoryError])
+def test_auto_hides_no_other_failure(blobs, error):
+    class Failing(nn.Linear):
+        def forward(self, X):
+            if X.is_cuda or error is RuntimeError:
+                raise error("mine")
+            return super().forward(X)
+
+    with warnings.catch_warnings(action="error"), pytest.raises(error, match="mine"):
+        classifier(Failing).fit(*blobs)
+
+
+def test_an_expanded_tensor_in_a_batch_trains(blobs, device):
+    def collate(rows):
+        X, y = default_collate(rows)
+        return (X, torch.ones(5).expand(len(X), 5)), y
+
+    class Scaled(nn.Linear):
+        def forward(self, X, scale):
+            return super().forward(X * scale)
+
+    data = TensorDataset(*map(torch.tensor, blobs))
+    net = classifier(Scaled(5, 3), device=device, loader__collate_fn=collate).fit(data)
+    assert place(net) == device and net.score(data) > 0.9
+
+
+def normed(norm):
+    return nn.Sequential(norm(nn.Linear(5, 3)))
+
+
+HOLDERS = {
+    "a module on the device": lambda: classifier(stack().cuda()),
+    "a weight on the device": lambda: classifier(criterion__weight=W.float().cuda()),
+    "ASGD": lambda: classifier(optimizer=torch.optim.ASGD),
+    "spectral_norm": lambda: classifier(normed(nn.utils.spectral_norm)),
+    "weight_norm": lambda: classifier(normed(nn.utils.weight_norm)),
+    "a callback's batches": lambda: classifier(callbacks=[Spy()]),
+}
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_pickle_holds_nothing_on_the_device_and_takes_no_memory_there(blobs, holder):
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            if torch.is_tensor(result) and result.is_cuda and not operation.is_view:
+                made.append(operation)
+            return result
+
+    net, made = HOLDERS[holder]().set_params(max_epochs=2), []
+    for content in (pickle.dumps(net), pickle.dumps(net.fit(*blobs))):
+        with Watch():
+            pickle.dumps(net)
+        assert b"cuda" not in content and not made
+    assert place(net) == place(copy.copy(net)) == "cuda"
+    twin = pickle.loads(content)
+    assert place(twin) == "cpu"
+    assert_same_predictions(twin, net, blobs[0])
+    assert_same_predictions(twin.partial_fit(*blobs), net.partial_fit(*blobs), blobs[0])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("options", [{}, {"class_weight": {0: 2}}, {"valid_split": 0.2}])
+def test_a_default_epoch_waits_for_the_device_no_more_with_more_steps(blobs, options):
+    if not simulated_device.KIND:
+        pytest.skip("only the simulated device counts waits")
+
+    def waits(batch_size):
+        before = simulated_device.waits()
+        classifier(batch_size=batch_size, max_epochs=3, **options).fit(*blobs)
+        return simulated_device.waits() - before
+
+    assert 0 < waits(3) == waits(100)
+
+
+@pytest.mark.mps
+def test_mps_is_taken_only_by_name_and_in_float32(blobs):
+    assert place(classifier().fit(*blobs)) == "cpu"
+    assert place(classifier(device="mps").fit(*blobs)) == "mps"
+    with pytest.raises(ValueError, match="precision='32', or device='cpu'"):
+        classifier(device="mps", precision="64").fit(*blobs)
+
+
+@pytest.mark.mps
+def test_no_copy_to_mps_is_non_blocking(blobs, monkeypatch):
+    flags, to = [], torch.Tensor.to
+    monkeypatch.setattr(
+        torch.Tensor, "to", lambda *a, **k: flags.append(k.get("non_blocking")) or to(*a, **k)
+    )
+    X, y = blobs
+    classifier(device="mps").fit(X, y).fit(torch.tensor(X, device="mps"), y, WEIGHTS).predict(X)
+    assert flags and not any(flags)
+
+
+def test_a_distributed_fit_takes_gloo_where_the_default_backend_is_missing(monkeypatch):
+    chosen = []
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setattr(dist, "rendezvous", lambda url: iter([(dist.HashStore(), 0, 1)]))
+    monkeypatch.setattr(dist, "get_default_backend_for_device", lambda device: "nccl")
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: False)
+    monkeypatch.setattr(dist, "init_process_group", lambda backend, **_: chosen.append(backend))
+    worker_device(torch.device("cpu"))
+    assert chosen == ["gloo"]

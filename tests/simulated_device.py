@@ -1,0 +1,107 @@
+"""A simulated "cuda" or "mps" device on a CPU build of torch. It needs g++, and builds once.
+
+    SIMULATED_DEVICE=cuda python -m pytest -p tests.simulated_device -m cuda
+
+Tensors have the device's real dispatch key, but are kept in host memory and run the CPU's kernels.
+So `.numpy()` raises, mixed devices raise, autocast uses the device's own lists, generators are per
+device, "mps" refuses float64, and `waits()` counts the host's waits. Not simulated: asynchrony,
+numerics, missing MPS kernels, cuDNN, NCCL, Triton and memory limits. It is written for torch 2.13.
+"""
+
+import ctypes
+import hashlib
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+SOURCE = Path(__file__).with_suffix(".cpp")
+_keep = []
+
+
+KIND = os.environ.get("SIMULATED_DEVICE")
+
+
+def _library():
+    root = Path(importlib.util.find_spec("torch").origin).parent
+    key = hashlib.sha1(SOURCE.read_bytes() + bytes(root)).hexdigest()[:8]
+    built = Path(tempfile.gettempdir(), f"simulated_device_{key}.so")
+    if not built.exists():
+        partial = built.with_suffix(f".{os.getpid()}")  # other processes may build it too
+        command = ["g++", "-std=c++20", "-O0", "-w", "-shared", "-fPIC", SOURCE, "-o", partial]
+        command += [f"-I{root}/include", f"-I{root}/include/torch/csrc/api/include"]
+        command += [f"-L{root}/lib", f"-Wl,-rpath,{root}/lib", "-lc10", "-ltorch_cpu"]
+        subprocess.run(command, check=True)
+        partial.replace(built)
+    return ctypes.CDLL(str(built))
+
+
+def waits():
+    """Count the host's waits for the device so far."""
+    return _keep[0].sim_waits()
+
+
+def install(kind):
+    if _keep:
+        return
+    assert "torch" not in sys.modules, "install the device before importing torch"
+    _keep.append(lib := _library())
+    lib.sim_install(kind == "mps")
+    import torch
+
+    module = getattr(torch, kind)
+    module.is_available, module.device_count = (lambda: True), (lambda: 1)
+    module._lazy_init = module.synchronize = lambda *a, **k: None
+    default = torch.Generator(kind)
+    lib.sim_use_generator(ctypes.c_void_p(default._cdata))
+    module.get_rng_state = lambda device=None: default.get_state()
+    module.set_rng_state = lambda new, device=None: default.set_state(new)
+    module.manual_seed = module.manual_seed_all = lambda seed: default.manual_seed(seed)
+    if kind == "cuda":
+        module.current_device = lambda: 0
+        module.mem_get_info = lambda device=None: (2**33, 2**33)
+        module.is_current_stream_capturing = lambda: False
+        module.is_bf16_supported = lambda *a, **k: True
+        module._exchange_device = module._maybe_exchange_device = lambda index: 0
+        module.set_sync_debug_mode = lambda mode: lib.sim_strict(mode in ("error", 2))
+    else:
+        torch.backends.mps.is_available = lambda: True
+        torch.backends.mps.is_macos_or_newer = lambda *a: True
+    clone = torch.UntypedStorage.clone  # its constructor knows only the devices of this build
+
+    def clone_storage(storage):
+        if storage.device.type != kind:
+            return clone(storage)
+        return (
+            torch.empty(0, dtype=torch.uint8, device=kind).set_(storage).clone().untyped_storage()
+        )
+
+    torch.UntypedStorage.clone = clone_storage
+    warnings.filterwarnings("ignore", "An output with one or more elements was resized")
+    _keep.append(ops := torch.library.Library("aten", "IMPL"))
+
+    def dropout(x, p, train):
+        mask = torch.empty_like(x).bernoulli_(1 - p)
+        return x * mask / (1 - p), mask.bool()
+
+    def gru(x, h, state, x_bias=None, h_bias=None):
+        x, h = (x, h) if x_bias is None else (x + x_bias, h + h_bias)
+        (xr, xz, xn), (hr, hz, hn) = x.chunk(3, 1), h.chunk(3, 1)
+        new = (xn + (xr + hr).sigmoid() * hn).tanh()
+        return new + (xz + hz).sigmoid() * (state - new), x
+
+    def lstm(x, h, cell, x_bias=None, h_bias=None):
+        i, f, g, o = (x + h if x_bias is None else x + h + x_bias + h_bias).chunk(4, 1)
+        cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
+        return o.sigmoid() * cell.tanh(), cell, x
+
+    ops.impl("native_dropout", dropout, kind.upper())
+    ops.impl("_thnn_fused_gru_cell", gru, f"Autograd{kind.upper()}")
+    ops.impl("_thnn_fused_lstm_cell", lstm, f"Autograd{kind.upper()}")
+
+
+if KIND:
+    install(KIND)
