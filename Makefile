@@ -6,18 +6,27 @@ TORCH ?= torch==2.13.0
 # Most installed files are never imported, so Python compiles and caches them on first use instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-slow lint bench notebooks docs
+.PHONY: demo test test-quick test-devices test-slow lint bench notebooks docs
 
 demo: $(VENV)/.with-pandas
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.with-test
 	$(MAKE) --no-print-directory -j2 lint test-quick
+	$(MAKE) --no-print-directory test-devices
 
 # Probing for vector instructions takes Inductor longer than compiling. The slow tests use them.
 test-quick: $(VENV)/.with-test
 	OMP_NUM_THREADS=1 TORCHINDUCTOR_VEC_ISA_OK=0 \
 		$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadgroup
+
+# On a simulated device, device="auto" is the GPU, so the ordinary tests run its paths.
+ON_DEVICE := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -p tests.simulated_device
+ON_CUDA := $(addprefix tests/,callbacks ensembles estimators model packs/test_many.py storage)
+
+test-devices: $(VENV)/.with-test
+	SIMULATED_DEVICE=mps $(ON_DEVICE) -m mps tests/model
+	SIMULATED_DEVICE=cuda $(ON_DEVICE) -n auto --maxprocesses 4 --dist loadgroup $(ON_CUDA)
 
 test-slow: $(VENV)/.with-test $(VENV)/.with-pretrained
 	$(BIN)/pytest -q -m slow

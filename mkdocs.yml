@@ -15,6 +15,7 @@ nav:
   - scale.md
   - performance.md
   - limits.md
+  - upgrading.md
   - from-skorch.md
   - from-a-loop.md
   - architecture.md
