@@ -98,6 +98,12 @@ def install(kind):
         cell = f.sigmoid() * cell + i.sigmoid() * g.tanh()
         return o.sigmoid() * cell.tanh(), cell, x
 
+    def batch_norm(x, weight, bias, mean, variance, *options):
+        # The fallback writes back only what a schema declares to change, as this one does.
+        statistics = () if mean is None else (mean, variance)
+        return torch.ops.aten._native_batch_norm_legit(x, weight, bias, *statistics, *options)
+
+    ops.impl("native_batch_norm", batch_norm, kind.upper())
     ops.impl("native_dropout", dropout, kind.upper())
     ops.impl("_thnn_fused_gru_cell", gru, f"Autograd{kind.upper()}")
     ops.impl("_thnn_fused_lstm_cell", lstm, f"Autograd{kind.upper()}")

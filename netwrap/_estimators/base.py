@@ -467,12 +467,13 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
         state = {k: v for k, v in vars(self).items() if k not in ("_model", "_trainer")}
         if model := self._current():
             state["_stored"] = form.for_pickle(model)
-        parts = reachable(state, lambda part: part is not self)
+        parts = reachable(state, lambda part: not isinstance(part, BaseNet))
         tensors = [part for part in parts if isinstance(part, torch.Tensor)]
         state |= {"_lost_hooks": True} if any(map(hooks_of, tensors)) else {}
         if all(tensor.is_leaf and tensor.device.type in ("cpu", "meta") for tensor in tensors):
             return state
-        return copy_instance(state, [self, *outside_objects(state)], to_cpu=True)
+        nets = [part for part in parts if isinstance(part, BaseNet)]  # each moves by itself
+        return copy_instance(state, nets + outside_objects(state), to_cpu=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

@@ -39,7 +39,7 @@ def test_averaging_equals_torch_s_averaged_model(blobs, callbacks, arguments):
 
     plain_loop(module, blobs, 4, **{"after_step" if arguments else "after_epoch": update})
     average.module[1].num_batches_tracked = torch.tensor(0)
-    torch.testing.assert_close(floats(net.module_), floats(average.module))
+    torch.testing.assert_close(floats(net.module_), floats(average.module), check_device=False)
     assert net.history_[-1, "valid_loss"] == pytest.approx(net.evaluate(*blobs)["loss"])
 
 

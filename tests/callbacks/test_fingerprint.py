@@ -120,6 +120,7 @@ def test_equal_content_has_one_fingerprint_and_other_content_another():
         assert fingerprint(first) != fingerprint(other), first
 
 
+@pytest.mark.cpu
 def test_fingerprints_are_the_same_in_another_process():
     code = "from tests.callbacks.test_fingerprint import *; print(*map(fingerprint, examples(1)))"
     environment = {**os.environ, "PYTHONHASHSEED": "123"}

@@ -22,7 +22,7 @@ def test_freeze_equals_a_plain_loop(blobs, until_epoch, statistics):
         module[:2].requires_grad_(thawed).train(thawed or not statistics)
 
     plain_loop(module, blobs, 4, before_epoch)
-    torch.testing.assert_close(floats(net.module_), floats(module))
+    torch.testing.assert_close(floats(net.module_), floats(module), check_device=False)
     assert all(parameter.requires_grad for parameter in net.module_.parameters())
 
 
@@ -44,4 +44,10 @@ def test_overlapping_freezes_and_parameters_frozen_by_the_user(blobs, order):
 def test_a_continued_fit_without_freeze_trains_everything(blobs):
     module = stack()
     net = in_order(module, Freeze("0.*"), warm_start=True).fit(*blobs)
-    assert not net.set_params(callbacks=None).fit(*blobs).module_[0].weight.equal(module[0].weight)
+    assert (
+        not net.set_params(callbacks=None)
+        .fit(*blobs)
+        .module_[0]
+        .weight.cpu()
+        .equal(module[0].weight)
+    )

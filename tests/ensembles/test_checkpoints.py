@@ -241,6 +241,7 @@ def test_average_weights_is_one_ordinary_net(run, blobs, tmp_path):
     np.testing.assert_array_equal(loaded.predict_proba(X), mean.predict_proba(X))
 
 
+@pytest.mark.cpu
 def test_average_weights_can_measure_batch_norm_anew(blobs, tmp_path):
     order = np.argsort(blobs[1])
     X, y, module = blobs[0][order], blobs[1][order], stack(middle=[nn.BatchNorm1d(16)])

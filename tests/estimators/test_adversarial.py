@@ -116,6 +116,7 @@ def test_accumulation_gives_the_critic_the_step_of_a_whole_batch():
     np.testing.assert_allclose(weights(parts.critic_), weights(whole.critic_), atol=1e-6)
 
 
+@pytest.mark.cpu
 def test_own_distance_and_subclass_of_a_stock_one():
     fitted = net(distance=LeastSquares()).fit(X, Y, X_val=X, y_val=Y)
     last = fitted.history_[-1]

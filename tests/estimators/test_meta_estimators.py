@@ -52,6 +52,7 @@ def test_meta_estimators(wrap, data):
 
 
 @pytest.mark.xdist_group("joblib")  # shares its pool of processes
+@pytest.mark.cpu
 def test_search_in_processes_equals_the_serial_one(data):
     net = classifier(module__dropout=0.3, scoring="accuracy")
     grid = {"module__hidden": [(4,), (8,)]}

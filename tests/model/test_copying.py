@@ -64,7 +64,7 @@ def test_instances_that_deepcopy_gets_wrong(blobs):
     for module in (Closing(), torch.jit.script(stack()), nn.utils.weight_norm(nn.Linear(5, 3))):
         net = clone(classifier(module)).fit(*blobs)
         pairs = zip(net.module_.parameters(), module.parameters(), strict=True)
-        assert all(old.grad is None and not torch.equal(new, old) for new, old in pairs)
+        assert all(old.grad is None and not torch.equal(new.cpu(), old) for new, old in pairs)
 
 
 @pytest.mark.parametrize("way", ["a function", "an attribute", "a matrix", "an array"])

@@ -13,6 +13,7 @@ Heads = collections.namedtuple("Heads", "scores size")
 
 
 @pytest.mark.parametrize("join", [lambda *x: x, Heads, lambda a, b: {"size": b, "logits": a}])
+@pytest.mark.cpu
 def test_forward_keeps_the_structure(join, blobs):
     class TwoHeads(nn.Linear):
         def forward(self, X):

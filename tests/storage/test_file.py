@@ -44,7 +44,7 @@ def test_saving_keeps_a_link_and_the_file_s_permissions(blobs, path):
 
 def flip_a_weight(path, net):
     content = bytearray(path.read_bytes())
-    content[content.index(next(net.module_.parameters()).detach().numpy().tobytes())] ^= 1
+    content[content.index(next(net.module_.parameters()).detach().cpu().numpy().tobytes())] ^= 1
     path.write_bytes(content)
 
 
