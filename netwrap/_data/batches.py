@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
 
 from netwrap._data.batch import Batch
+from netwrap._data.fetching import fetch
 from netwrap._data.inputs import Stream
 from netwrap._data.source import Source
 from netwrap._utils.nested import concatenate, leaves, map_leaves, map_tensors
@@ -79,7 +79,9 @@ def in_order(
 ) -> Iterator[Batch]:
     """Yield every row once and in order."""
     if isinstance(source.inputs, Stream):
-        return _deal(map(source.encode, _lazily(source.inputs.in_order, size)), place, workers)
+        # Rows that come with their targets are measured in any order.
+        batches = source.inputs.in_order(size, any_order=source.encoder is not None)
+        return _deal(map(source.encode, batches), place, workers)
     rows = source.rows()
     return _load(source, cut(rows, size or max(len(rows), 1)), place, workers)
 
@@ -100,10 +102,6 @@ def _among(source: Source, draws: list[Any]) -> list[np.ndarray]:
             "A sampler does not follow the rows into cross-validation folds; sample_weight does."
         )
     return [rows[is_own[rows]] for rows in drawn]
-
-
-def _lazily(start: Callable[[int | None], Iterable[Batch]], size: int | None) -> Iterator[Batch]:
-    yield from start(size)  # only the worker that reads a stream opens it
 
 
 def _share(n_rows: int, workers: Workers) -> tuple[slice, int]:
@@ -149,7 +147,7 @@ def _load(
     row_size = source.row_size if len(indices) > 1 else None
     step = max(1, _BLOCK_SIZE // (row_size * len(indices[0]))) if row_size else 1
     if step == 1 and workers.count == 1:
-        return map(place, _fetch(source, iter(indices)))
+        return map(place, fetch(source, iter(indices)))
     return _load_blocks(source, indices, counts, step, place)
 
 
@@ -161,32 +159,11 @@ def _load_blocks(
     place: Callable[[Batch], Batch],
 ) -> Iterator[Batch]:
     starts = range(0, len(indices), step)
-    blocks = _fetch(source, (np.concatenate(indices[start : start + step]) for start in starts))
-    for start, block in zip(starts, map(place, blocks), strict=True):
+    blocks = fetch(source, (np.concatenate(indices[start : start + step]) for start in starts))
+    for block, start in zip(map(place, blocks), starts, strict=True):
         sizes = [len(rows) for rows in indices[start : start + step]]
         parts = (_split(field, sizes) for field in (block.X, block.y, block.weight))
         yield from map(Batch, *parts, counts[start : start + step])
-
-
-def _fetch(source: Source, blocks: Iterator[np.ndarray]) -> Iterable[Batch]:
-    options = source.inputs.reader.worker_options
-    if not options.get("num_workers"):
-        return map(source.take, blocks)
-    # The loader seeds its workers from torch's generator, which each epoch has seeded.
-    fetcher: Any = _Fetcher(source)
-    return DataLoader(fetcher, batch_size=None, sampler=list(blocks), collate_fn=_keep, **options)
-
-
-class _Fetcher:
-    def __init__(self, source: Source) -> None:
-        self.source = source
-
-    def __getitem__(self, rows: np.ndarray) -> Batch:
-        return self.source.take(rows)
-
-
-def _keep(batch: Any) -> Any:
-    return batch
 
 
 def _split(data: Any, sizes: list[int]) -> Iterable[Any]:

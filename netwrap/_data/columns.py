@@ -1,11 +1,14 @@
 """Array-likes as columns: read in place, with rows copied only when they are taken."""
 
+import contextlib
 import sys
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 import torch
+
+from netwrap._data.rows import is_lazy, map_fields
 
 # An array, a CSR matrix, a tensor, or an object array of rows that await a `collate_fn`.
 Column = Any
@@ -18,6 +21,13 @@ def is_frame(value: Any) -> bool:
     return _is_from(value, "pandas", "DataFrame") or _is_from(value, "polars", "DataFrame")
 
 
+def column_names(value: Any) -> list[Any]:
+    """List the columns of a table of any library; other data has none."""
+    if isinstance(value, np.ndarray) or len(getattr(value, "shape", ())) != 2:
+        return []
+    return list(getattr(value, "column_names", None) or getattr(value, "columns", ()))
+
+
 def as_column(value: Any, name: str, *, collated: bool = False) -> Column:
     """View `value` as numbers with rows on the first axis; `collated` rows may be anything."""
     if type(value) is np.ndarray and value.ndim and value.dtype.kind in "biuf":
@@ -28,6 +38,10 @@ def as_column(value: Any, name: str, *, collated: bool = False) -> Column:
         column = value.tocsr()
     elif is_frame(value):
         column = _from_frame(value, name)
+    elif _is_from(value, "pyarrow", "Table") or _is_from(value, "pyarrow", "RecordBatch"):
+        column = _from_arrow(value, name)
+    elif is_lazy(value):
+        raise ValueError(f"{name} is a lazy {type(value).__name__}. Pass {name}.collect().")
     elif collated and (isinstance(value, list | tuple) or np.asarray(value).dtype.kind in "OUST"):
         return np.fromiter(value, dtype=object, count=len(value))
     else:
@@ -40,11 +54,16 @@ def as_column(value: Any, name: str, *, collated: bool = False) -> Column:
 
 
 def check_finite(column: Column, name: str, dtype: torch.dtype, allow_nan: bool = False) -> None:
-    """Refuse NaN and values that are infinite in `dtype`, without a temporary copy."""
+    """Refuse NaN and values that are infinite in `dtype`, without a temporary copy.
+
+    `allow_nan` also lets through the infinities that X holds, as an additive mask does.
+    """
+    allow_inf = allow_nan and name == "X"
     if isinstance(column, torch.Tensor):
         if not column.is_floating_point() or not column.numel():
             return
-        known = column.nan_to_num(0.0, np.inf, -np.inf) if allow_nan else column
+        infinite = 0.0 if allow_inf else np.inf
+        known = column.nan_to_num(0.0, infinite, -infinite) if allow_nan else column
         low, high = map(float, known.aminmax())
     else:
         values = column if isinstance(column, np.ndarray) else column.data
@@ -52,11 +71,18 @@ def check_finite(column: Column, name: str, dtype: torch.dtype, allow_nan: bool 
             return
         smaller, larger = (np.fmin, np.fmax) if allow_nan else (np.minimum, np.maximum)
         low, high = float(smaller.reduce(values, None)), float(larger.reduce(values, None))
+        if allow_inf and max(-low, high) == np.inf:
+            finite = np.isfinite(values) if values.itemsize > dtype.itemsize else False
+            low, high = (float(f(values, where=finite, initial=0)) for f in (np.min, np.max))
     if low != low and not allow_nan:
         advice = "Impute or drop them, or set allow_nan=True if the module handles them itself."
         raise ValueError(f"Input {name} contains NaN. {advice if name == 'X' else 'Drop them.'}")
     if max(-low, high) > _LARGEST[dtype]:
-        raise ValueError(f"Input {name} contains infinity or a value too large for {dtype}.")
+        advice = " If the module expects infinity, as in a mask, set allow_nan=True."
+        raise ValueError(
+            f"Input {name} contains infinity or a value too large for {dtype}."
+            + advice * (name == "X" and not allow_nan)
+        )
 
 
 def take(column: Column, rows: np.ndarray | slice, dtype: torch.dtype) -> torch.Tensor:
@@ -77,6 +103,18 @@ def take(column: Column, rows: np.ndarray | slice, dtype: torch.dtype) -> torch.
     return torch.from_numpy(np.ascontiguousarray(part, dtype=kind))
 
 
+def put_on(device: torch.device, column: Column, dtype: torch.dtype) -> torch.Tensor:
+    """Move a dense column to `device`, with at most a block of it copied on the host."""
+    kind = take(column, slice(0), dtype).dtype
+    if isinstance(column, torch.Tensor):
+        return column.to(device, kind)
+    whole = torch.empty(column.shape, dtype=kind, device=device)
+    step = max(1, _BLOCK_SIZE // max(1, column[:1].size))
+    for start in range(0, len(column), step):
+        whole[start : start + step].copy_(take(column, slice(start, start + step), dtype))
+    return whole
+
+
 def to_numpy(value: Any) -> np.ndarray:
     """Convert labels, targets or weights, of any type, to a dense array."""
     if isinstance(value, torch.Tensor):
@@ -86,9 +124,15 @@ def to_numpy(value: Any) -> np.ndarray:
         return value.toarray()
     if is_frame(value) and value.shape[1] > 1:
         return _from_frame(value, "y")
-    return np.asarray(value)
+    return _stacked(np.asarray(value))
 
 
+def on_host(columns: Any) -> Any:
+    """Turn the tensors among targets or weights into arrays, as scikit-learn takes them."""
+    return map_fields(lambda x: to_numpy(x) if isinstance(x, torch.Tensor) else x, columns)
+
+
+_BLOCK_SIZE = 2**20  # numbers
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in NUMPY_FLOATS}
 
 
@@ -109,7 +153,7 @@ def _from_array_like(value: Any, name: str) -> np.ndarray:
     if _is_from(value, "pandas", "Series") and value.dtype != object:
         return _from_frame(value.to_frame(), name)[:, 0]
     try:
-        array = np.asarray(value)
+        array = _stacked(np.asarray(value))
         if array.dtype == object and not any(isinstance(x, str) for x in array.flat):
             array = array.astype(np.float64)
     except ValueError as error:
@@ -126,6 +170,21 @@ def _from_array_like(value: Any, name: str) -> np.ndarray:
             "with a ColumnTransformer or a loader__collate_fn."
         )
     return array
+
+
+def _stacked(array: np.ndarray) -> np.ndarray:
+    """Join a column whose entries are arrays of one shape."""
+    if array.dtype == object and array.ndim == 1 and len(array) and np.ndim(array[0]):
+        with contextlib.suppress(ValueError):
+            return np.array(array.tolist())
+    return array
+
+
+def _from_arrow(table: Any, name: str) -> np.ndarray:
+    types = sys.modules["pyarrow"].types
+    tests = types.is_integer, types.is_floating, types.is_boolean, types.is_decimal
+    _refuse(name, {f.name: f.type for f in table.schema if not any(t(f.type) for t in tests)})
+    return _from_array_like(table, name)
 
 
 def _from_frame(frame: Any, name: str) -> np.ndarray:

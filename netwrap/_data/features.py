@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
-from netwrap._data.columns import is_frame
+from netwrap._data.columns import column_names
 from netwrap._data.inputs import Arrays, Inputs, Reader, Stream
 from netwrap._data.schema import Schema
 
@@ -36,7 +36,7 @@ class Features:
         try:
             inputs = reader.read(X)
         except ValueError:
-            if is_frame(X):  # wrong columns are the likelier cause
+            if column_names(X):  # wrong columns are the likelier cause
                 self._validate(X)
             raise
         has_names = "feature_names_in_" in self.known
@@ -79,7 +79,7 @@ def _is_one_array(inputs: Inputs) -> TypeGuard[Arrays]:
 
 
 def _named(inputs: Arrays) -> Any:
-    return inputs.original if is_frame(inputs.original) else inputs.columns
+    return inputs.original if column_names(inputs.original) else inputs.columns
 
 
 def _check_shape(inputs: Arrays, expected: tuple[int, ...] | None) -> None:

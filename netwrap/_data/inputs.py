@@ -2,18 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
 from netwrap._data.batch import Batch
-from netwrap._data.columns import as_column, check_finite, is_frame, take
+from netwrap._data.columns import as_column, check_finite, column_names, take
+from netwrap._data.ordered import Ordered
 from netwrap._data.rows import Rows, is_record, map_fields, same_count
 from netwrap._utils.nested import leaves, map_leaves
 
@@ -151,6 +151,7 @@ class Items:
     """A dataset with rows to index. Its items and its length are never cached."""
 
     row_size = None
+    has_weights = False  # whether the items that were read last came with weights
 
     def __init__(self, dataset: Any, reader: Reader) -> None:
         self.original, self.reader = dataset, reader
@@ -162,12 +163,14 @@ class Items:
         """Collate rows into a batch, with the dataset's raw targets."""
         dataset, collate = self.original, self.reader.loader.get("collate_fn")
         if type(dataset) is TensorDataset and collate is None:
-            return self.reader.unpack(dataset[torch.from_numpy(rows)], len(rows))
-        if getattr(dataset, "__getitems__", None):
-            items = dataset.__getitems__(rows.tolist())
+            collated = dataset[torch.from_numpy(rows)]
+        elif getattr(dataset, "__getitems__", None):
+            collated = (collate or default_collate)(dataset.__getitems__(rows.tolist()))
         else:
-            items = [dataset[row] for row in rows.tolist()]
-        return self.reader.unpack((collate or default_collate)(items), len(rows))
+            collated = (collate or default_collate)([dataset[row] for row in rows.tolist()])
+        batch = self.reader.unpack(collated, len(rows))
+        self.has_weights = batch.weight is not None
+        return batch
 
 
 class Stream:
@@ -177,6 +180,7 @@ class Stream:
         self.original, self.reader = data, reader
         self._started: Iterator[Batch] | None = None  # the rest of a pass
         self._peeked = False  # whether that rest is still a whole pass
+        self._ordered: Ordered | None = None  # kept for its workers, if they persist
 
     def n_batches(self, batch_size: int | None) -> int | None:
         """Count the batches of one pass, if the stream knows its length."""
@@ -198,9 +202,10 @@ class Stream:
 
     def scan(self, batch_size: int | None) -> Iterator[Batch]:
         """Make a pass beside the training passes."""
-        if not isinstance(self._loader(batch_size).dataset, IterableDataset):
-            return iter(self.in_order(batch_size))
-        return map(self.reader.unpack, self._loader(batch_size))
+        loader = self._loader(batch_size)
+        if isinstance(loader.dataset, IterableDataset):
+            return map(self.reader.unpack, loader)
+        return map(self.reader.unpack, Ordered(loader, batch_size).batches(any_order=True))
 
     def peek(self, batch_size: int | None) -> Batch | None:
         """Read the first batch, and keep it for the next pass."""
@@ -211,24 +216,15 @@ class Stream:
             self._started, self._peeked = itertools.chain([first], batches), True
         return first
 
-    def in_order(self, batch_size: int | None) -> Iterable[Batch]:
+    def in_order(self, batch_size: int | None, *, any_order: bool) -> Iterator[Batch]:
         """Yield every row once and in order, whatever the loader's settings."""
-        loader = self._loader(batch_size)
-        sampler, batched = None, loader.batch_sampler is not None
-        size = (loader.batch_size or batch_size or 128) if batched else None
-        if not isinstance(loader.dataset, IterableDataset):
-            sampler = _rows_of(loader)
-        ordered: Any = DataLoader(
-            loader.dataset,
-            batch_size=size,
-            sampler=sampler,
-            collate_fn=loader.collate_fn,
-            # Workers would interleave, or repeat, the rows of an iterable dataset.
-            num_workers=0 if sampler is None else loader.num_workers,
-            worker_init_fn=loader.worker_init_fn,
-            generator=torch.Generator(),  # leaves the global generator alone
-        )
-        return map(self.reader.unpack, ordered)
+        ordered = self._ordered or Ordered(self._loader(batch_size), batch_size)
+        self._ordered = ordered if ordered.loader.persistent_workers else None
+        yield from map(self.reader.unpack, ordered.batches(any_order=any_order))
+
+    def close(self) -> None:
+        """Let go of the workers."""
+        self._ordered = self._started = None
 
     def _loader(self, batch_size: int | None) -> DataLoader[Any]:
         if isinstance(self.original, DataLoader):
@@ -246,33 +242,11 @@ Inputs = Arrays | Items | Stream
 
 def _frame_columns(data: Any, path: str) -> Iterator[tuple[str, list[str]]]:
     """Yield the path and the text column names of each frame in `data`."""
-    if is_frame(data):
-        yield path, [name for name in data.columns if isinstance(name, str)]
+    if names := column_names(data):
+        yield path, [name for name in names if isinstance(name, str)]
     elif is_record(data):
         for key, value in data.items() if isinstance(data, Mapping) else enumerate(data):
             yield from _frame_columns(value, f"{path}[{key!r}]")
-
-
-def _rows_of(loader: DataLoader[Any]) -> Any:
-    """List the rows that a loader draws from, without its shuffling, repeats and drops."""
-    sampler = loader.sampler
-    if loader.batch_size is None and loader.batch_sampler is not None:
-        sampler = getattr(loader.batch_sampler, "sampler", None) or [
-            *sorted({int(row) for rows in loader.batch_sampler for row in rows})
-        ]
-    whole = (
-        torch_data.RandomSampler,
-        torch_data.SequentialSampler,
-        torch_data.WeightedRandomSampler,
-        torch_data.DistributedSampler,
-    )
-    if isinstance(sampler, whole):
-        return range(len(loader.dataset))  # type: ignore[arg-type]
-    if isinstance(sampler, torch_data.SubsetRandomSampler):
-        return sampler.indices
-    if isinstance(sampler, torch_data.Sampler) and loader.batch_sampler is not None:
-        return sorted({int(row) for row in sampler})
-    return sampler
 
 
 def _could_be_weights(value: Any) -> bool:

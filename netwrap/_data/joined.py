@@ -19,7 +19,11 @@ class Joined(Source):
 
     def __init__(self, first: Source, second: Source) -> None:
         vars(self).update(vars(first))
-        self.first, self.second = first, second
+        self.first, self.second, self.loaders = first, second, {}
+
+    def close(self) -> None:
+        super().close()
+        self.first.close()
 
     def rows(self) -> np.ndarray:
         return np.concatenate([self.first.rows(), ~self.second.rows()])

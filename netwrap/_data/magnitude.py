@@ -27,4 +27,5 @@ def warn_of_other_scale(train: Source, other: Source, name: str, advice: str) ->
 def _magnitude(source: Source) -> float:
     rows = source.rows()
     sample = source.take(rows[:: math.ceil(len(rows) * (source.row_size or 1) / _SAMPLE_SIZE)]).X
-    return float(torch.cat([x.cpu().double().flatten() for x in leaves(sample)]).abs().nanmean())
+    values = torch.cat([x.cpu().double().flatten() for x in leaves(sample)])
+    return float(values.abs().nan_to_num(math.nan, math.nan).nanmean())

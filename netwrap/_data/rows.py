@@ -52,7 +52,7 @@ class Rows:
         if isinstance(key, int | np.integer):
             return map_fields(lambda x: getattr(x, "iloc", x)[key], self.data)
         rows = np.arange(len(self))[key]
-        return Rows(map_fields(lambda field: select(field, rows), self.data))
+        return Rows(select_fields(self.data, rows))
 
     def __repr__(self) -> str:
         return f"Rows({len(self)} rows of a {type(self.data).__name__})"
@@ -62,8 +62,13 @@ def is_record(data: Any) -> bool:
     """Tell whether `data` holds fields. A list, or a tuple of numbers or tuples, holds rows."""
     return (isinstance(data, Mapping) and not sp.issparse(data)) or (
         isinstance(data, tuple)
-        and any(getattr(x, "shape", ()) or isinstance(x, Mapping) for x in data)
+        and any(getattr(x, "shape", ()) or isinstance(x, Mapping) or is_lazy(x) for x in data)
     )
+
+
+def is_lazy(value: Any) -> bool:
+    """Tell whether `value` is a query for a frame, as a polars `LazyFrame` is."""
+    return callable(getattr(type(value), "collect", None))
 
 
 def map_fields(function: Callable[[Any], Any], data: Any) -> Any:
@@ -71,7 +76,12 @@ def map_fields(function: Callable[[Any], Any], data: Any) -> Any:
     return map_leaves(function, data, is_leaf=lambda node: not is_record(node))
 
 
-def select(field: Any, rows: np.ndarray) -> Any:
+def select_fields(data: Any, rows: np.ndarray) -> Any:
+    """Pick rows of each array-like of the user's `data`."""
+    return map_fields(lambda field: None if field is None else _select(field, rows), data)
+
+
+def _select(field: Any, rows: np.ndarray) -> Any:
     """Pick rows of one array-like by position, keeping its type."""
     if isinstance(field, Dataset):
         return Subset(field, rows.tolist())
@@ -83,6 +93,8 @@ def select(field: Any, rows: np.ndarray) -> Any:
         return field.to_sparse_coo().index_select(0, torch.as_tensor(rows, device=field.device))
     if hasattr(field, "iloc"):
         return field.iloc[rows]
+    if hasattr(field, "column_names"):  # Arrow
+        return field.take(rows)
     return field[rows] if hasattr(field, "shape") else np.asarray(field)[rows]
 
 

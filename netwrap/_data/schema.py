@@ -22,6 +22,7 @@ class Schema:
     has_floats: bool = False  # whether that single tensor held floats
     probed_shapes: list[tuple[int, ...]] = field(default_factory=list)
     activation_bytes: int | None = None  # per row, for arrays of `probed_shapes`
+    casts: tuple[str, dict[Any, str]] | None = None  # the `Casts` that the module ran under
 
     @classmethod
     def of(cls, inputs: Inputs, first: Batch | None) -> "Schema":

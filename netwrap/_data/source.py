@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from netwrap._data.batch import Batch
-from netwrap._data.columns import check_finite, take, to_numpy
+from netwrap._data.columns import check_finite, put_on, take, to_numpy
 from netwrap._data.inputs import Arrays, Inputs, Items, Stream
 from netwrap._data.rows import same_count
-from netwrap._utils.nested import leaves, map_leaves, to_device
+from netwrap._utils.nested import leaves, map_leaves
 
 
 class Encoder(Protocol):
@@ -30,7 +30,7 @@ class Source:
     targets are encoded batch by batch; without an `encoder` they are dropped.
     """
 
-    _weighs_classes = True
+    weighs_classes = True
 
     def __init__(
         self,
@@ -44,6 +44,7 @@ class Source:
         self.y = None if y is None or encoder is None else encoder.encode(y)
         self.weight = self._weigh(self.y, sample_weight)
         self.scanned_y: Any = None  # a dataset's encoded targets, if a pass has read them all
+        self.loaders: dict[Any, Any] = {}  # whose workers persist between passes
         self._rows: np.ndarray | None = None
         self._grown_from: int | None = None
         self._check_aligned()
@@ -57,12 +58,19 @@ class Source:
         """Keep some rows, without copying them; with `grows`, also those a dataset gains."""
         part = copy.copy(self)
         part._rows, part._grown_from = rows, self.n_all() if grows else None
+        part.loaders = {}
         return part
+
+    def close(self) -> None:
+        """End the workers that persist between passes."""
+        self.loaders.clear()
+        if isinstance(self.inputs, Stream):
+            self.inputs.close()
 
     def without_class_weights(self) -> Self:
         """Leave class weights out of the batches of a dataset that yields its own targets."""
         twin = copy.copy(self)
-        twin._weighs_classes = False
+        twin.weighs_classes = False
         return twin
 
     def resident(self, device: torch.device, room: int) -> Self:
@@ -76,7 +84,8 @@ class Source:
         if inputs.on_disk or sum(x.nbytes for x in leaves(columns)) > room:
             return self
         twin, inputs = copy.copy(self), copy.copy(inputs)
-        moved = to_device(self.take_from(columns, slice(None)), device)
+        dtype = inputs.reader.dtype
+        moved = map_leaves(lambda x: None if x is None else put_on(device, x, dtype), columns)
         twin.inputs, (inputs.columns, twin.y, twin.weight) = inputs, moved
         return twin
 
@@ -135,7 +144,7 @@ class Source:
     def _weigh(self, y: Any, weight: np.ndarray | None) -> np.ndarray | None:
         for column in leaves(y):
             check_finite(column, "y", self.inputs.reader.dtype, self.inputs.reader.allow_nan)
-        if y is None or self.encoder is None or not self._weighs_classes:
+        if y is None or self.encoder is None or not self.weighs_classes:
             return weight
         by_class = self.encoder.class_weights(y)
         if by_class is None or weight is None:

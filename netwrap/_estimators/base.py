@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from torch import nn
 
+from netwrap._data.columns import on_host
 from netwrap._data.features import FEATURES
 from netwrap._data.schema import Schema
 from netwrap._estimators.checks import check_params
@@ -86,10 +87,10 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
     precision : {"auto", "32", "64", "bf16-mixed", "16-mixed"}, default="auto"
         ``"auto"`` is 32, or 64 for a module instance with float64 weights.
     input_dtype : {"auto", "float", "keep"}, default="auto"
-        Whether integer input becomes floats. ``"auto"`` keeps integers in dicts and tuples, and
-        for modules that hold an embedding.
+        Whether integer input becomes floats. ``"auto"`` tries the module on the first rows, and
+        gives it whole numbers in the type that it takes.
     allow_nan : bool, default=False
-        Let NaN through, for modules and losses that handle missing values.
+        Let NaN through, and infinity in ``X``, for modules and losses that handle them.
     compile : bool, default=False
         Compile the whole training step into one graph.
     distributed : bool, default=False
@@ -409,7 +410,8 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
 
         if y is None:
             return self._evaluate(X, None, sample_weight, {"score": scorer})["score"]
-        return scorer(self, X, self._fitted().task.read(y), sample_weight=sample_weight)
+        y = on_host(self._fitted().task.read(y))
+        return scorer(self, X, y, sample_weight=on_host(sample_weight))
 
     def __sklearn_clone__(self) -> Self:
         # torch cannot deep-copy lazy buffers, so scikit-learn must not meet module instances.

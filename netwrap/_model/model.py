@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Adam, Optimizer
 
 from netwrap._data.batch import Batch
+from netwrap._data.casts import Casts
 from netwrap._data.features import Features
 from netwrap._data.inputs import Arrays, Inputs, Reader
 from netwrap._data.schema import Schema
@@ -20,12 +21,14 @@ from netwrap._history.history import History
 from netwrap._model import inference, probing
 from netwrap._model.components import build_all
 from netwrap._model.config import Config, differences
+from netwrap._model.integers import casts_for, find_casts, trial
 from netwrap._model.means import EpochMeans, Observer, Output, as_output
 from netwrap._model.optimizers import build_optimizer, match_parameters
 from netwrap._model.runtime import Runtime
 from netwrap._model.validation import Validation, current_observers
 from netwrap._tasks.general import Task
 from netwrap._tasks.loss import Loss
+from netwrap._utils.nested import map_tensors
 from netwrap._utils.params import with_prefix
 
 
@@ -157,7 +160,8 @@ class Model:
 
     def _take(self, config: Config, runtime: Runtime) -> None:
         self.config, self.reader = config, reader_for(config, runtime, self.task)
-        self.runtime = runtime.feeding(self.components["module"], config.input_dtype, self.schema)
+        casts = casts_for(self.components["module"], config.input_dtype, self.schema)
+        self.runtime = dataclasses.replace(runtime, casts=casts)
 
     def _new_optimizer(self, name: str, config: Config) -> Optimizer:
         trained = self.trained_by()
@@ -199,12 +203,34 @@ class Model:
     def read(self, X: Any, reader: Reader | None = None) -> Inputs:
         """Wrap `X`, and check it against the first fit's input."""
         flattens = self.config.params["module"] is None
-        is_table = self.runtime.integers != "index"
+        is_table = self.runtime.casts.rule != "index" or self.schema.has_floats
         return self.features.read(X, reader or self.reader, self.schema, flattens, is_table)
 
-    def inspect(self, source: Source, first: Batch | None = None) -> tuple[Batch, Any]:
+    def settle_casts(self, batch: Batch, step: Callable[[Batch], Any] | None = None) -> None:
+        """Find the types in which the module, or the user's own `step`, takes whole numbers."""
+
+        def run(casts: Casts) -> None:
+            runtime = dataclasses.replace(self.runtime, casts=casts)
+            placed = runtime.place(map_tensors(torch.clone, batch))  # it may work in place
+            with trial(self.modules.values(), runtime.device), runtime.autocast():
+                if step:
+                    step(placed)
+                else:
+                    inference.call(self.components["module"], self.task.module_input(placed))
+
+        if self.config.input_dtype == "auto" and self.schema.casts is None:
+            must_run = not self.config.overrides("compute_loss", "train_step")
+            if casts := find_casts(run, batch.X, must_run=must_run):
+                self.schema.casts = casts.rule, casts.by_field
+                self.runtime = dataclasses.replace(self.runtime, casts=casts)
+
+    def inspect(
+        self, source: Source, first: Batch | None = None, step: Callable[[Batch], Any] | None = None
+    ) -> tuple[Batch, Any]:
         """Run a few rows, to learn what the output means and how much memory it takes."""
-        batch = self.runtime.place(probing.first_batch(source, self.config.batch_size, first))
+        batch = probing.first_batch(source, self.config.batch_size, first)
+        self.settle_casts(batch, step)
+        batch = self.runtime.place(batch)
         if type(self.task) is Task and self.config.overrides("compute_loss", "train_step"):
             return batch, None  # the user's step may call the module in its own way
         with self.runtime.autocast():
@@ -241,7 +267,7 @@ class Model:
 
     def source(self, X: Any, y: Any, sample_weight: Any) -> Source:
         """Read rows to measure the model on."""
-        inputs = self.read(X)
+        inputs = X if isinstance(X, Inputs) else self.read(X)
         if y is None and isinstance(inputs, Arrays) and self.config.requires_y:
             raise ValueError("These rows came without targets: pass y (or y_val beside X_val).")
         return Source(inputs, self.task, y, as_weights(sample_weight))

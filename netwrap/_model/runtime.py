@@ -1,7 +1,7 @@
 """Where and in which precision a model runs."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from netwrap._data.batch import Batch
-from netwrap._data.schema import Schema
+from netwrap._data.casts import Casts
 from netwrap._model.config import Config
 from netwrap._utils.errors import warn
 from netwrap._utils.nested import map_leaves, to_device
@@ -25,16 +25,12 @@ _NO_AUTOCAST = contextlib.nullcontext()
 
 @dataclass(frozen=True)
 class Runtime:
-    """The device, the precision, and what becomes of integer input.
-
-    `integers` is "float" (cast them), "keep", "index" (cast to int64) or "fields" (cast a lone
-    tensor to float, and keep those in a dict or tuple).
-    """
+    """The device, the precision, and what becomes of integer input."""
 
     device: torch.device
     dtype: torch.dtype
     mixed_dtype: torch.dtype | None
-    integers: str = "fields"
+    casts: Casts = field(default_factory=Casts)
 
     @classmethod
     def resolve(cls, config: Config) -> "Runtime":
@@ -47,13 +43,6 @@ class Runtime:
             precision = "64" if is_double else "32"
         dtype, mixed_dtype = PRECISIONS[str(precision)]
         return cls(resolve_device(config.device, dtype), dtype, mixed_dtype)
-
-    def feeding(self, module: nn.Module, input_dtype: str, schema: Schema) -> "Runtime":
-        """Resolve what becomes of integer input for `module`."""
-        if input_dtype == "auto":
-            embeds = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in module.modules())
-            input_dtype = "index" if embeds and not schema.has_floats else "fields"
-        return Runtime(self.device, self.dtype, self.mixed_dtype, input_dtype)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """Return the context that forward passes and losses run in."""
@@ -78,21 +67,9 @@ class Runtime:
 
     def place_inputs(self, X: Any) -> Any:
         """Put a module's input on the device, and cast its integers."""
-        X, rule = self._move(X), self.integers
-        if isinstance(X, torch.Tensor) and X.is_floating_point():
-            return X
-        if rule == "fields":
-            rule = "float" if isinstance(X, torch.Tensor | PackedSequence) else "keep"
-
-        def cast(leaf: Any) -> Any:
-            values = leaf.data if isinstance(leaf, PackedSequence) else leaf
-            if not isinstance(values, torch.Tensor) or values.is_floating_point():
-                return leaf
-            if values.is_complex() or (rule == "index" and values.dtype == torch.bool):
-                return leaf
-            return leaf.to(self.dtype if rule == "float" else torch.int64)
-
-        return X if rule == "keep" else map_leaves(cast, X)
+        if self.casts.by_field:  # may check values, for which a device would have to be waited for
+            return self._move(self.casts.apply(X, self.dtype))
+        return self.casts.apply(self._move(X), self.dtype)
 
     def _move(self, data: Any) -> Any:
         if data is None or (isinstance(data, torch.Tensor) and data.device == self.device):

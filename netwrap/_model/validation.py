@@ -13,9 +13,9 @@ from sklearn import config_context
 
 from netwrap._data.batch import Batch
 from netwrap._data.batches import in_order
-from netwrap._data.columns import to_numpy
+from netwrap._data.columns import on_host, to_numpy
 from netwrap._data.inputs import Arrays, Stream
-from netwrap._data.rows import map_fields, select
+from netwrap._data.rows import select_fields
 from netwrap._data.source import Source
 from netwrap._model.inference import Outputs
 from netwrap._model.means import Observer, Output
@@ -27,6 +27,10 @@ from netwrap._utils.workers import ALONE, Workers
 
 Scorers = Mapping[str, Callable[..., Any]]
 
+_WEIGHTLESS = (
+    "No validation row has any weight, so there is nothing to measure. Pass rows whose sample "
+    "weight and class weight are above 0."
+)
 # An overridden `valid_epoch` may wrap the batches, so its observers reach it on the side.
 _observers: ContextVar[Sequence[Observer]] = ContextVar("observers", default=())
 current_observers = _observers.get
@@ -57,6 +61,9 @@ class Validation:
         self, task: Task, source: Source, scorers: Scorers | None = None, workers: Workers = ALONE
     ) -> None:
         self.task, self.source, self.scorers, self.workers = task, source, scorers or {}, workers
+        self._has_weight = False  # a dataset's own weights show only in a pass
+        if source.weight is not None and not source.weight[source.rows()].any():
+            raise ValueError(_WEIGHTLESS)
 
     @contextlib.contextmanager
     def observed(self, others: Sequence[Observer]) -> Iterator[None]:
@@ -76,7 +83,7 @@ class Validation:
 
     def batches(self, size: int | None, runtime: Runtime) -> Iterator[Batch]:
         """Yield this worker's share of the rows."""
-        source = self.source
+        source, has_weight = self.source, self._has_weight
         # Scorers weigh rows by sample and not by class, so class weights come in afterwards.
         collects = bool(self.scorers) and source.y is None
         source = source.without_class_weights() if collects else source
@@ -85,9 +92,13 @@ class Validation:
             if collects:
                 self._targets.update((batch.y, batch.weight), batch.n_rows)
                 batch = _with_class_weights(batch, self.task, runtime.dtype)
+            has_weight = has_weight or batch.weight is None or bool(batch.weight.any())
             yield batch
         if not self._n_batches:
             raise ValueError("The validation data gave no rows.")
+        self._has_weight = self._has_weight or bool(self.workers.total(has_weight))
+        if not self._has_weight:
+            raise ValueError(_WEIGHTLESS)
 
     def scores(self, predictor: Callable[[tuple[Any, Outputs] | None], Any]) -> dict[str, float]:
         """Score what `predictor` makes of the rows and the outputs that the pass has kept."""
@@ -117,20 +128,12 @@ class Validation:
     def _rows(self) -> tuple[Any, Any, np.ndarray | None]:
         """The inputs, targets and sample weights as a scorer takes them."""
         source, inputs = self.source, self.source.inputs
-        y = None if source.raw_y is None else self.task.read(source.raw_y)
+        y = None if source.raw_y is None else on_host(self.task.read(source.raw_y))
         if isinstance(inputs, Stream) or len(source.rows()) == len(inputs):
             return inputs.original, y, source.sample_weight
-        rows = source.rows()
-
-        def held_out(data: Any) -> Any:
-            return map_fields(lambda x: None if x is None else select(x, rows), data)
-
-        X = (
-            held_out(inputs.original)
-            if isinstance(inputs, Arrays) and not inputs.on_disk
-            else source
-        )
-        return X, held_out(y), held_out(source.sample_weight)
+        rows, in_memory = source.rows(), isinstance(inputs, Arrays) and not inputs.on_disk
+        X = select_fields(inputs.original, rows) if in_memory else source
+        return X, select_fields(y, rows), select_fields(source.sample_weight, rows)
 
 
 def _with_class_weights(batch: Batch, task: Task, dtype: torch.dtype) -> Batch:

@@ -27,7 +27,7 @@ State = dict[str, Any]
 
 _FACTS = ("task", "schema", "features", "dtype", "progress", "history")
 _STATES = ("layers", "components", "optimizers", "callbacks")  # a pickle has the objects instead
-_SCHEMA = ("row_shape", "frame_columns", "has_floats", "probed_shapes", "activation_bytes")
+_SCHEMA = ("row_shape", "frame_columns", "has_floats", "probed_shapes", "activation_bytes", "casts")
 _PROGRESS = ("seed", "step", "stopped", "restored_epoch", "scalers")
 _LABELS = ("classes", "multilabel", "label_dtype", "weight_of_class")
 _TARGETS = ("out_features", "row_shape", "scaled", "mean", "scale", "log_rates")

@@ -10,7 +10,9 @@ from torch import nn
 
 from netwrap._data.batch import Batch
 from netwrap._data.batches import Batching
+from netwrap._data.casts import warn_of_merged_integers
 from netwrap._data.features import Features
+from netwrap._data.inputs import Arrays, Inputs
 from netwrap._data.magnitude import warn_of_other_scale
 from netwrap._data.schema import Schema
 from netwrap._data.source import Source
@@ -18,6 +20,7 @@ from netwrap._data.split import hold_out
 from netwrap._model import seeds
 from netwrap._model.config import Config
 from netwrap._model.model import Model, reader_for
+from netwrap._model.probing import first_rows
 from netwrap._model.runtime import Runtime
 from netwrap._model.validation import Validation, build_scorers
 from netwrap._tasks.general import Task
@@ -58,7 +61,8 @@ def opened(
         if earlier is None:
             inputs, features = reader.read(data.X), Features(config.estimator_type.__name__)
             features.learn(inputs, flattens=config.params["module"] is None)
-            source, first = learn_targets(config, task, inputs, data, is_new=True)
+            with _explaining_items(inputs, config):
+                source, first = learn_targets(config, task, inputs, data, is_new=True)
             seeds.seed_globals(seed, runtime.device)
             model = Model.build(config, runtime, task, Schema.of(inputs, first), seed)
             model.features = features
@@ -71,14 +75,19 @@ def opened(
         model.is_main = workers.rank == 0
         fit = FitState(model, host, data, workers)
         fit.source, fit.continued = source, earlier is not None
-        yield Trainer(fit), first
+        try:
+            yield Trainer(fit), first
+        finally:
+            for rows in (fit.source, fit.validation.source) if fit.validation else (fit.source,):
+                rows.close()
 
 
 def prepare(trainer: Trainer, first: Batch | None, more_callbacks: Sequence[Callback]) -> None:
     """Try the steps on a few rows, complete the model, and split the rows."""
     fit, model = trainer.fit, trainer.fit.model
     if not model.progress.step:  # also if `initialize` built it, which may have seen no rows
-        _probe(fit, first)
+        with _explaining_items(fit.source.inputs, model.config):
+            _probe(fit, first)
     if not fit.continued:
         model.add_optimizers()
         model.callbacks = build_callbacks(model.config.params)
@@ -99,7 +108,10 @@ def build_without_rows(config: Config, task: Task, schema: Schema, seed: int) ->
 
 def _probe(fit: FitState, first: Batch | None) -> None:
     model, steps = fit.model, fit.host.steps
-    batch, output = model.inspect(fit.source, first)
+    step = steps.compute_loss if model.config.overrides("compute_loss") else None
+    batch, output = model.inspect(fit.source, first, step if type(model.task) is Task else None)
+    if first is not None:
+        warn_of_merged_integers(fit.source.inputs, first.X, model.runtime.casts)
     with model.runtime.autocast():
         is_unknown = not (model.loss.kind or isinstance(output, torch.Tensor))
         if output is not None and (model.config.overrides("get_loss") or is_unknown):
@@ -108,6 +120,22 @@ def _probe(fit: FitState, first: Batch | None) -> None:
         if any(map(nn.parameter.is_lazy, parameters)):
             with torch.no_grad():
                 steps.valid_step(batch)
+
+
+@contextlib.contextmanager
+def _explaining_items(inputs: Inputs, config: Config) -> Iterator[None]:
+    """Add to an error how a dataset's items were read: a second input passes for a target."""
+    try:
+        yield
+    except (TypeError, ValueError, RuntimeError) as error:
+        with contextlib.suppress(Exception):  # reading may be what failed
+            first = None if isinstance(inputs, Arrays) else first_rows(inputs, config.batch_size)
+            if first and (first.weight is not None or isinstance(error, TypeError)):
+                error.args = (
+                    f"{error}\nThe dataset's items are read as (x, y) or (x, y, weight). If they "
+                    "hold several inputs, nest those: ((a, b), y).",
+                )
+        raise
 
 
 def _stepper(config: Config) -> type[Stepper]:
@@ -167,8 +195,14 @@ def _split(
     model: Model, source: Source, data: FitCall, needs: list[str]
 ) -> tuple[Source, Source | None]:
     if data.X_val is not None:
-        valid = model.source(data.X_val, data.y_val, data.sample_weight_val)
         advice = "a Pipeline does that only with transform_input=['X_val'] and metadata routing"
+        try:
+            inputs = model.read(data.X_val)
+        except ValueError as error:
+            raise ValueError(
+                f"X_val cannot be read as X was: {error}\nTransform X_val as X is: {advice}."
+            ) from error
+        valid = model.source(inputs, data.y_val, data.sample_weight_val)
         warn_of_other_scale(source, valid, "X_val", advice)
         return source, valid
     if data.y_val is not None or data.sample_weight_val is not None:

@@ -1,8 +1,15 @@
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
+import torch
+from sklearn.model_selection import GroupKFold, StratifiedKFold
+from torch import nn
 
+from netwrap import NeuralNet, NeuralNetClassifier, NeuralNetRegressor
 from tests.support import classifier
 
 
@@ -24,8 +31,52 @@ def test_frames_with_bool_and_integer_columns(library, blobs):
         pd.DataFrame({"x": [1.0, 2.0], "odd": pd.Categorical([1, 2])}),
         pd.DataFrame({"x": [1.0, 2.0], "odd": pd.date_range("2020", periods=2)}),
         pl.DataFrame({"x": [1.0, 2.0], "odd": ["1", "2"]}),
+        pa.table({"x": [1.0, 2.0], "odd": ["1", "2"]}),
+        pa.table({"x": [1.0, 2.0], "odd": pd.date_range("2020", periods=2)}),
     ],
 )
 def test_a_column_that_is_not_numeric_is_named(frame):
     with pytest.raises(ValueError, match="'odd'.*ColumnTransformer"):
         classifier().fit(frame, [0, 1])
+
+
+@pytest.mark.parametrize("kind", [NeuralNet, NeuralNetRegressor, NeuralNetClassifier])
+def test_targets_may_be_a_series_of_arrays(kind, blobs):
+    X, y = blobs[0], (blobs[0][:, :2] > 1).astype(float)
+    nets = [kind(max_epochs=2, random_state=0).fit(X, each) for each in (y, pd.Series(list(y)))]
+    np.testing.assert_array_equal(*(net.forward(X) for net in nets))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("form", [np.float32, np.float64, np.uint8, "fortran"])
+def test_an_array_goes_to_the_device_without_a_whole_copy_on_the_host(form):
+    X = np.random.randint(2, size=(20_000, 1000), dtype=np.uint8)
+    X = X.astype(np.float32, order="F") if form == "fortran" else X.astype(form)
+    y = X[:, 0].astype(int)
+    net = classifier(nn.Linear(1000, 2), device="cuda", max_epochs=1).fit(X[:9], y[:9])
+    tracemalloc.start()
+    net.fit(X, y)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < X.nbytes / 3 and net.score(X, y) > 0.9
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("how", [0.2, GroupKFold(3), StratifiedKFold(3)])
+@pytest.mark.parametrize("kind", [NeuralNet, NeuralNetRegressor, NeuralNetClassifier])
+@pytest.mark.filterwarnings("ignore:The groups parameter is ignored")
+def test_targets_weights_and_groups_may_be_on_the_device(kind, how, blobs):
+    scoring = "accuracy" if kind is NeuralNetClassifier else "r2"
+    net = kind(scoring=scoring, valid_split=how, max_epochs=2, random_state=0, device="cuda")
+    given = (*blobs, np.linspace(0, 2, 300), np.arange(300) // 10)
+    results = []
+    for convert in (np.asarray, lambda x: torch.tensor(x, device="cuda")):
+        X, y, weight, groups = (convert(x * 1.0 if x is blobs[1] else x) for x in given)
+        results.append(
+            [
+                net.fit(X, y, weight, groups=groups).history_[-1, f"valid_{scoring}"],
+                net.fit(X, y, X_val=X, y_val=y, sample_weight_val=weight).score(X, y, weight),
+                net.evaluate(X, y, weight)[scoring],
+            ]
+        )
+    np.testing.assert_allclose(*results, atol=1e-5)

@@ -5,17 +5,22 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import scipy.sparse as sp
 import torch
+from sklearn import config_context
+from sklearn.decomposition import PCA
+from sklearn.impute import SimpleImputer
 from sklearn.model_selection import cross_val_score
-from sklearn.preprocessing import StandardScaler
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import OrdinalEncoder, PolynomialFeatures, StandardScaler
 from torch import nn
 from torch.utils import data as td
 
-from netwrap import Rows
+from netwrap import NeuralNet, NeuralNetClassifier, NeuralNetRegressor, Rows
 from tests.data.support import COLUMNS, Pairs, Stream
-from tests.support import classifier
+from tests.support import classifier, stack
 
 
 def read_only(X):
@@ -43,6 +48,12 @@ FORMS = {
     "nullable": lambda X: pd.DataFrame(X, columns=COLUMNS).astype("Float64"),
     "arrow": lambda X: pd.DataFrame(X, columns=COLUMNS).astype("float32[pyarrow]"),
     "polars": lambda X: pl.DataFrame(X, schema=COLUMNS),
+    "table": lambda X: pa.table(list(X.T), names=COLUMNS),
+    "batch": lambda X: pa.record_batch(list(X.T), names=COLUMNS),
+    "series of arrays": lambda X: pd.Series(list(X), index=np.arange(len(X))[::-1]),
+    "series of lists": lambda X: pd.Series(X.tolist()),
+    "polars series of lists": lambda X: pl.Series(X.tolist()),
+    "arrow lists": lambda X: pa.array(X.tolist()),
     "rows": Rows,
 }
 
@@ -108,6 +119,8 @@ def test_a_memory_map_and_an_array_are_never_copied_whole(tmp_path):
         (lambda X, y: (X[:3], pd.Series(["a", None, "b"])), "missing"),
         (lambda X, y: (X, y * 0), "one class"),
         (lambda X, y: ([[1.0], [1.0, 2.0]], [0, 1]), "pad_sequences"),
+        (lambda X, y: (pd.Series([X[0], X[1, :2]]), [0, 1]), "pad_sequences"),
+        (lambda X, y: (pa.table({"a": [1, None]}), [0, 1]), "NaN"),
         (lambda X, y: (td.DataLoader(Pairs(X, y)), y), "its own targets"),
         (lambda X, y: (Pairs(X, X, y), None), "Nest several inputs"),
     ],
@@ -159,23 +172,89 @@ def test_dicts_tuples_and_datasets_give_one_model_and_can_be_cross_validated(blo
         net.fit(fields, y).predict({**fields, "numbers": fields["numbers"][list("bacde")]})
 
 
+@pytest.mark.parametrize("later", ["table", "batch", "pandas", "polars"])
+@pytest.mark.parametrize("first", ["table", "pandas"])
+@pytest.mark.parametrize("wrap", [lambda X: X, lambda X: (X,)])
+def test_columns_are_checked_across_libraries(first, later, wrap, blobs):
+    X, y = blobs
+    net = classifier(stack(), max_epochs=1).fit(wrap(FORMS[first](X)), y)
+    frame = FORMS[later](X)
+    np.testing.assert_array_equal(net.predict(wrap(frame)), net.predict(wrap(FORMS[first](X))))
+    with pytest.raises(ValueError, match=r"\['b', 'a'\]"):
+        net.predict(wrap(getattr(frame, "select", frame.__getitem__)(list("bacde"))))
+
+
+@pytest.mark.parametrize("wrap", [lambda X: X, lambda X: {"input": X}, lambda X: (X,)])
+def test_a_lazy_frame_is_to_be_collected(wrap, blobs):
+    lazy, net = FORMS["polars"](blobs[0]).lazy(), classifier(stack())
+    with pytest.raises(ValueError, match="collect"):
+        net.fit(wrap(lazy), blobs[1])
+    assert net.fit(wrap(lazy.collect()), blobs[1]).score(wrap(lazy.collect()), blobs[1]) > 0.95
+    with pytest.raises(ValueError, match="collect"):
+        net.predict(wrap(lazy))
+
+
+class Masked(nn.Linear):
+    def forward(self, X, mask):
+        return super().forward(X * (X + mask).softmax(1))
+
+
 @pytest.mark.parametrize(
-    ("input_dtype", "embeds", "wrap", "expected"),
+    "wrap",
     [
-        ("auto", False, lambda X: X, torch.float32),
-        ("auto", True, lambda X: X, torch.int64),
-        ("auto", False, lambda X: {"X": X}, torch.int32),
-        ("keep", False, lambda X: X, torch.int32),
-        ("float", True, lambda X: (X,), torch.float32),
+        lambda X, mask: {"X": X, "mask": mask},
+        lambda X, mask: (X, pd.DataFrame(mask)),
+        lambda X, mask: (X, torch.tensor(mask).bfloat16()),
+        lambda X, mask: Pairs(list(zip(X, mask, strict=True))),
     ],
 )
-def test_integer_input(input_dtype, embeds, wrap, expected, blobs):
-    class Module(nn.Linear):
-        def forward(self, X):
-            self.saw = X.dtype
-            return super().forward(X.float())
+def test_an_additive_mask_reaches_the_module(wrap, blobs):
+    X, y = blobs
+    mask = np.where(np.arange(5) < 4, 0, -np.inf) * np.ones((300, 1))
+    net = classifier(Masked(5, 3), max_epochs=1)
+    with pytest.raises(ValueError, match="infinity.*allow_nan=True"):
+        net.fit(wrap(X, mask), y)
+    net.set_params(allow_nan=True).fit(wrap(X, mask), y, X_val=wrap(X, mask), y_val=y)
+    expected = net.module_(torch.tensor(X), torch.tensor(mask).float())
+    torch.testing.assert_close(net.forward(wrap(X, mask)), expected)
+    mask[0, 0] = 1e300
+    with pytest.raises(ValueError, match="too large"):
+        net.predict((X, mask))
 
-    module = Module(5, 3)
-    module.table = nn.Embedding(2, 2) if embeds else None
-    net = classifier(module, input_dtype=input_dtype).fit(wrap(blobs[0].astype(np.int32)), blobs[1])
-    assert net.module_.saw == expected
+
+class Sum(nn.Linear):
+    def forward(self, a, b):
+        return super().forward(a + b.reshape(len(a), -1))
+
+
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: td.DataLoader(data, 128)])
+@pytest.mark.parametrize("kind", [NeuralNet, NeuralNetRegressor, NeuralNetClassifier])
+@pytest.mark.parametrize("width", [(), (5,)])
+@pytest.mark.parametrize("low", [0.0, -1.0])
+def test_items_with_two_inputs_are_told_to_nest(wrap, kind, width, low, blobs):
+    a, b = blobs[0], np.random.rand(300, *width)
+    label = np.where(blobs[1], 1.0, low)
+    net = kind(Sum(5, 1), max_epochs=1)
+    with pytest.raises((TypeError, ValueError), match=r"\(\(a, b\), y\)"):
+        net.fit(wrap(Pairs(a, b, label)))
+    assert net.fit(wrap(Pairs(list(zip(a, b, strict=True)), label))).n_iter_ == 1
+
+
+@pytest.mark.parametrize(
+    ("step", "spoil"),
+    [
+        (PCA(3), lambda X: X),
+        (PolynomialFeatures(), FORMS["pandas"]),
+        (OrdinalEncoder(), lambda X: FORMS["pandas"](X > 1).astype(str)),
+        (SimpleImputer(), lambda X: np.where(X > 4, np.nan, X)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:X has feature names")
+def test_a_raw_X_val_in_a_pipeline_is_named(step, spoil, blobs):
+    X, y = spoil(blobs[0]), blobs[1]
+    pipeline = Pipeline([("step", step), ("net", classifier(max_epochs=1))])
+    with pytest.raises(ValueError, match="(?s)X_val.*transform_input"):
+        pipeline.fit(X, y, net__X_val=X, net__y_val=y)
+    with config_context(enable_metadata_routing=True):
+        pipeline.set_params(transform_input=["X_val"]).fit(X, y, X_val=X, y_val=y)
+    assert pipeline[-1].history_[-1, "valid_loss"] > 0

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+import torch
+from torch.utils import data as td
+
+from netwrap import NeuralNetRegressor
+from tests.data.support import Pairs, Stream
+from tests.support import classifier
+
+
+class Normalizing(td.DataLoader):
+    def __init__(self, dataset, shift, **options):
+        super().__init__(dataset, 64, **options)
+        self.shift = shift
+
+    def __iter__(self):
+        for X, y in super().__iter__():
+            yield X - self.shift, y - self.shift
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda X, y: Normalizing(Pairs(X, y), 50),
+        lambda X, y: Normalizing(Pairs(X, y), 50, shuffle=True, drop_last=True),
+        lambda X, y: Normalizing(Pairs(X, y), 50, num_workers=1),
+        lambda X, y: Normalizing(Stream(list(zip(X, y, strict=True))), 50),
+    ],
+)
+def test_a_loaders_own_iter_runs_everywhere(make, blobs):
+    X, y = blobs
+    loader = make(X + 50.0, y + 50)
+    net = classifier(scoring="accuracy", max_epochs=3).fit(loader, X_val=loader)
+    assert net.classes_.tolist() == [0, 1, 2]
+    assert net.history_[-1, "valid_accuracy"] == net.score(loader) == net.score(X, y) > 0.9
+    np.testing.assert_allclose(net.predict_proba(loader), net.predict_proba(X), atol=1e-4)
+
+
+def test_targets_are_standardized_as_the_loader_yields_them(blobs):
+    X, y = blobs[0], blobs[0][:, 0]
+    net = NeuralNetRegressor(max_epochs=10, random_state=0)
+    assert net.fit(Normalizing(Pairs(X + 500, y + 500), 500)).score(X, y) > 0.9
+
+
+def test_an_endless_loader_gives_each_row_once(blobs):
+    class Endless(Normalizing):
+        def __iter__(self):
+            while True:
+                yield from super().__iter__()
+
+    loader = Endless(Pairs(blobs[0] + 9, blobs[1] + 9), 9, shuffle=True)
+    net = classifier(max_batches_per_epoch=3).fit(loader, X_val=loader)
+    np.testing.assert_array_equal(net.predict(loader), net.predict(blobs[0]))
+
+
+def test_a_loader_with_an_order_of_its_own_is_measured_but_not_predicted(blobs):
+    class Shuffling(td.DataLoader):
+        def __iter__(self):
+            for rows in torch.randperm(300).split(self.batch_size):
+                yield self.dataset[rows][0] - 50, self.dataset[rows][1]
+
+    dataset = td.TensorDataset(torch.tensor(blobs[0]) + 50, torch.tensor(blobs[1]))
+    net = classifier().fit(Shuffling(dataset, 64))
+    assert net.score(Shuffling(dataset, 64)) == net.score(*blobs) > 0.95
+    with pytest.raises(ValueError, match="Shuffling.__iter__.*collate_fn"):
+        net.predict(Shuffling(dataset, 64))
+    plain = td.DataLoader(dataset, 64, collate_fn=lambda rows: td.default_collate(rows)[0] - 50)
+    np.testing.assert_array_equal(net.predict(plain), net.predict(blobs[0]))
