@@ -93,18 +93,19 @@ def _share_out(
     held: np.ndarray, units: np.ndarray, labels: np.ndarray, part: float, rng: np.random.Generator
 ) -> None:
     """Move units if a class is missing in training, or clearly short of its `part` in `held`."""
-    size = np.bincount(labels)
+    size, enough = np.bincount(labels), 0.75
     if len(held) < len(units):  # a group counts once for each of its classes
         units, labels = np.divmod(np.unique(units * len(size) + labels), len(size))
+        enough = 0.5  # groups are coarse
     total, count = np.bincount(labels), np.bincount(labels, held[units])
     least = np.floor(part * total + 1e-9)
     rare = (least == 0) & (total > 1) & (part * size >= 0.5)
     if (rare & (count == 0)).sum() <= max(3, held.sum() / 10):  # many would swell the held part
         least[rare] = 1
-    if not ((count < 0.75 * least) | ((count == total) & (total > 0))).any():
+    if not ((count < enough * least) | ((count == total) & (total > 0))).any():
         return
 
-    def move(label: int, step: int, goal: float, low: np.ndarray, high: np.ndarray) -> None:
+    def move(label: np.intp, step: int, goal: float, low: np.ndarray, high: np.ndarray) -> None:
         """Bring a class's count to `goal`, while others' stay between `low` and `high`."""
         for unit in rng.permutation(units[(labels == label) & (held[units] == (step < 0))]):
             if (goal - count[label]) * step <= 0:
