@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Adagrad, Adam, AdamW, Optimizer
+from torch.optim import Adam, AdamW, Optimizer
 
 from netwrap._utils.params import check_keywords
 
@@ -52,7 +52,8 @@ def build_optimizer(
     if not left:
         raise ValueError(f"{name} has nothing to train: its modules have no parameters.")
     arguments = dict(settings)
-    if spec in (Adam, AdamW, Adagrad) and _can_fuse(modules, arguments):
+    named = {*settings, *(key for _, options in groups for key in options)}
+    if _can_fuse(spec, left.values(), named):
         arguments["fused"] = True
     chosen = [
         {"params": [left.pop(id(p)) for p in members if id(p) in left], **options}
@@ -65,16 +66,15 @@ def build_optimizer(
     return optimizer
 
 
-def _can_fuse(modules: Sequence[nn.Module], settings: Mapping[str, Any]) -> bool:
-    parts = [part for module in modules for part in module.modules()]
+def _can_fuse(spec: Any, parameters: Iterable[nn.Parameter], settings: set[str]) -> bool:
+    """Tell whether the fused kernel is known to work. Adam never takes sparse gradients anyway."""
     return (
-        not {"fused", "foreach", "differentiable", "capturable"} & settings.keys()
+        spec in (Adam, AdamW)
+        and not {"fused", "foreach", "differentiable", "capturable"} & settings
         and all(adam_kernel({"decoupled_weight_decay": each}) for each in (False, True))
-        and not any(getattr(part, "sparse", False) is True for part in parts)
         and all(
             p.is_floating_point() and (p.is_cpu or p.is_cuda) and p.is_contiguous()
-            for module in modules
-            for p in module.parameters()
+            for p in parameters
         )
     )
 

@@ -1,46 +1,57 @@
-"""A check of a pack's first gradients against those that a fit of its own would get."""
-
-import random
+"""A check of a pack's first step against the step that a member takes by itself."""
 
 import torch
+from torch import Tensor
 
 from netwrap._data.batch import Batch
-from netwrap._model.copying import copy_instance
 from netwrap._model.model import Model
+from netwrap._model.seeds import preserved_generators, seed_globals
+from netwrap._packs.fits import Unpackable
+from netwrap._training.guard import Guard
+from netwrap._training.observer import Observer
 
 # In single precision, rounding can tip a ReLU or a maximum and so change one row's gradient.
 _TOLERANCE = {torch.float32: 0.05, torch.float64: 1e-6}
-_TRIES = 8
+_FLOOR = 0.01  # of the norm of all gradients: one that should be zero holds only rounding
 
 
 class Audit:
-    """Catches code that acts otherwise in a pack, as a hook set only `if x.requires_grad`."""
+    """Runs a member's own forward and backward pass, keeps the results, and takes it back."""
 
-    def __init__(self, model: Model) -> None:
-        self.model = model.view()
-        self.module = self.model.components["module"] = copy_instance(model.components["module"])
-        self.module.train()
-        self.is_done = False
-        self.objection: str | None = None
-
-    def run(self, batch: Batch, generator: torch.Generator, grads: torch.Tensor) -> None:
-        """Compare `grads`, for which dropout has drawn from `generator` since it was seeded."""
-        self.is_done, model, seed = True, self.model, generator.initial_seed()
-        with torch.random.fork_rng([]):
-            # Other threads (a Dask worker's) draw now and then; a module that draws always does.
-            for _ in range(_TRIES):
-                torch.default_generator.manual_seed(seed)
-                python_state = random.getstate()
+    def __init__(self, model: Model, batch: Batch, generator: torch.Generator) -> None:
+        module, self.generator, observer = model.components["module"], generator, Observer()
+        self.tensors = [*module.parameters(), *module.buffers()]
+        self.state = generator.get_state()
+        before = [tensor.detach().clone() for tensor in self.tensors]
+        with preserved_generators(generator.device):
+            seed_globals(generator.initial_seed(), generator.device)
+            with observer.active():
                 loss = model.compute_loss(batch)["loss"]
-                if random.getstate() == python_state:
-                    break
-            else:
-                self.objection = "training draws from a global random generator"
-                return
-        unused = torch.Generator(generator.device).manual_seed(seed).get_state()
-        if generator.device.type != "cpu" and not torch.equal(unused, generator.get_state()):
+            loss.backward()
+        self.expected = self._results(loss)
+        with torch.no_grad():
+            for tensor, old in zip(self.tensors, before, strict=True):
+                tensor.copy_(old)
+        # All members would share what the code changes outside their tensors.
+        self.guard = Guard(model.components.values(), observer.code)
+        if problem := observer.problem or self.guard.problem:
+            raise Unpackable(problem)
+
+    def check(self, loss: Tensor) -> None:
+        """Compare, once the pack has left the member's gradients in place."""
+        if change := self.guard.change():
+            raise Unpackable(f"the module or the criterion changes its attributes ({change})")
+        has_drawn = not torch.equal(self.state, self.generator.get_state())
+        if has_drawn and self.generator.device.type != "cpu":
             return  # an accelerator's own dropout draws other numbers
-        trained = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
-        expected = torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, trained)])
-        if (grads - expected).norm() > _TOLERANCE[grads.dtype] * expected.norm():
-            self.objection = "the module's gradients in a pack differ from its own"
+        tolerance = _TOLERANCE.get(loss.dtype, _TOLERANCE[torch.float32])
+        for results, expected in zip(self._results(loss), self.expected, strict=True):
+            sizes = torch.stack([each.norm() for each in expected])
+            errors = torch.stack([(a - b).norm() for a, b in zip(results, expected, strict=True)])
+            if (errors > tolerance * (sizes + _FLOOR * sizes.norm())).any():
+                raise Unpackable("a member's step in a pack differs from its own")
+
+    def _results(self, loss: Tensor) -> list[list[Tensor]]:
+        grads = [tensor.grad for tensor in self.tensors if tensor.grad is not None]
+        groups = grads, [loss, *self.tensors]
+        return [[each.detach().to(loss.dtype, copy=True) for each in group] for group in groups]

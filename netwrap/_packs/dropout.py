@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from netwrap._packs.fits import Unpackable
+from netwrap._packs.functions import KnownFunctions
 
 Generators = Sequence[torch.Generator]
 
@@ -26,7 +26,7 @@ def draw_factors(
     return factors.div_(1 - p)
 
 
-class OwnDropout(TorchFunctionMode):
+class OwnDropout(KnownFunctions):
     """Replaces dropout inside `vmap`. `position` is any tensor that is mapped over."""
 
     def __init__(self, position: torch.Tensor, generators: Generators) -> None:
@@ -37,7 +37,7 @@ class OwnDropout(TorchFunctionMode):
         kwargs = kwargs or {}
         by_channel = func in _BY_CHANNEL and args[0].ndim == _BY_CHANNEL[func]
         if not (func is F.dropout or by_channel) or not kwargs["training"] or not kwargs["p"]:
-            return func(*args, **kwargs)
+            return super().__torch_function__(func, types, args, kwargs)
         (values,) = args
         shape = (*values.shape[:2], *[1] * (values.ndim - 2)) if by_channel else values.shape
         factors = _PerMember.apply(

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from netwrap._data.batch import Batch
 from netwrap._model.model import Model
+from netwrap._packs.functions import KnownFunctions
 from netwrap._tasks.classification import Classification
 
 
@@ -20,9 +21,9 @@ def batched_loss(model: Model, output: Any, y: Any, weight: Any, n_rows: int) ->
 
     def one(output: Any, y: Any, weight: Any) -> Any:
         batch = Batch(None, y, weight, n_rows)
-        return model.task.loss(model.loss, output, batch), torch.as_tensor(
-            model.total_weight(batch)
-        )
+        with KnownFunctions():
+            loss = model.task.loss(model.loss, output, batch)
+        return loss, torch.as_tensor(model.total_weight(batch))
 
     return vmap(one, (0, None if y is None else 0, None if weight is None else 0))(
         output, y, weight

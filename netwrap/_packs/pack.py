@@ -51,6 +51,10 @@ def train(members: Sequence[Member]) -> None:
                 return
 
 
+def _modes(member: Member) -> tuple[bool, ...]:
+    return tuple(part.training for part in member.module.modules())
+
+
 class _Table:
     """The rows of all members, each fold once."""
 
@@ -68,7 +72,7 @@ class _Table:
         self.X, self.y, self.weight = concatenate([(p.X, p.y, p.weight) for p in parts])
 
     def take(self, rows: torch.Tensor) -> Any:
-        """Return inputs, targets and weights for a matrix of rows."""
+        """Return inputs, targets and weights for a vector or a matrix of rows."""
         flat = rows.flatten()
         return [
             map_tensors(lambda x: x.index_select(0, flat).unflatten(0, rows.shape), columns)
@@ -87,7 +91,7 @@ class Pack:
         self.members, self.table, self.first = members, table, members[0]
         self.state = state  # of every member's code before training
         self.device = self.first.model.runtime.device
-        self.audit = None if self.first.model.progress.step else Audit(self.first.model)
+        self.is_audited = self.first.model.progress.step > 0
         self.forward = batched_forward(self.first.module, table.X)
         self.generators = [torch.Generator(self.device) for _ in members]
         self._tensors = [
@@ -150,10 +154,10 @@ class Pack:
         for member, batches, own in zip(self.members, epochs, rows, strict=True):
             order = np.concatenate(batches)
             own[: len(order)] = order + self.table.start_of[member]
+        if not self.is_audited and len({_modes(member) for member in self.members}) > 1:
+            raise Unpackable("the members keep different layers in eval mode")
         with self._without_side_effects():
             means = self._steps(epochs, torch.from_numpy(rows).to(self.device))
-        if self.audit is not None and self.audit.objection:
-            raise Unpackable(self.audit.objection)
         for member, generator, mean in zip(self.members, self.generators, means, strict=True):
             if member.trainer.fit.validation is not None:  # it may draw random numbers
                 enter_stream(member.model.progress.seed, len(member.model.history), self.device)
@@ -175,6 +179,7 @@ class Pack:
                     batch = rows[a:b, start : start + size]
                     losses[step, a:b], weights[step, a:b] = self._backward(a, b, batch)
                 a = b
+            self.is_audited = True
             active = [position for position, size in enumerate(sizes) if size]
             take_steps([self.updates[position] for position in active])
             for position in active:
@@ -185,17 +190,26 @@ class Pack:
     def _backward(self, a: int, b: int, rows: torch.Tensor) -> tuple[torch.Tensor, Any]:
         """Put the gradients of the members from `a` to `b` in place; return losses and weights."""
         X, y, weight = self.table.take(rows)
+        # `vmap` can be right for the first member alone, so the last one is checked too.
+        audits = (
+            {}
+            if self.is_audited
+            else {i: self._audit(i, rows[i - a]) for i in {0, b - 1} if i >= a}
+        )
         output, backward = self.forward(self._slice(a, b), X, self.generators[a:b])
         losses, weights = batched_loss(self.first.model, output, y, weight, rows.shape[1])
         grads = backward(losses.sum())
         parts = [grads[name].reshape(b - a, -1) for name in self.trained]
         joined = torch.cat(parts, 1, out=self.grads[a:b])
-        if self.audit is not None and not self.audit.is_done:
-            X, y, weight = map_tensors(lambda x: x[0], self.table.take(rows[:1]))
-            self.audit.run(Batch(X, y, weight, rows.shape[1]), self.generators[0], joined[0])
+        for position, audit in audits.items():
+            audit.check(losses[position - a])
         if self.clips is not None:
             joined.mul_(clip_factor(joined.norm(dim=1), self.clips[a:b])[:, None])
         return losses.detach(), weights
+
+    def _audit(self, position: int, rows: torch.Tensor) -> Audit:
+        batch = Batch(*self.table.take(rows), len(rows))
+        return Audit(self.members[position].model, batch, self.generators[position])
 
     def _slice(self, a: int, b: int) -> Tensors:
         """Return the tensors of the members from `a` to `b`, by name."""

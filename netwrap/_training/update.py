@@ -56,6 +56,7 @@ def fast_step(optimizer: Optimizer) -> Callable[[], Any]:
         nonlocal has_stepped
         # Schedulers warn unless they have seen one real step.
         if not (has_stepped and _step_adam_directly(optimizer)):
+            _unfuse_mixed_layouts(optimizer)
             optimizer.step()
         has_stepped = True
 
@@ -92,16 +93,26 @@ def _step_adam_directly(optimizer: Optimizer) -> bool:
     work, state = [], optimizer.state
     for group in optimizer.param_groups:
         parameters = [p for p in group["params"] if p.grad is not None]
-        states = [state[p] for p in parameters]
-        if not (all(states) and is_plain_adam(group)):
+        states, grads = [state[p] for p in parameters], [p.grad for p in parameters]
+        is_dense = all(map(Tensor.is_contiguous, parameters + grads))
+        if not (all(states) and is_dense and is_plain_adam(group)):
             return False
         if parameters:
-            work.append((parameters, [p.grad for p in parameters], states, group))
+            work.append((parameters, grads, states, group))
     if has_step_hooks(optimizer):
         return False
     for arguments in work:
         step_adam(*arguments)
     return True
+
+
+def _unfuse_mixed_layouts(optimizer: Optimizer) -> None:
+    """The fused kernel pairs values by their place in memory, which an assignment can change."""
+    for group in optimizer.param_groups:
+        for p in (p for p in group["params"] if group["fused"] and p.grad is not None):
+            moment = optimizer.state.get(p, {}).get("exp_avg", p)
+            if p.grad.is_sparse or not p.stride() == p.grad.stride() == moment.stride():
+                group["fused"] = False
 
 
 def _for_each(method: str, tensors: list[Tensor], other: Tensor, **options: float) -> None:

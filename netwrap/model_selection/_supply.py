@@ -7,12 +7,14 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 from joblib import effective_n_jobs
 from sklearn import get_config
 from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.model_selection import check_cv
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, get_routing_for_object
 
+from netwrap._model.seeds import draw_seed
 from netwrap._utils.errors import import_extra
 from netwrap.model_selection._jobs import fit_in_workers
 from netwrap.model_selection._stand_in import FirstFit
@@ -20,6 +22,11 @@ from netwrap.model_selection._trials import fit_trials, list_trials
 
 _PLAN = ("candidate", "split", "how", "pack", "why")
 _OUT_OF_STEP = "scikit-learn did not take one clone per fit. Use sklearn.model_selection instead."
+_RESEEDED = dict.fromkeys(("pending", "generator_state", "error", "pack")) | {
+    "done": False,
+    "how": "one by one",
+    "why": "draws between the fits change their seeds; set random_state",
+}
 _NO_BAR = contextlib.nullcontext(SimpleNamespace(update=int))
 
 
@@ -92,8 +99,9 @@ class Supply:
         joblib asks for clones in a thread that must not wait for its workers.
         """
         numbered = enumerate(candidates, self.plan[-1]["candidate"] + 1 if self.plan else 0)
-        trials = list(list_trials(self.base, numbered, len(splits), self.watched))
-        workers = effective_n_jobs(self.n_jobs)
+        workers, in_step = effective_n_jobs(self.n_jobs), True
+        with torch.random.fork_rng([], enabled=workers == 1):  # each then draws again in its turn
+            trials = list(list_trials(self.base, numbered, len(splits), self.watched))
         ours = [t for t in trials if t.pending is not None and (workers == 1 or not t.why)]
         ours.sort(key=lambda trial: (trial.family, trial.split))
         lazy = fit_trials(ours, data, splits, alone=True)
@@ -102,6 +110,12 @@ class Supply:
                 bar.update(trial.done)
             yield iter(splits)
             for trial in trials:
+                if workers == 1 and trial.generator_state is not None:
+                    in_step = in_step and torch.equal(trial.generator_state, torch.get_rng_state())
+                    if in_step:
+                        draw_seed(None)
+                if not in_step:
+                    vars(trial).update(_RESEEDED)
                 while workers == 1 and trial.pending is not None:
                     next(lazy, None)
                 trial.pack = trial.pack and self._packs.setdefault(trial.pack, len(self._packs))

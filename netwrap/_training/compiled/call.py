@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from netwrap._data.batch import Batch
-from netwrap._training.compiled.tape import PLAIN, layout
+from netwrap._training.compiled.tape import layout
+from netwrap._training.guard import PLAIN
 
 _MAX_DEPTH, _MAX_LENGTH = 6, 64  # larger containers count as objects
 

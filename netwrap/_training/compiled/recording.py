@@ -10,10 +10,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from netwrap._data.batch import Batch
 from netwrap._training.compiled.call import Call
-from netwrap._training.compiled.guard import Guard
 from netwrap._training.compiled.program import Program, program_key
-from netwrap._training.compiled.tape import PLAIN, Recorder
+from netwrap._training.compiled.tape import Recorder
 from netwrap._training.compiled.update import Update
+from netwrap._training.guard import PLAIN, Guard
 from netwrap._utils.nested import leaves, map_leaves
 
 

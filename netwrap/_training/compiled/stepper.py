@@ -9,11 +9,11 @@ import torch
 from netwrap._data.batch import Batch
 from netwrap._training.callback import Hooks
 from netwrap._training.compiled.call import Call
-from netwrap._training.compiled.guard import Guard
 from netwrap._training.compiled.program import program_for
 from netwrap._training.compiled.recording import Recording
 from netwrap._training.compiled.tape import Recorder
 from netwrap._training.compiled.update import OPTIMIZERS, Update
+from netwrap._training.guard import Guard
 from netwrap._training.state import FitState
 from netwrap._training.step import LossFunction, Stepper, Updater
 from netwrap._training.update import has_step_hooks

@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from netwrap._training.compiled.observer import DRAWS, READS_VALUES, Observer
 from netwrap._training.compiled.rewrites import rewritten
+from netwrap._training.guard import PLAIN
+from netwrap._training.observer import DRAWS, READS_VALUES, Observer
+from netwrap._utils.nested import leaves
 
 aten = torch.ops.aten
 
-PLAIN = (type(None), bool, int, float, complex, str)
 _OPTIONS = (*PLAIN, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 # Their backward pass needs a workspace that they only fill under autograd.
@@ -80,7 +82,7 @@ class Recorder(TorchDispatchMode):
         self.constants: dict[int, Any] = {}  # inputs made from Python values, by position
         self._before: list[Tensor] = []
         self._known: dict[int, tuple[weakref.ref[Tensor], int, Ref]] = {}
-        self._n_results = 0
+        self._n_results = self.n_lifted = 0
         self._generator: Any = torch if device.type == "cpu" else torch.get_device_module(device)
         self._place = () if device.type == "cpu" else (device,)
         self._random_states = torch.get_rng_state(), self._generator.get_rng_state(*self._place)
@@ -88,7 +90,8 @@ class Recorder(TorchDispatchMode):
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """Record, with the backward pass kept on this thread for the observer to see."""
-        with torch.autograd.set_multithreading_enabled(False), self, self.observer.active():
+        same_thread = torch.autograd.set_multithreading_enabled(False)
+        with same_thread, self, _Conversions(self), self.observer.active():
             yield
 
     def undo(self) -> None:
@@ -133,6 +136,7 @@ class Recorder(TorchDispatchMode):
         self._screen(operation, args)
         if operation is aten.lift_fresh.default:  # as from `torch.tensor`
             written, refs = aten.clone.default, [self._add_constant(args[0].clone())]
+            self.n_lifted += 1
         else:
             written, refs = operation, self.refer(args)
         options = {name: self.refer(value) for name, value in kwargs.items()}
@@ -179,6 +183,22 @@ class Recorder(TorchDispatchMode):
     def _add_constant(self, tensor: Tensor) -> Ref:
         self.constants[len(self.inputs)] = tensor.tolist()
         return self._add_input(tensor)
+
+
+class _Conversions(TorchFunctionMode):
+    """Notices tensors that are read as numbers without an operation, as by `torch.tensor([x])`."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        n_lifted, result = self.recorder.n_lifted, func(*args, **(kwargs or {}))
+        if self.recorder.n_lifted > n_lifted:
+            lists = [x for x in (*args, *(kwargs or {}).values()) if isinstance(x, list | tuple)]
+            if any(isinstance(x, Tensor) and x.numel() == 1 for x in leaves(lists)):
+                self.recorder.observer.object(f"{READS_VALUES} (a list of tensors)")
+        return result
 
 
 def _flat(result: Any) -> list[Any]:

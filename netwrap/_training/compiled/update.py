@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from netwrap._training.compiled.guard import Guard
 from netwrap._training.compiled.tape import layout
+from netwrap._training.guard import Guard
 from netwrap._training.update import clip_factor
 
 OPTIMIZERS = (SGD, Adam, AdamW)

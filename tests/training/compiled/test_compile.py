@@ -9,6 +9,7 @@ import copy
 import cProfile
 import functools
 import itertools
+import math
 import os
 import pickle
 import random
@@ -470,9 +471,9 @@ def test_the_graphs_of_one_fit_are_bounded(replayed, blobs):
 
 def test_the_audit_finds_what_the_guard_cannot_see(replayed, blobs, monkeypatch):
     monkeypatch.setattr(stepper, "_AUDIT_EVERY", 6)
-    monkeypatch.setenv("FACTOR", "1")
-    change = AtSteps(lambda m, c: os.environ.update(FACTOR="3"))
-    module = custom(lambda m, h: h * float(os.environ["FACTOR"]))
+    monkeypatch.setattr(math, "factor", 1.0, raising=False)
+    change = AtSteps(lambda m, c: setattr(math, "factor", 3.0))
+    module = custom(lambda m, h: h * math.factor)
     with pytest.warns(UserWarning, match="changed unnoticed, so up to 6 steps"):
         classifier(module, callbacks=[change], compile=True).fit(*blobs)
 

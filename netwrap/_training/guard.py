@@ -1,25 +1,45 @@
-"""Telling, in a few microseconds, whether the Python state behind a tape has changed."""
+"""Telling, in a few microseconds, whether the Python state that a step reads has changed."""
 
 import collections
+import dis
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import os
+import re
+import struct
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
-from netwrap._training.compiled.observer import DRAWS, is_library
-from netwrap._training.compiled.tape import PLAIN
+from netwrap._training.observer import Observer, is_library
 from netwrap._training.step import Stepper
 
+PLAIN = (type(None), bool, int, float, complex, str)
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+# Types written in C that hold nothing which could change a result.
+_CONSTANT = (
+    *(*PLAIN, bytes, range, slice, re.Pattern, CodeType, type(threading.RLock())),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
+    *(MemberDescriptorType, np.number, np.bool_, np.dtype, np.ufunc, type(np.sum)),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo),
+)
 _MISSING = object()
 _MAX_VALUES, _MAX_ARRAY_BYTES = 100_000, 2**20
 # Code that uses these may read an attribute that it does not name.
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "get_params"}
-_MACHINERY = ("torch._", __name__.rpartition(".")[0])  # what runs only because of the recording
-_TENSOR = ("requires_grad", "dtype", "_backward_hooks", "_post_accumulate_grad_hooks")
+_MACHINERY = (
+    "torch._",
+    "netwrap._training.compiled",
+    Observer.__module__,
+)  # what runs only because of the recording
+_TENSOR = ("requires_grad", "dtype", *TENSOR_HOOKS)
 # A module's tables, and whether one can be the first to be filled.
 _TABLES = {
     name: not name.endswith(("_with_kwargs", "_always_called"))
@@ -32,6 +52,8 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     property: ("fget",),
+    types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
 }
 
 
@@ -39,7 +61,8 @@ class Guard:
     """A snapshot of what some code can reach from `roots` and from its globals.
 
     Containers are watched whole. Of other objects, it watches the attributes that the code names,
-    which leaves out the history and the step count unless the loss uses them.
+    which leaves out the history and the step count unless the loss uses them. Whatever it
+    reaches and cannot watch is a `problem`.
     """
 
     def __init__(
@@ -58,7 +81,7 @@ class Guard:
         self._sized: list[Any] = []
         self._empty: list[Any] = []
         self._copied: list[tuple[Callable[[], Any], Any]] = []
-        self._pending = list(roots)
+        self._pending = [*roots, os.environ]
         for each, namespace in code.items():
             self._visit_code(each, namespace)
         self._all_names = bool(self._own_names & _REFLECTION)
@@ -108,7 +131,8 @@ class Guard:
             self._names |= names
         if not is_library(module):
             self._own_names |= names
-            self._watch(dict.get, namespace, code.co_names)
+            self._watch(dict.get, namespace, _arguments(code, "GLOBAL"))
+            self._pending += map(sys.modules.get, _arguments(code, "IMPORT_NAME"))
         elif module == torch.nn.Module.__module__:  # the tables of hooks on all modules
             self._pending += [x for x in map(namespace.get, code.co_names) if isinstance(x, dict)]
 
@@ -136,10 +160,7 @@ class Guard:
                 self._empty += [attributes[name] for name in unused if _TABLES[name]]
                 names = [name for name in names if name not in unused]
             self._watch(dict.get, attributes, names)
-        if hasattr(type(value), "__slots__"):
-            for base in type(value).__mro__:
-                slots = [k for k, v in vars(base).items() if isinstance(v, MemberDescriptorType)]
-                self._watch(_slot, value, self._named(base, slots))
+        self._watch(_slot, value, self._named(type(value), _slots(type(value))))
 
     def _visit_contents(self, value: Any) -> None:
         if isinstance(value, torch.Tensor):
@@ -159,17 +180,25 @@ class Guard:
             self._pending += value
         elif isinstance(value, np.ndarray) and value.nbytes <= _MAX_ARRAY_BYTES:
             self._copied.append((value.tobytes, value.tobytes()))
+            self._pending += value.ravel().tolist() if value.dtype.hasobject else ()
+        elif isinstance(value, np.ndarray):
+            self.problem = (
+                f"the loss can read a NumPy array of over {_MAX_ARRAY_BYTES >> 20} MiB; let it "
+                "read a tensor that is made once, as by torch.from_numpy"
+            )
         elif isinstance(value, FunctionType):
             self._pending += [value.__defaults__, value.__kwdefaults__]
             for cell in value.__closure__ or ():
                 self._watch(_slot, cell, ["cell_contents"])
-        elif isinstance(value, np.random.Generator | np.random.RandomState):
-            if self._own_names & _sampling_methods():
-                self.problem = DRAWS
-        elif isinstance(value, Iterator) and self._own_names & {"next", "__next__", "send"}:
-            self.problem = "the loss takes values from an iterator"
-        else:
-            self._pending += [getattr(value, name) for name in _WRAPPERS.get(type(value), ())]
+        elif isinstance(value, weakref.ref):
+            self._pending.append(value())
+        elif type(value) in _WRAPPERS:
+            self._pending += [getattr(value, name) for name in _WRAPPERS[type(value)]]
+        elif _has_hidden_state(type(value)) and not isinstance(value, _CONSTANT):
+            self.problem = (
+                f"the loss can read a {type(value).__name__}, whose state cannot be watched; keep "
+                "what it needs in tensors or plain Python values"
+            )
 
     def _named(self, owner: type, names: Iterable[str]) -> list[str]:
         if self._all_names and not str(owner.__module__).startswith("netwrap."):
@@ -190,6 +219,18 @@ def _slot(holder: Any, name: str) -> Any:
         return _MISSING
 
 
-@functools.cache
-def _sampling_methods() -> set[str]:
-    return {n for n in dir(np.random.Generator) + dir(np.random.RandomState) if n[0] != "_"}
+def _slots(kind: type) -> list[str]:
+    bases = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base)]
+    return [k for base in bases for k, v in base.items() if isinstance(v, MemberDescriptorType)]
+
+
+def _has_hidden_state(kind: type) -> bool:
+    """Tell whether instances are larger than their attributes explain, as `pickle` does."""
+    pointers = len(_slots(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
+    return kind.__basicsize__ > object.__basicsize__ + pointers * struct.calcsize("P")
+
+
+@functools.lru_cache(1024)
+def _arguments(code: CodeType, instruction: str) -> list[str]:
+    """Tell globals from attributes: `batch.y` does not read a script's array `y`."""
+    return [each.argval for each in dis.get_instructions(code) if instruction in each.opname]
