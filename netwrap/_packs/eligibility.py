@@ -15,10 +15,10 @@ from torch import nn
 from netwrap._data.inputs import Arrays
 from netwrap._estimators.base import BaseNet
 from netwrap._estimators.watching import own_callbacks
+from netwrap._model.copying import hooks_of
 from netwrap._packs.fits import Unpackable
 from netwrap._packs.gradients import plain_layers
 from netwrap._training.callback_list import build_callbacks
-from netwrap._training.guard import TENSOR_HOOKS
 from netwrap._training.trainer import Trainer
 from netwrap._training.update import has_step_hooks
 from netwrap._utils.params import with_prefix
@@ -30,7 +30,7 @@ _CACHE_BYTES = 12 * 2**20
 _FEWEST_IN_STACK, _FEWEST_MAPPED = 3, 5
 _NEEDS = {"compile": False, "distributed": False, "accumulate_batches": 1}
 _REGISTERED = ("_parameters", "_buffers", "_modules", "training")
-_GLOBAL_HOOKS = [n for n in vars(nn.modules.module) if re.fullmatch("_global_.*ward.*_hooks", n)]
+_GLOBAL_HOOKS = [v for k, v in vars(nn.modules.module).items() if re.match("_global.*ward.*s$", k)]
 _OWN: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
 _PLAIN = (Number, str, bytes, slice, range, enum.Enum, torch.dtype, torch.device, np.bool_)
 
@@ -99,10 +99,11 @@ def kind(trainer: Trainer) -> Any:
         raise Unpackable("the optimizer has step hooks")
     if {id(p) for p in module.parameters() if p.requires_grad} - set(map(id, updater.parameters())):
         raise Unpackable("the optimizer leaves out some parameters")
+    if any(isinstance(part, nn.RNNBase) for part in module.modules()):
+        raise Unpackable("the module has a recurrent layer")  # which `describe` says less clearly
     if any(p.dtype != model.runtime.dtype for p in module.parameters()):
         raise Unpackable("a parameter has a dtype of its own")
-    hooks = [getattr(p, name, True) for p in module.parameters() for name in TENSOR_HOOKS]
-    if any(hooks + [getattr(nn.modules.module, name) for name in _GLOBAL_HOOKS]):
+    if any(map(hooks_of, module.parameters())) or any(_GLOBAL_HOOKS):
         raise Unpackable("there is a hook on a parameter, or on all modules")
     criterion = model.loss.criterion
     if isinstance(criterion, nn.Module) and list(criterion.parameters()):

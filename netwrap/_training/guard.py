@@ -22,7 +22,6 @@ from netwrap._training.observer import Observer, is_library
 from netwrap._training.step import Stepper
 
 PLAIN = (type(None), bool, int, float, complex, str)
-TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 # Types written in C that hold nothing which could change a result.
 _CONSTANT = (
     *(*PLAIN, bytes, range, slice, re.Pattern, CodeType, type(threading.RLock())),
@@ -39,7 +38,7 @@ _MACHINERY = (
     "netwrap._training.compiled",
     Observer.__module__,
 )  # what runs only because of the recording
-_TENSOR = ("requires_grad", "dtype", *TENSOR_HOOKS)
+_TENSOR = ("requires_grad", "dtype", "_backward_hooks", "_post_accumulate_grad_hooks")
 # A module's tables, and whether one can be the first to be filled.
 _TABLES = {
     name: not name.endswith(("_with_kwargs", "_always_called"))
@@ -71,7 +70,7 @@ class Guard:
         code: Mapping[CodeType, dict[str, Any]],
         tensor_attributes: Iterable[str] = _TENSOR,
     ) -> None:
-        self._tensor_attributes = tensor_attributes
+        self._tensor_attributes, self._code = tensor_attributes, code
         self.tensors: dict[int, torch.Tensor] = {}
         self.problem: str | None = None
         self._names: set[str] = {"__wrapped__", *(each.co_name for each in code)}
@@ -131,6 +130,7 @@ class Guard:
             self._names |= names
         if not is_library(module):
             self._own_names |= names
+            self._names |= {name.removesuffix("_") for name in names}  # `history_` is a view
             self._watch(dict.get, namespace, _arguments(code, "GLOBAL"))
             self._pending += map(sys.modules.get, _arguments(code, "IMPORT_NAME"))
         elif module == torch.nn.Module.__module__:  # the tables of hooks on all modules
@@ -187,9 +187,10 @@ class Guard:
                 "read a tensor that is made once, as by torch.from_numpy"
             )
         elif isinstance(value, FunctionType):
-            self._pending += [value.__defaults__, value.__kwdefaults__]
-            for cell in value.__closure__ or ():
-                self._watch(_slot, cell, ["cell_contents"])
+            if value.__code__ in self._code:  # not, say, the factory that made the module
+                self._pending += [value.__defaults__, value.__kwdefaults__]
+                for cell in value.__closure__ or ():
+                    self._watch(_slot, cell, ["cell_contents"])
         elif isinstance(value, weakref.ref):
             self._pending.append(value())
         elif type(value) in _WRAPPERS:

@@ -136,7 +136,9 @@ def attention(h):
         lambda h: F.adaptive_avg_pool2d(F.pad(image(h), (1, 1)), (2, 3)),
         lambda h: F.glu(torch.cat(h.chunk(2, 1) * 2, 1)) * (1 - h.sigmoid()) / (2 + h**2),
         lambda h: h.masked_fill(~(h > 0) & (h != -1), 0) - h.T.mean(0)[:, None].type_as(h),
-        lambda h: h.cumsum(1).flip(1).roll(1, 1) + h.sort(1).values + h.std(0) + h.norm(),
+        lambda h: (
+            h.cumsum(1).flip(1).roll(1, 1) + h.sort(1).values + h.std(1, keepdim=True) + h.norm()
+        ),
         lambda h: h.gather(1, h.argsort(1)) + torch.stack(h.unbind(1), 1) * torch.ones(12),
         written_to,
         attention,

@@ -514,7 +514,7 @@ def renormed(module, hidden):
         (custom(lambda m, h: h * 2 if np.random.rand() < 0.2 else h), "random numbers"),
         (
             custom(lambda m, h: h * 2 if m.rng.random() < 0.2 else h, rng=np.random.default_rng(0)),
-            "random numbers",
+            "a Generator",
         ),
         (
             custom(lambda m, h: h + torch.rand(8, generator=m.rng), rng=torch.Generator()),
