@@ -122,9 +122,9 @@ def _unfuse_mixed_layouts(optimizer: Optimizer) -> None:
     """The fused kernel pairs values by their place in memory, which an assignment can change."""
     for group in optimizer.param_groups:
         for p in (p for p in group["params"] if group["fused"] and p.grad is not None):
-            moment = optimizer.state.get(p, {}).get("exp_avg", p)
-            if p.grad.is_sparse or not p.stride() == p.grad.stride() == moment.stride():
-                group["fused"] = False
+            tensors = p, p.grad, optimizer.state.get(p, {}).get("exp_avg", p)
+            if not all(map(Tensor.is_contiguous, tensors)):
+                group["fused"] = len({x.stride() for x in tensors}) == 1
 
 
 def _for_each(method: str, tensors: list[Tensor], other: Tensor, **options: float) -> None:

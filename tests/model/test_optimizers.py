@@ -85,4 +85,5 @@ def test_adam_is_right_for_any_layout_in_memory(callback, blobs):
 
 
 def test_the_default_adam_stays_fused(blobs):
-    assert classifier().fit(*blobs).optimizer_.param_groups[0]["fused"]
+    net = classifier(module__hidden=(1, 4))  # the stride of an axis of length 1 is arbitrary
+    assert net.fit(*blobs).optimizer_.param_groups[0]["fused"]
