@@ -208,7 +208,8 @@ class Pack:
         return losses.detach(), weights
 
     def _audit(self, position: int, rows: torch.Tensor) -> Audit:
-        batch = Batch(*self.table.take(rows), len(rows))
+        X, y, weight = self.table.take(rows)
+        batch = Batch(X, y, weight, len(rows))
         return Audit(self.members[position].model, batch, self.generators[position])
 
     def _slice(self, a: int, b: int) -> Tensors:

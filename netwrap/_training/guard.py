@@ -3,6 +3,7 @@
 import collections
 import dis
 import functools
+import gc
 import operator
 import os
 import re
@@ -28,6 +29,7 @@ _CONSTANT = (
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType),
     *(MemberDescriptorType, np.number, np.bool_, np.dtype, np.ufunc, type(np.sum)),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo),
+    type(collections.namedtuple("Row", "field").field),  # type: ignore[attr-defined]
 )
 _MISSING = object()
 _MAX_VALUES, _MAX_ARRAY_BYTES = 100_000, 2**20
@@ -137,7 +139,8 @@ class Guard:
             self._pending += [x for x in map(namespace.get, code.co_names) if isinstance(x, dict)]
 
     def _visit(self, value: Any) -> None:
-        if isinstance(value, Stepper):
+        # A cached function lists the keys and results of its entries itself.
+        if isinstance(value, Stepper) or type(value).__name__ == "_lru_list_elem":
             return
         if isinstance(value, ModuleType):
             if not is_library(value.__name__):
@@ -193,6 +196,8 @@ class Guard:
                     self._watch(_slot, cell, ["cell_contents"])
         elif isinstance(value, weakref.ref):
             self._pending.append(value())
+        elif type(value) is type(_arguments):  # a cached function
+            self._pending += [x for x in gc.get_referents(value) if x is not vars(value)]
         elif type(value) in _WRAPPERS:
             self._pending += [getattr(value, name) for name in _WRAPPERS[type(value)]]
         elif _has_hidden_state(type(value)) and not isinstance(value, _CONSTANT):

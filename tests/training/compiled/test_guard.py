@@ -1,6 +1,7 @@
 """State outside plain Python objects: a compiled step follows it or steps aside, never lags."""
 
 import array
+import collections
 import contextvars
 import ctypes
 import dataclasses
@@ -26,7 +27,9 @@ from netwrap import NeuralNetClassifier
 from tests.training.compiled.test_compile import (
     FULL_STEPS,
     AtSteps,
+    attending,
     classifier,
+    convolutional,
     custom,
     fit_both,
     pytestmark,  # noqa: F401
@@ -108,6 +111,11 @@ def imported_inside():
     return read, attribute(sys.modules["experiment_settings"])[1]
 
 
+def cached_settings(size):
+    settings = functools.lru_cache(size)(lambda: {0: 1.0})
+    return lambda: settings()[0], item(settings())[1]
+
+
 def sparse_matrix():
     matrix = sp.csr_array(np.ones((1, LARGE)))
     return lambda: float(matrix.data[0]), lambda: matrix.data.fill(3)
@@ -133,6 +141,8 @@ STATE = {  # with the warning, if the step is not compiled
     "context variable": (context_variable, "ContextVar"),
     "bound method": (bound_method, None),
     "weak reference": (weak_reference, None),
+    "cache": (lambda: cached_settings(None), None),
+    "bounded cache": (lambda: cached_settings(4), None),
     "environment": (environment, None),
     "imported inside": (imported_inside, None),
 }
@@ -183,6 +193,7 @@ class Settings:
     kind: Kind = Kind.WIDE
     scale: object = np.float32(2)
     rest: tuple = (slice(8), ..., torch.float64, torch.device("cpu"), b"", pathlib.Path("."))
+    pair: tuple = collections.namedtuple("Pair", "low high")(1, 2)
     squash: object = functools.partial(torch.clamp, min=-1)
 
 
@@ -190,7 +201,7 @@ def everyday(module, hidden):
     LOG.debug("a step")
     settings = module.settings
     hidden = settings.squash(hidden[:, settings.rest[0]]) * float(np.sqrt(settings.scale))
-    return hidden * int(settings.kind) + module.first.weight.mean()
+    return hidden * int(settings.kind) * settings.pair.high + module.first.weight.mean()
 
 
 def test_values_that_cannot_change_or_are_not_read_compile(replayed, blobs):  # noqa: F811
@@ -204,3 +215,16 @@ def test_values_that_cannot_change_or_are_not_read_compile(replayed, blobs):  # 
 
     fit_both(make, np.tile(blobs[0], (110, 1)).astype(float), np.tile(blobs[1], 110))
     assert replayed.runs == FULL_STEPS - 1
+
+
+def parametrized():
+    wrappers = nn.utils.parametrizations
+    return nn.Sequential(
+        wrappers.weight_norm(nn.Linear(5, 8)), wrappers.spectral_norm(nn.Linear(8, 3))
+    )
+
+
+@pytest.mark.parametrize("module", [attending, convolutional, parametrized])
+def test_torchs_layers_hold_nothing_that_cannot_be_watched(replayed, blobs, module):  # noqa: F811
+    fit_both(lambda: classifier(module, optimizer=torch.optim.SGD), *blobs)
+    assert replayed.runs == FULL_STEPS
