@@ -24,6 +24,7 @@ _KNOWN = """
     roll cat concat concatenate stack hstack vstack column_stack split chunk unbind narrow select
     getitem setitem index_select gather take_along_dim scatter scatter_add masked_fill unfold pad
     tril triu diag diagonal diag_embed pixel_shuffle interpolate
+    less greater arctan negative absolute special_expit special_logit
     radd rsub rmul rdiv rpow rmatmul and or xor invert iand ior floordiv floor_divide multiply
     divide subtract sum nansum mean nanmean prod std var std_mean var_mean median max min amax amin
     argmax argmin all any norm linalg_norm linalg_vector_norm logsumexp cumsum cumprod diff sort

@@ -272,3 +272,8 @@ def test_draws_while_scoring_come_in_scikit_learns_order(module, scoring, random
         return [*function(net, X, Y, cv=3, scoring=scoring)["test_score"], torch.rand(())]
 
     np.testing.assert_allclose(results(cross_validate), results(plain.cross_validate))
+
+
+@pytest.mark.cuda
+def test_a_padding_row_on_a_gpu():
+    assert_one_pack(compare(classifier(LOOK_UPS["padding"], device="cuda"), {}, IDS))

@@ -45,11 +45,11 @@ def summary(net, X, y):
     """Numbers that differ if anything about the training did."""
     state = [x for each in net.optimizer_.state.values() for x in each.values()]
     tensors = [x.double().flatten() for x in net.module_.state_dict().values()]
-    weights = torch.cat(tensors)
+    weights = torch.cat(tensors).cpu()
     return {
         "score": net.score(X, y),
         "weights": float(weights @ torch.arange(len(weights)).cos().double()),
-        "state": float(sum(x.abs().sum() for x in state)),
+        "state": sum(float(x.abs().sum()) for x in state),
         "epochs": net.n_iter_,
         **{name: sum(net.history_[:, name]) for name in ("train_loss", "lr")},
     }
