@@ -36,7 +36,7 @@ def _moment(path: Path, member: BaseNet) -> tuple[Path, int, int]:
 
 
 def _files(entry: str | os.PathLike[str]) -> list[Path]:
-    named = os.fspath(entry)
+    named = os.path.expanduser(entry)
     matches = [named] if os.path.exists(named) else sorted(glob.glob(named, recursive=True))
     files: list[Path] = []
     for path in map(Path, matches):

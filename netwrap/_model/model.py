@@ -17,7 +17,7 @@ from netwrap._data.inputs import Arrays, Inputs, Reader
 from netwrap._data.schema import Schema
 from netwrap._data.source import Source, as_weights
 from netwrap._history.history import History
-from netwrap._model import inference, probing
+from netwrap._model import attributes, inference, probing
 from netwrap._model.components import build_all
 from netwrap._model.config import Config, differences
 from netwrap._model.means import EpochMeans, Observer, Output, as_output
@@ -54,6 +54,7 @@ class Model:
     optimizers: dict[str, Optimizer] = field(default_factory=dict)
     callbacks: dict[str, Any] = field(default_factory=dict)  # they belong to a layer above
     history: History = field(default_factory=History)
+    built: dict[str, Any] = field(default_factory=dict)  # each component's first attributes
     is_main: bool = True  # false on the other workers of a distributed fit
     known: tuple[Any, inference.Outputs] | None = None  # rows whose outputs validation has kept
 
@@ -71,6 +72,7 @@ class Model:
             runtime.adopt(name, module)
         model.eval()
         task.read_criterion(model.loss)
+        model.built = {name: attributes.outline(part) for name, part in components.items()}
         return model
 
     def view(self, known: tuple[Any, inference.Outputs] | None = None) -> Self:

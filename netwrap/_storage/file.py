@@ -1,6 +1,7 @@
 """The stored form as a file: written whole or not at all, and read without running code."""
 
 import contextlib
+import errno
 import os
 import pickle
 import shutil
@@ -22,12 +23,13 @@ FORMAT_VERSION = 2
 TEMPORARY_SUFFIX = ".partial"
 _ARRAY = "__ndarray__"
 _ZIP_START = b"PK\x03\x04"
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 _SIGNS_OF_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 
 
 def write(state: dict[str, Any], path: PathLike) -> None:
     """Write `state`; whatever happens, `path` holds either the old file or the new one."""
-    path = Path(path).resolve()  # writes through a link, as `open` does
+    path = Path(os.path.expanduser(path)).resolve()  # writes through a link, as `open` does
     if not path.parent.exists():
         raise FileNotFoundError(f"Could not write {path}: the folder does not exist.")
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{TEMPORARY_SUFFIX}")
@@ -39,7 +41,11 @@ def write(state: dict[str, Any], path: PathLike) -> None:
             except RuntimeError as error:  # torch's zip writer hides the disk's own error
                 raise OSError(f"Could not write {path}: {error.__context__ or error}") from error
             file.flush()
-            os.fsync(file.fileno())
+            try:
+                os.fsync(file.fileno())
+            except OSError as error:
+                if error.errno not in _CANNOT_SYNC:
+                    raise
         unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(temporary)
         if unsafe:
             raise TypeError(
@@ -51,7 +57,7 @@ def write(state: dict[str, Any], path: PathLike) -> None:
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
-    if os.name == "posix":  # makes the new name last through a power cut
+    with contextlib.suppress(OSError):  # makes the name outlast a power cut, where a disk can
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
@@ -61,7 +67,7 @@ def write(state: dict[str, Any], path: PathLike) -> None:
 
 def read(path: PathLike) -> dict[str, Any]:
     """Read what `write` wrote, onto the CPU."""
-    with open(path, "rb") as file:
+    with open(os.path.expanduser(path), "rb") as file:
         start = file.read(len(_ZIP_START))
         try:
             whole = zipfile.is_zipfile(file)

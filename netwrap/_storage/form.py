@@ -3,6 +3,7 @@
 Every stored name is listed here. To rename one, raise the format's version and add a migration.
 """
 
+import copy
 import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -14,17 +15,21 @@ from torch import nn
 from netwrap._data.features import Features
 from netwrap._data.schema import Schema
 from netwrap._history.history import History
-from netwrap._model.config import Config
+from netwrap._model import attributes
+from netwrap._model.config import Config, differences
 from netwrap._model.model import Model, Progress
 from netwrap._model.runtime import PRECISIONS, Runtime
 from netwrap._storage import file
 from netwrap._storage.file import PathLike
+from netwrap._storage.fingerprint import fingerprint
 from netwrap._storage.migrations import migrate
 from netwrap._tasks.general import Task
+from netwrap._utils.errors import warn
 from netwrap._utils.nested import leaves
 
 State = dict[str, Any]
 
+OTHER_ARCHITECTURE = "was saved for another architecture"
 _FACTS = ("task", "schema", "features", "dtype", "progress", "history")
 _STATES = ("layers", "components", "optimizers", "callbacks")  # a pickle has the objects instead
 _SCHEMA = ("row_shape", "frame_columns", "has_floats", "probed_shapes", "activation_bytes")
@@ -43,11 +48,15 @@ _NOT_ARCHITECTURE = ("Dropout", "Identity", "Sequential", "Module", "Parameter")
 
 def write(model: Model, path: PathLike) -> None:
     """Write a model's state to a file."""
-    stateful = {k: part for k, part in model.components.items() if hasattr(part, "state_dict")}
+    states = {name: attributes.state_of(part, _digest) for name, part in model.components.items()}
+    trees = {name: state.pop(attributes.ATTRIBUTES) for name, state in states.items()}
     state = {
         **_facts(model),
         "layers": _layers(model),
-        "components": {name: part.state_dict() for name, part in stateful.items()},
+        "components": {
+            k: x for k, x in states.items() if hasattr(model.components[k], "state_dict")
+        },
+        "attributes": {k: {"tree": x, "settings": _settings(model, k)} for k, x in trees.items()},
         "optimizers": {
             name: {
                 "kind": type(optimizer).__name__,
@@ -89,6 +98,7 @@ def from_pickle(state: State, config: Config, task: Task) -> Model:
     runtime = Runtime(torch.device("cpu"), getattr(torch, state["dtype"][6:]), mixed)
     schema, features = read_data(state, task, config, "The pickle"), _features(state, config)
     parts = {**state["objects"], "history": state["history"], "is_main": state["is_main"]}
+    parts["built"] = state["built"]
     return Model(config, runtime, task, schema, features, _progress(state), **parts)
 
 
@@ -101,7 +111,7 @@ def read_data(state: State, task: Task, config: Config, path: PathLike) -> Schem
     return Schema(**_pick(state["schema"], _SCHEMA))
 
 
-def restore(model: Model, state: State, path: PathLike) -> None:
+def restore(model: Model, state: State, path: PathLike, *, warns: bool = True) -> None:
     """Put a stored state into a model built for the same data."""
     if state["dtype"] != str(model.runtime.dtype):
         raise _mismatch(path, f"its weights are {state['dtype']}; set precision to match")
@@ -109,12 +119,7 @@ def restore(model: Model, state: State, path: PathLike) -> None:
         stored, built = state["layers"].get(name), _layers(model).get(name)
         if (stored or []) != (built or []):
             raise _mismatch(path, f"its {name} has the layers {stored}, but this one has {built}")
-    for name, part in model.components.items():
-        if hasattr(part, "load_state_dict"):
-            try:
-                part.load_state_dict(state["components"].get(name, {}))
-            except RuntimeError as error:
-                raise _mismatch(path, f"{name} differs. {error}") from error
+    lost = [each for name in model.components for each in _restore_part(model, name, state, path)]
     model.add_optimizers()
     _restore_optimizers(model, state["optimizers"], path)
     for name, callback in model.callbacks.items():
@@ -123,6 +128,46 @@ def restore(model: Model, state: State, path: PathLike) -> None:
     read_data(state, model.task, model.config, path)
     model.features, model.progress = _features(state, model.config), _progress(state)
     model.history[:] = History(state["history"])
+    if lost and warns:
+        warn(
+            f"{', '.join(lost[:5])} differed when {path} was saved, and did not come back, so the "
+            "model may compute something else. If that is state and no setting, return it from "
+            "the module's get_extra_state, and take it back in set_extra_state."
+        )
+
+
+def _restore_part(model: Model, name: str, state: State, path: PathLike) -> list[str]:
+    """Fill a component, and name the attributes that still differ though its settings do not."""
+    part, weights = model.components[name], copy.copy(state["components"].get(name, {}))
+    stored = state["attributes"].get(name, {"tree": None, "settings": {}})
+    changed = differences(stored["settings"], _settings(model, name))
+    given = [model.config.recipes[name].settings.get(key) for key in changed]
+    arrays = [torch.as_tensor(x).cpu().double() for x in leaves(given) if _is_numbers(x)]
+    weights[attributes.ATTRIBUTES] = stored["tree"]
+    try:
+        attributes.load_state(part, weights, state["built"].get(name, ""), arrays)
+    except RuntimeError as error:
+        raise _mismatch(path, f"{name} differs. {error}") from error
+    if changed or stored["tree"] is None:
+        return []
+    found = attributes.state_of(part, _digest)[attributes.ATTRIBUTES]
+    return list(attributes.differences(stored["tree"], found, name))
+
+
+def _is_numbers(value: Any) -> bool:
+    return torch.is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")
+
+
+def _settings(model: Model, name: str) -> dict[str, str]:
+    settings = model.config.recipes[name].settings
+    return {k: _digest(x) for k, x in settings.items() if not isinstance(x, nn.Module)}
+
+
+def _digest(value: Any) -> str:
+    try:
+        return fingerprint(value, "names")
+    except Exception:  # no object may keep a model from being saved
+        return ""
 
 
 def _facts(model: Model) -> State:
@@ -134,6 +179,7 @@ def _facts(model: Model) -> State:
         "dtype": str(model.runtime.dtype),
         "progress": _pick(vars(model.progress), _PROGRESS),
         "history": list(model.history),
+        "built": model.built,
     }
 
 
@@ -196,4 +242,4 @@ def _layers(model: Model) -> dict[str, list[str]]:
 
 
 def _mismatch(path: PathLike, reason: str) -> ValueError:
-    return ValueError(f"{path} was saved for another architecture: {reason}.")
+    return ValueError(f"{path} {OTHER_ARCHITECTURE}: {reason}.")

@@ -54,7 +54,7 @@ def migrate(state: dict[str, Any]) -> dict[str, Any]:
     if state["netwrap_format"] == 1:
         kind, fields = state["task"]["kind"], state["task"]["state"]
         task = {"kind": _KINDS_OF_1.get(kind, kind), "weight_of_class": None, **fields}
-        state = {**state, "task": task}
+        state = {**state, "task": task, "attributes": {}, "built": {}}
     return state
 
 

@@ -13,10 +13,12 @@ from torch.optim import Optimizer
 
 from netwrap._data.batch import Batch
 from netwrap._history.history import History
+from netwrap._model.attributes import load_state
 from netwrap._model.means import batch_means
 from netwrap._storage import form
 from netwrap._tasks.classification import Classification
 from netwrap._training.extra_rows import ExtraRows
+from netwrap._training.probe import Probe
 from netwrap._training.state import STEPS, FitState
 
 _T = TypeVar("_T")
@@ -28,6 +30,7 @@ class Context:
     def __init__(self, fit: FitState) -> None:
         self._fit, self._model = fit, fit.model
         self._extra: ExtraRows | None = None
+        self._probe: Probe | None = None
 
     # Progress
 
@@ -160,7 +163,7 @@ class Context:
             Where they are from. An ensemble reads that epoch's scores.
         """
         for name, module in self.modules.items():
-            module.load_state_dict(weights[name])
+            load_state(module, weights[name])
         self._model.progress.restored_epoch = epoch
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -180,6 +183,26 @@ class Context:
         path : str or path-like
         """
         form.restore(self._model, form.read(path), path)
+
+    def probe(self, path: str | os.PathLike[str] | None = None, seed: int = 0) -> dict[str, Any]:
+        """Run a copy of the model on the first few rows. All workers must call it.
+
+        Parameters
+        ----------
+        path : str or path-like, optional
+            A file that `save` wrote, whose state the copy takes first.
+        seed : int, default=0
+            For dropout and other chance.
+
+        Returns
+        -------
+        dict
+            ``"results"`` has lists of numbers from the outputs in both modes, the training loss
+            and its gradients, as far as they can be computed. They depend on ``"rows"`` (a hash)
+            and ``"device"`` (its type).
+        """
+        self._probe = self._probe or Probe(self._fit)
+        return self._probe.run(path, seed)
 
     # Outputs
 

@@ -71,6 +71,7 @@ def opened(
         model.is_main = workers.rank == 0
         fit = FitState(model, host, data, workers)
         fit.source, fit.continued = source, earlier is not None
+        fit.whole, fit.first = source, first
         yield Trainer(fit), first
 
 

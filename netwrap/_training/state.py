@@ -55,6 +55,9 @@ class FitCall:
 class FitState:
     """One call of `fit`."""
 
+    whole: Source  # the rows that `fit` got
+    first: Batch | None = None  # the first of them, for a new model
+
     # Set once the rows are split.
     own_rows: Source  # the training rows among those that `fit` got
     source: Source  # those of the next epoch, to which a callback may add

@@ -1,28 +1,25 @@
 """Saving a fit as it runs, and picking it up again."""
 
+import contextlib
+import itertools
 import os
 import re
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
+from netwrap._storage import file
 from netwrap._storage.file import TEMPORARY_SUFFIX
+from netwrap._storage.fingerprint import fingerprint
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap._utils.errors import warn
 from netwrap.callbacks._checks import check_count
-from netwrap.callbacks._fingerprint import fingerprint
+from netwrap.callbacks._identity import fit_keys, is_reproduced, weights_of
 from netwrap.callbacks._monitor import Monitor, comes_from_validation
 
 BEST = "best.pt"
 _EPOCH = re.compile(r"epoch-(\d{6,})\.pt")
 _LEFTOVER = re.compile(rf"\.(best|epoch-\d+)\.pt\.\w+{re.escape(TEMPORARY_SUFFIX)}")
-# These change how long, where and how visibly a fit runs, but not which fit it is.
-_NOT_IN_KEY = (
-    *("max_epochs", "device", "verbose", "compile", "distributed", "warm_start"),
-    *("loader__pin_memory", "loader__prefetch_factor", "loader__timeout"),
-)
 
 
 class Checkpoint(Callback):
@@ -42,8 +39,8 @@ class Checkpoint(Callback):
         A name in the history. ``best.pt`` holds the model at its best value.
     resume : bool, default=False
         Go on from this fit's newest checkpoint, up to ``max_epochs`` in total. A fit that has
-        finished or stopped trains no more. With ``False``, a fit that is run again replaces its
-        earlier checkpoints.
+        finished or stopped trains no more. If the code has changed, it warns and starts afresh
+        in another subfolder. With ``False``, a fit that is run again replaces its checkpoints.
     mode : {"auto", "min", "max"}, default="auto"
         The direction of ``monitor``, as in `EarlyStopping`.
 
@@ -78,6 +75,8 @@ class Checkpoint(Callback):
     _key: str | None = None  # of the one fit that led to these weights, if there is one
     _branch: str | None = None  # the subfolder of a fit that went on with other data or settings
     _watched: list[str] | None = None
+    _stamp: tuple[int, int] | None = None  # of the best.pt that `best_score_` is from
+    _probe: dict[str, Any] | None = None  # what the model computes, while it is being saved
 
     def __init__(
         self,
@@ -101,50 +100,79 @@ class Checkpoint(Callback):
     def on_fit_setup(self, ctx: Context) -> None:
         if not isinstance(self.dirname, str | os.PathLike):
             raise ValueError(f"Checkpoint's dirname must be a path, got {self.dirname!r}.")
+        if "://" in os.fspath(self.dirname):
+            raise ValueError(f"Checkpoint needs a local or mounted folder, got {self.dirname!r}.")
         check_count("Checkpoint", "keep", self.keep, none_ok=True)
         self.resumed_from_ = None
+        root, keys = Path(os.path.expanduser(self.dirname)).absolute(), []
         if self._branch is None:
-            key = ctx.broadcast(_fit_key(ctx) if ctx.is_main else "")
-            if ctx.history and key != self._key:
+            keys = ctx.broadcast(fit_keys(ctx) if ctx.is_main else [])
+            if not ctx.history:
+                found = (key for key in keys if (root / key).exists())
+                self._key = ctx.broadcast(next(found, keys[0]))
+            elif str(self._key).partition("_")[0] not in keys:
                 # No fresh fit leads to these weights, so none may find them and resume.
-                origin = (key, ctx.history, _weights(ctx))
-                self._branch = ctx.broadcast(f"continued-{fingerprint(origin)}")
-                self.best_score_ = None
-            self._key = None if self._branch else key
-        self.folder_ = Path(self.dirname).expanduser().absolute() / str(self._branch or self._key)
+                origin = (keys[0], ctx.history, weights_of(ctx))
+                self._key, self._branch = None, ctx.broadcast(f"continued-{fingerprint(origin)}")
+        self.folder_ = root / str(self._branch or self._key)
         if self.resume and not ctx.history and not ctx.is_partial:
-            self._resume(ctx)
+            self._find(ctx, keys)
 
-    def _resume(self, ctx: Context) -> None:
-        limit = ctx.params["max_epochs"]
-        usable = [path for n, path in self._epochs() if limit == "auto" or n <= limit]
-        key = self._key
-        for path in reversed(ctx.broadcast(usable)):
+    def _find(self, ctx: Context, keys: list[str]) -> None:
+        """Take the subfolder whose model the present code reproduces, or else a new one."""
+        first, refused = self.folder_, []
+        for self.folder_ in ctx.broadcast([first, *sorted(first.parent.glob(f"{first.name}_*"))]):
+            is_own = self._resume(ctx)
+            if is_own:
+                self._key = self.folder_.name
+                return
+            refused += [self.folder_] * (is_own is False)
+        names = itertools.chain([first], (Path(f"{first}_{n}") for n in itertools.count(2)))
+        self.folder_ = ctx.broadcast(next(name for name in names if name not in refused))
+        self._key = self.folder_.name
+        patterns = (f"{key.partition('-')[0]}-*/epoch-*.pt" for key in keys)
+        twin = next((path for each in patterns for path in first.parent.glob(each)), None)
+        if ctx.is_main and refused:
+            warn(
+                f"Not resuming: the model in {refused[0]} no longer computes what it did when it "
+                "was saved. Undo the edit of your code; or, if the module has state that is not "
+                f"saved, give it get_extra_state. This fit starts afresh, in {self._key}."
+            )
+        elif ctx.is_main and twin and twin.parent != first:
+            warn(
+                f"Not resuming: {twin.parent} has a fit of the same data and parameters, but with "
+                "other code or begun from another module instance. Undo the edit, or call "
+                "torch.manual_seed before building the instance. This fit starts afresh."
+            )
+
+    def _resume(self, ctx: Context) -> bool | None:
+        """Tell whether the subfolder is this fit's, if it has a model; if so, go on from there."""
+        limit, (epochs, best) = ctx.params["max_epochs"], (self._epochs(), self.folder_ / BEST)
+        usable = [path for n, path in reversed(epochs) if limit == "auto" or n <= limit]
+        others = [path for _, path in epochs if path not in usable] + [best] * best.exists()
+        usable, others = ctx.broadcast((usable, others))
+        for path in (*usable, *others):
             try:
-                ctx.load(path)
+                if not ctx.broadcast(is_reproduced(ctx, path, _own_state(path).get("probe"))):
+                    return False
+                if path in usable:
+                    ctx.load(path)
+                    self.resumed_from_ = path
+                return True
             except FileNotFoundError:  # a parallel run with another max_epochs has pruned it
                 if ctx.n_workers > 1:
                     raise
             except ValueError as error:
                 hint = "Delete that file to do without it."
                 raise ValueError(f"Cannot resume: {error} {hint}") from error
-            else:
-                self.resumed_from_, self._key = path, key
-                return
-        twins = self.folder_.parent.glob(f"{self.folder_.name.partition('-')[0]}-*")
-        if ctx.is_main and not self.folder_.exists() and any(twins):
-            warn(
-                f"Not resuming: {self.dirname} has this fit, but begun from another module "
-                "instance. Call torch.manual_seed before building it, or pass its class."
-            )
+        return None
 
     def on_train_begin(self, ctx: Context) -> None:
         self._monitor = watched = None
         if self.monitor is not None:
             self._monitor = Monitor(ctx, "Checkpoint", self.monitor, self.mode)
             watched = [self.monitor, self._monitor.mode]
-        if watched != self._watched or not (self.folder_ / BEST).exists():
-            self._watched, self.best_score_ = watched, None
+        self._watched, self.best_score_, self._stamp = watched, None, None
         others = (each for each in ctx.callbacks.values() if each is not self)
         if any(isinstance(each, Checkpoint) and each.folder_ == self.folder_ for each in others):
             raise ValueError("Two Checkpoint callbacks of one fit need a dirname each.")
@@ -161,9 +189,13 @@ class Checkpoint(Callback):
             self._outdated = {p for p in self.folder_.iterdir() if _LEFTOVER.fullmatch(p.name)}
             if not ctx.history and not self.resume:
                 self._outdated |= {self.folder_ / BEST, *(path for _, path in self._epochs())}
+            self._read_best()
+        self.best_score_ = ctx.broadcast(self.best_score_)
 
     def on_valid_end(self, ctx: Context, scores: dict[str, float]) -> None:
-        if self._monitor is None or not self._improves(self._monitor.after_validation(ctx, scores)):
+        if self._monitor is None or not self._improves(
+            ctx, self._monitor.after_validation(ctx, scores)
+        ):
             return
         row = ctx.history[-1]
         self._is_best = "train_loss" in row  # the epoch is over: save once its row is whole
@@ -178,10 +210,10 @@ class Checkpoint(Callback):
 
     def on_epoch_end(self, ctx: Context) -> None:
         # The best file comes first: a kill between the two then repeats the epoch.
-        if self._monitor and (self._improves(self._monitor.after_epoch(ctx)) or self._is_best):
-            self._save(ctx, BEST)
+        monitor = self._monitor
+        is_best = monitor and (self._improves(ctx, monitor.after_epoch(ctx)) or self._is_best)
         self._is_best = False
-        self._save(ctx, f"epoch-{ctx.epoch:06d}.pt")
+        self._save(ctx, *[BEST] * bool(is_best), f"epoch-{ctx.epoch:06d}.pt")
         self._tidy(ctx)
 
     def on_train_end(self, ctx: Context) -> None:
@@ -190,62 +222,77 @@ class Checkpoint(Callback):
             self._tidy(ctx)  # the kill may have come just after the last write
 
     def state_dict(self) -> dict[str, Any]:
-        return {"key": self._key, "watched": self._watched, "best_score": self.best_score_}
+        best = {"watched": self._watched, "best_score": self.best_score_}
+        return {"key": self._key, **best, "probe": self._probe}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._key, self._watched = state["key"], state["watched"]
         self.best_score_ = state["best_score"]
 
-    def _improves(self, value: float | None) -> bool:
+    def _improves(self, ctx: Context, value: float | None) -> bool:
         assert self._monitor is not None
+        if ctx.is_main and not self._is_best:
+            self._read_best()
         improves = value is not None and self._monitor.improves(value, self.best_score_)
-        if improves:
-            self.best_score_ = value
+        improves, self.best_score_ = ctx.broadcast(
+            (improves, value if improves else self.best_score_)
+        )
         return improves
 
-    def _save(self, ctx: Context, name: str) -> None:
-        ctx.save(self.folder_ / name)
-        self._outdated.discard(self.folder_ / name)
+    def _read_best(self) -> None:
+        """Take the score to beat from the file, which a longer or parallel run may have written."""
+        path = self.folder_ / BEST
+        if self._watched and path not in self._outdated and _stamp(path) != self._stamp:
+            self._stamp, self.best_score_ = _stamp(path), None
+            with contextlib.suppress(OSError, ValueError):  # a damaged file is beaten by any
+                state = _own_state(path)
+                self.best_score_ = (
+                    state["best_score"] if state.get("watched") == self._watched else None
+                )
+
+    def _save(self, ctx: Context, *names: str) -> None:
+        self._probe = ctx.probe()
+        try:
+            for path in (self.folder_ / name for name in names):
+                try:
+                    ctx.save(path)
+                except PermissionError as error:  # Windows does not replace a file that is open
+                    if not path.exists():
+                        raise
+                    warn(f"{path} is locked, and keeps its earlier model: {error}.")
+                    self._stamp = None
+                    self._read_best()
+                else:
+                    self._outdated.discard(path)
+                    self._stamp = _stamp(path) if path.name == BEST else self._stamp
+        finally:
+            self._probe = None
 
     def _tidy(self, ctx: Context) -> None:
         if not ctx.is_main:
             return
-        surplus, self._outdated = self._outdated, set()
+        surplus = set(self._outdated)
         if self.keep is not None:  # later epochs belong to a run with a higher max_epochs
             surplus |= {*[path for n, path in self._epochs() if n <= ctx.epoch][: -self.keep]}
         for path in surplus:
-            path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # a locked file is tried again after the next epoch
+                path.unlink(missing_ok=True)
+                self._outdated.discard(path)
 
     def _epochs(self) -> list[tuple[int, Path]]:
         matches = ((_EPOCH.fullmatch(path.name), path) for path in self.folder_.glob("epoch-*"))
         return sorted((int(match[1]), path) for match, path in matches if match)
 
 
-def _fit_key(ctx: Context) -> str:
-    """Hash all that decides what a fit learns, but for a length that nothing depends on."""
-    params = {name: value for name, value in ctx.params.items() if name not in _NOT_IN_KEY}
-    given = params.pop("callbacks") or ()
-    given = [given] if isinstance(given, Callback) else given
-    callbacks = []
-    for name, entry in zip(ctx.callbacks, given, strict=True):
-        callback = entry[1] if isinstance(entry, tuple) else entry
-        if callback.run_stage == "report":  # where a fit is logged or saved does not change it
-            params = {k: v for k, v in params.items() if not k.startswith(f"callbacks__{name}__")}
-        else:
-            callbacks.append((name, callback))
-    if params["random_state"] is not None:
-        params["random_state"] = ctx.seed  # a RandomState moves on as it is used
-    if ctx.is_continued and not ctx.history:  # the user may have set them after `initialize`
-        params["first weights"] = _weights(ctx)
-    if any(callback.depends_on_max_epochs for callback in ctx.callbacks.values()):
-        params["max_epochs"] = ctx.params["max_epochs"]
-    # Instances are hashed apart, to notice a fit that differs in nothing but their first weights.
-    instances = {name: part for name, part in params.items() if isinstance(part, nn.Module)}
-    params |= {name: repr(part) for name, part in instances.items()}
-    call = {**ctx.arguments, "partial": ctx.is_partial, "trains": True}
-    key = fingerprint((ctx.estimator_type, sorted(params.items()), callbacks, call))
-    return f"{key}-{fingerprint(instances)[:12]}" if instances else key
+def _own_state(path: Path) -> dict[str, Any]:
+    """Return the state of the `Checkpoint` that wrote a file, whatever its name was."""
+    states = file.read(path).get("callbacks", {}).values()
+    own = [each for each in states if isinstance(each, dict) and {"key", "watched"} <= set(each)]
+    return max(own, key=lambda each: bool(each.get("probe")), default={})
 
 
-def _weights(ctx: Context) -> list[Any]:
-    return [list(module.state_dict().items()) for module in ctx.modules.values()]
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        return (status := path.stat()).st_ino, status.st_mtime_ns
+    except OSError:
+        return None

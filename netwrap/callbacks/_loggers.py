@@ -40,12 +40,13 @@ class TensorBoard(_Logger):
     Parameters
     ----------
     dirname : str or path-like, default="runs"
-        The folder to give ``tensorboard --logdir``.
+        The folder to give ``tensorboard --logdir``. An address such as ``s3://bucket/logs`` is
+        passed on to TensorBoard.
 
     Attributes
     ----------
-    run_dir_ : pathlib.Path
-        This fit's subfolder.
+    run_dir_ : pathlib.Path or str
+        This fit's subfolder; text for an address.
 
     Examples
     --------
@@ -77,7 +78,8 @@ class TensorBoard(_Logger):
         if self._run_id is None or not ctx.epoch:
             self._run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
         # The id may come from a file, and must not lead out of `dirname`.
-        self.run_dir_ = Path(self.dirname) / Path(self._run_id).name.lstrip(".")
+        root, name = os.path.expanduser(self.dirname), Path(self._run_id).name.lstrip(".")
+        self.run_dir_ = f"{root.removesuffix('/')}/{name}" if "://" in root else Path(root, name)
         # Epochs that were logged after the stored one are about to be trained again.
         purge_step, self._loaded = ctx.epoch + 1 if self._loaded else None, False
         self._client = writer(str(self.run_dir_), purge_step=purge_step)
@@ -122,6 +124,8 @@ class WandB(_Logger):
         if not ctx.is_main:
             return
         given = {name: value for name, value in self.get_params().items() if value is not None}
+        if "dir" in given:
+            given["dir"] = os.path.expanduser(given["dir"])
         self._borrowed = wandb.run is not None and not given
         if self._borrowed:
             self._client = wandb.run

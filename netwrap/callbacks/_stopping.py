@@ -1,13 +1,10 @@
 """Stopping when a value no longer improves."""
 
-import copy
 from typing import Any
 
-import torch
-
+from netwrap._model.attributes import snapshot
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
-from netwrap._utils.nested import map_leaves
 from netwrap.callbacks._checks import check_count, check_range
 from netwrap.callbacks._monitor import Monitor, comes_from_validation
 
@@ -129,13 +126,8 @@ class EarlyStopping(Callback):
         if self._monitor.improves(value, self.best_score_, self.min_delta):
             self.best_score_, self.best_epoch_, self._waited = value, ctx.epoch, 0
             if self.restore_best:
-                states = {name: module.state_dict() for name, module in ctx.modules.items()}
-                self._weights = map_leaves(_copy_to_cpu, states)
+                self._weights = {name: snapshot(part) for name, part in ctx.modules.items()}
             return
         self._waited += 1
         if self._waited >= self.patience:
             ctx.stop()
-
-
-def _copy_to_cpu(leaf: Any) -> Any:
-    return leaf.to("cpu", copy=True) if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)

@@ -19,8 +19,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from netwrap import Rows
+from netwrap._storage.fingerprint import SAMPLED_ITEMS, fingerprint
 from netwrap.callbacks import Checkpoint, EarlyStopping, LRScheduler
-from netwrap.callbacks._fingerprint import SAMPLED_ITEMS, fingerprint
 from tests.support import classifier
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -121,7 +121,7 @@ def test_equal_content_has_one_fingerprint_and_other_content_another():
 
 
 def test_fingerprints_are_the_same_in_another_process():
-    code = "from tests.callbacks.test_fingerprint import *; print(*map(fingerprint, examples(1)))"
+    code = "from tests.storage.test_fingerprint import *; print(*map(fingerprint, examples(1)))"
     environment = {**os.environ, "PYTHONHASHSEED": "123"}
     root = Path(__file__).parents[2]
     printed = subprocess.check_output([sys.executable, "-c", code], env=environment, cwd=root)

@@ -8,6 +8,7 @@ while a missed one would resume the wrong model.
 import dis
 import functools
 import hashlib
+import itertools
 import logging
 import random
 import site
@@ -16,7 +17,7 @@ import sysconfig
 import types
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import scipy.sparse as sp
@@ -28,8 +29,12 @@ from torch.utils.hooks import RemovableHandle
 from netwrap._data.columns import is_frame
 from netwrap._model.seeds import preserved_generators, seed_globals
 from netwrap._storage.migrations import first_home
-from netwrap._training.callback import Callback
 from netwrap._utils.exports import is_own
+
+# What counts of the user's classes and functions: their names; their instructions, and the
+# variables that those read; or, as in the folders of format 1, those and their docstrings.
+Reading = Literal["names", "instructions", "format 1"]
+Known = dict[int, tuple[Any, Any]]  # by id; holding each object keeps that unique
 
 SAMPLED_ITEMS = 1024
 _CHUNK = 2**22  # numbers hashed at a time, so that a memory map is never all in memory
@@ -39,30 +44,36 @@ _CODE = (type, types.FunctionType, types.ModuleType, staticmethod, classmethod, 
 _CPU = torch.device("cpu")
 
 
-def fingerprint(value: Any) -> str:
-    """Return 16 hexadecimal digits that depend on the content of `value` only."""
-    return _Hasher().digest(value).hex()[:16]
+def fingerprint(value: Any, reading: Reading = "instructions", data: Known | None = None) -> str:
+    """Return 16 hexadecimal digits that depend on the content of `value` only.
+
+    Calls that share `data` read each array and each dataset's items once.
+    """
+    return _Hasher(reading, set(), {} if data is None else data).digest(value).hex()[:16]
 
 
 class _Hasher:
-    def __init__(self, outer: "_Hasher | None" = None, *, in_dataset: bool = False) -> None:
-        self.in_dataset = in_dataset
-        self.open: set[int] = set() if outer is None else outer.open  # what is being hashed
-        self.known: dict[int, tuple[Any, bytes]] = {}  # holding each object keeps its id unique
+    def __init__(self, reading: Reading, opened: set[int], data: Known, in_dataset: bool = False):
+        self.reading, self.data, self.in_dataset = reading, data, in_dataset
+        self.open = opened  # what is being hashed
+        self.known: Known = {}
 
     def digest(self, value: Any) -> bytes:
         if type(value) in _PLAIN:
             return hashlib.sha256(repr(value).encode()).digest()
         if id(value) in self.open:
             return b"cycle"
-        if id(value) not in self.known:
+        is_array = isinstance(value, np.ndarray | torch.Tensor) or is_frame(value)
+        known = self.data if is_array else self.known
+        if id(value) not in known:
             self.open.add(id(value))
             total = hashlib.sha256()
             for part in self.parts(value):
                 total.update(part if isinstance(part, memoryview) else self.digest(part))
             self.open.remove(id(value))
-            self.known[id(value)] = (value, total.digest())
-        return self.known[id(value)][1]
+            known[id(value)] = (value, total.digest())
+        digest: bytes = known[id(value)][1]
+        return digest
 
     def parts(self, value: Any) -> Iterable[Any]:
         """List what `value` consists of; a `memoryview` among it is hashed as it is."""
@@ -73,11 +84,15 @@ class _Hasher:
             return ["dict", *value.items()]
         if isinstance(value, set | frozenset):
             return ["set", *sorted(map(self.digest, value))]
+        if self.reading == "names" and isinstance(value, type | types.FunctionType):
+            return _name_parts(value)
         if isinstance(value, type):
             return _class_parts(value)
         if isinstance(value, types.FunctionType):
             return _function_parts(value, with_data=True)
         if isinstance(value, types.CodeType):
+            if self.reading == "instructions":
+                return _code_parts(value)
             return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
         if isinstance(value, types.ModuleType):
             return [value.__name__]
@@ -151,18 +166,22 @@ def _dataset_parts(dataset: Any, outer: _Hasher) -> list[Any]:
     n_rows = len(dataset) if indexed else None
 
     def attributes() -> bytes:
-        return _Hasher(outer, in_dataset=True).digest(_object_parts(dataset))
+        return _Hasher(outer.reading, outer.open, outer.data, True).digest(_object_parts(dataset))
 
     def items() -> list[bytes]:
         rows = np.linspace(0, len(dataset) - 1, min(len(dataset), SAMPLED_ITEMS), dtype=int)
         with preserved_generators(_CPU):
             seed_globals(0, _CPU)  # makes random augmentation repeatable
-            return [_Hasher(outer).digest(dataset[row]) for row in rows.tolist()]
+            return [
+                _Hasher("format 1", outer.open, {}).digest(dataset[row]) for row in rows.tolist()
+            ]
 
     if n_rows is None:
         return [attributes()]
-    sample = items()
-    if sample != items():  # it draws from a generator of its own
+    if id(dataset) not in outer.data:
+        outer.data[id(dataset)] = (dataset, [items(), items()])
+    sample, again = outer.data[id(dataset)][1]
+    if sample != again:  # it draws from a generator of its own
         return [n_rows, attributes()]
     return [n_rows, sample, attributes() if n_rows > SAMPLED_ITEMS else None]
 
@@ -184,12 +203,42 @@ def _object_parts(value: Any) -> list[Any]:
     return [type(value), *(list(x) if isinstance(x, Iterator) else x for x in reduced[1:])]
 
 
+def _name_parts(value: Any) -> list[Any]:
+    """Describe a class or function by its name, and the values that a factory made it with."""
+    members = [x for _, x in sorted(vars(value).items())] if isinstance(value, type) else [value]
+    functions = [x for x in members if isinstance(x, types.FunctionType)]
+    cells = [_content(cell) for function in functions for cell in function.__closure__ or ()]
+    made_with = [x for x in cells if type(x) in _PLAIN or isinstance(x, type | tuple | np.number)]
+    return [
+        value.__name__,
+        getattr(value, "__defaults__", None),
+        [x for x in made_with if x is not value],
+    ]
+
+
+def _code_parts(code: types.CodeType) -> list[Any]:
+    """List the instructions with their arguments, which leaves out docstrings and line numbers."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "NOP"]
+    parts: list[Any] = [code.co_varnames]
+    for step, after in itertools.pairwise([*steps, steps[-1]]):
+        if {"__doc__", "__firstlineno__"}.isdisjoint(
+            each.argval for each in (step, after) if each.opname == "STORE_NAME"
+        ):
+            parts += [
+                step.opname,
+                code.co_consts[step.arg]
+                if step.opcode in dis.hasconst and step.arg is not None
+                else step.argval,
+            ]
+    return parts
+
+
 def _class_parts(cls: type) -> list[Any]:
     if _is_installed(cls.__module__):
         return [first_home(cls), cls.__qualname__]
     parts: list[Any] = [cls.__name__, cls.__bases__]
     # A callback often counts, times or logs in variables outside itself.
-    with_data = not issubclass(cls, Callback)
+    with_data = not hasattr(cls, "on_fit_setup")
     for name, member in sorted(vars(cls).items()):
         if name.endswith("_") and is_own(type(member)):  # an estimator's view of its model
             continue

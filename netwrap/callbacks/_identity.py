@@ -1,0 +1,83 @@
+"""Which stored fit is the running one: by a hash of its inputs, and by what its model computes."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from netwrap._storage.fingerprint import Known, fingerprint
+from netwrap._storage.form import OTHER_ARCHITECTURE
+from netwrap._training.callback import Callback
+from netwrap._training.context import Context
+
+# These change how long, where and how visibly a fit runs, but not which fit it is.
+_NOT_IN_KEY = (
+    *("max_epochs", "device", "verbose", "compile", "distributed", "warm_start"),
+    *("loader__pin_memory", "loader__prefetch_factor", "loader__timeout"),
+)
+
+
+def fit_keys(ctx: Context) -> list[str]:
+    """Return the name of the fit's subfolder, and the name that it has in format 1.
+
+    Before its dash, the first hashes the data and the parameters; after it, code and instances.
+    """
+    params = {name: value for name, value in ctx.params.items() if name not in _NOT_IN_KEY}
+    given = params.pop("callbacks") or ()
+    given = [given] if isinstance(given, Callback) else given
+    callbacks = []
+    for name, entry in zip(ctx.callbacks, given, strict=True):
+        callback = entry[1] if isinstance(entry, tuple) else entry
+        if callback.run_stage == "report":  # where a fit is logged or saved does not change it
+            params = {k: v for k, v in params.items() if not k.startswith(f"callbacks__{name}__")}
+        else:
+            callbacks.append((name, callback))
+    if params["random_state"] is not None:
+        params["random_state"] = ctx.seed  # a RandomState moves on as it is used
+    if ctx.is_continued and not ctx.history:  # the user may have set them after `initialize`
+        params["first weights"] = weights_of(ctx)
+    if any(callback.depends_on_max_epochs for callback in ctx.callbacks.values()):
+        params["max_epochs"] = ctx.params["max_epochs"]
+    instances = {name: part for name, part in params.items() if isinstance(part, nn.Module)}
+    params |= {name: repr(part) for name, part in instances.items()}
+    call = {**ctx.arguments, "partial": ctx.is_partial, "trains": True}
+    fit = (ctx.estimator_type, sorted(params.items()), callbacks, call)
+    data: Known = {}
+    key = f"{fingerprint(fit, 'names', data)}-{fingerprint((fit, instances), data=data)[:12]}"
+    suffix = f"-{fingerprint(instances, 'format 1', data)[:12]}" if instances else ""
+    return [key, fingerprint(fit, "format 1", data) + suffix]
+
+
+def weights_of(ctx: Context) -> list[Any]:
+    """List the modules' weights, for a hash."""
+    return [list(module.state_dict().items()) for module in ctx.modules.values()]
+
+
+def is_reproduced(ctx: Context, path: Path, then: dict[str, Any] | None) -> bool:
+    """Tell whether the model in a file computes, with the present code, what it did `then`."""
+    try:
+        now = ctx.probe(path)
+    except ValueError as error:
+        if OTHER_ARCHITECTURE in str(error):
+            return False
+        raise
+    if then is None or then["rows"] != now["rows"]:  # of format 1; or rows that no seed fixes
+        return True
+    # Another device rounds otherwise, and draws other numbers from the same seed.
+    moved = then["device"] != now["device"]
+
+    def differing(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
+        pairs = ((k, x, other["results"].get(k, [])) for k, x in one["results"].items())
+        return {name for name, a, b in pairs if not _close(a, b, 1e-2 if moved else 1e-4)}
+
+    changed = differing(then, now)
+    if any(ctx.gather(bool(changed))):  # what does not even repeat itself tells nothing
+        again = ctx.probe(path, seed=int(moved))["results"]
+        changed -= {k for k, x in now["results"].items() if not _close(x, again.get(k, []), 1e-5)}
+    return not changed
+
+
+def _close(a: list[float], b: list[float], tolerance: float) -> bool:
+    scale = np.abs(np.nan_to_num(a, posinf=0, neginf=0)).max(initial=0)
+    return len(a) == len(b) and np.allclose(a, b, 0, tolerance * (scale + 1e-2), equal_nan=True)

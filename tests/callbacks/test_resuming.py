@@ -1,0 +1,289 @@
+"""A fit resumes only what it would have trained, and says when it starts afresh."""
+
+import errno
+import os
+import stat
+import sys
+import types
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+
+from netwrap import CheckpointEnsemble, NeuralNetClassifier
+from netwrap.callbacks import Checkpoint, EarlyStopping, TensorBoard
+from tests.support import classifier, weights
+
+pytestmark = [
+    pytest.mark.filterwarnings("error::UserWarning"),
+    pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning"),
+]
+
+SOURCE = '''
+import torch
+from torch import nn
+from torch.nn import functional as F
+from netwrap import NeuralNetClassifier
+from netwrap.callbacks import Callback
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.drop = nn.Linear(5, 8), nn.Linear(8, 3), nn.Dropout(0.1)
+
+    def forward(self, x):
+        """Classify."""
+        hidden = F.dropout(F.relu(self.a(x)), 0.2, self.training)
+        return self.b(self.drop(hidden))
+
+def loss(output, target):
+    return F.cross_entropy(output, target, weight=None, label_smoothing=0.0)
+
+class Decay(Callback):
+    def on_epoch_end(self, ctx):
+        ctx.optimizers["optimizer"].param_groups[0]["lr"] *= 0.9
+
+class Twice(NeuralNetClassifier):
+    def train_step(self, batch):
+        return [self.optimize(self.compute_loss, batch) for _ in range(2)][0]
+'''
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Put a version of the user's file where `import` finds it."""
+
+    def install(old="", new=""):
+        assert old in SOURCE
+        module = types.ModuleType("users_models")
+        monkeypatch.setitem(sys.modules, "users_models", module)
+        exec(SOURCE.replace(old, new), vars(module))
+        return module
+
+    return install
+
+
+def imported_net():
+    from users_models import Net
+
+    return Net()
+
+
+def imported_loss(output, target):
+    from users_models import loss
+
+    return loss(output, target)
+
+
+def hidden(*callbacks, **params):
+    callbacks = [EarlyStopping("train_loss"), *callbacks]
+    return classifier(imported_net, criterion=imported_loss, callbacks=callbacks, **params)
+
+
+def resumed_from(net):
+    return getattr(net.callbacks_["Checkpoint"].resumed_from_, "name", None)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("F.relu", "torch.tanh"),
+        ("0.2, self", "0.5, self"),
+        ("Dropout(0.1)", "Dropout(0.3)"),
+        ("smoothing=0.0", "smoothing=0.1"),
+        ("self.drop(hidden)", "self.drop(hidden.detach())"),
+        ("8", "6"),
+    ],
+)
+def test_edited_code_behind_an_import_starts_afresh(blobs, tmp_path, install, edit):
+    net = hidden(Checkpoint(tmp_path, resume=True), max_epochs=2)
+    install()
+    clone(net).fit(*blobs)
+    install(*edit)
+    with pytest.warns(UserWarning, match="Not resuming.*no longer computes"):
+        edited = clone(net).set_params(max_epochs=3).fit(*blobs)
+    assert np.array_equal(
+        weights(edited.module_), weights(hidden(max_epochs=3).fit(*blobs).module_)
+    )
+    assert resumed_from(net.set_params(max_epochs=4).fit(*blobs)) == "epoch-000003.pt"
+    install()
+    assert resumed_from(net.fit(*blobs)) == "epoch-000002.pt"
+
+
+class Stream(IterableDataset):
+    def __init__(self, X, y):
+        self.X, self.y = X, y
+
+    def __iter__(self):
+        return zip(self.X, self.y, strict=True)
+
+
+class Jittered(Dataset):
+    def __init__(self, X, y):
+        self.X, self.y, self.rng = X, y, np.random.default_rng()
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, row):
+        return self.X[row] + np.float32(self.rng.normal()), self.y[row]
+
+
+def shuffled(X, y):
+    return DataLoader(TensorDataset(torch.tensor(X), torch.tensor(y)), 64, shuffle=True)
+
+
+@pytest.mark.parametrize("form", [Stream, shuffled])
+def test_streams_are_checked_too(blobs, tmp_path, install, form):
+    net = hidden(Checkpoint(tmp_path, resume=True), max_epochs=1, random_state=None)
+    install()
+    assert resumed_from(net.fit(form(*blobs)).fit(form(*blobs))) == "epoch-000001.pt"
+    install("F.relu", "torch.tanh")
+    with pytest.warns(UserWarning, match="no longer computes"):
+        assert resumed_from(net.fit(form(*blobs))) is None
+
+
+def test_chance_that_no_seed_fixes_is_no_edit(blobs, tmp_path, install):
+    install("self.a(x)", "self.a(x) + __import__('os').urandom(1)[0] * self.training")
+    net = hidden(Checkpoint(tmp_path, resume=True), max_epochs=1)
+    assert resumed_from(net.fit(*blobs).fit(*blobs)) == "epoch-000001.pt"
+    install()
+    assert resumed_from(net.fit(Jittered(*blobs)).fit(Jittered(*blobs))) == "epoch-000001.pt"
+
+
+def test_a_loss_may_follow_the_epoch(blobs, tmp_path):
+    class Ramped(NeuralNetClassifier):
+        def get_loss(self, y_pred, batch):
+            return super().get_loss(y_pred, batch) * (1 + len(self.history_))
+
+    net = Ramped(callbacks=[Checkpoint(tmp_path, resume=True)], max_epochs=2)
+    assert resumed_from(net.fit(*blobs).fit(*blobs)) == "epoch-000002.pt"
+
+
+def visible(code, folder):
+    callbacks = [code.Decay(), Checkpoint(folder, resume=True)]
+    return code.Twice(code.Net, criterion=code.loss, callbacks=callbacks, max_epochs=1)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("Classify.", "Other words."),
+        ('"""Classify."""', "# a comment"),
+        ("target):", 'target):\n    """New."""'),
+        ("ctx):", 'ctx):\n        """New."""'),
+        ("batch):", 'batch):\n        """New."""\n'),
+        ("Module):", 'Module):\n    """New."""'),
+    ],
+)
+def test_an_edited_docstring_resumes(blobs, tmp_path, install, edit):
+    visible(install(), tmp_path).fit(*blobs)
+    assert resumed_from(visible(install(*edit), tmp_path).fit(*blobs)) == "epoch-000001.pt"
+
+
+@pytest.mark.parametrize(
+    "edit", [("F.relu", "torch.tanh"), ("0.9", "0.5"), ("range(2)", "range(3)"), ("0.0", "0.1")]
+)
+def test_starting_afresh_beside_the_same_data_and_parameters_warns(blobs, tmp_path, install, edit):
+    visible(install(), tmp_path).fit(*blobs)
+    with pytest.warns(UserWarning, match="Not resuming.*same data and parameters"):
+        assert resumed_from(visible(install(*edit), tmp_path).fit(*blobs)) is None
+    assert resumed_from(visible(install(), tmp_path).fit(*blobs)) == "epoch-000001.pt"
+
+
+def test_a_search_over_modules_and_losses_keeps_them_apart_in_silence(blobs, tmp_path, install):
+    def smoothed(amount):
+        return lambda output, target: F.cross_entropy(output, target, label_smoothing=amount)
+
+    grid = {"module": [install().Net, nn.Linear], "criterion": [smoothed(0.1), smoothed(0.2)]}
+    net = NeuralNetClassifier(callbacks=[Checkpoint(tmp_path, resume=True)], max_epochs=1)
+    GridSearchCV(net, grid, cv=2, refit=False, error_score="raise").fit(*blobs)
+    assert len(os.listdir(tmp_path)) == 8
+
+
+def best_epoch(net):
+    return clone(net).load(net.callbacks_["Checkpoint"].folder_ / "best.pt").n_iter_
+
+
+@pytest.mark.parametrize("keep", [1, None])
+@pytest.mark.parametrize("lengths", [(6, 2, 6), (2, 6, 3)])
+def test_a_shorter_run_leaves_the_best_file(blobs, tmp_path, keep, lengths):
+    net = classifier(callbacks=[Checkpoint(tmp_path, keep, "valid_loss", resume=True)])
+    for length in lengths:
+        net.set_params(max_epochs=length).fit(*blobs)
+    assert best_epoch(net) == 6
+    assert net.callbacks_["Checkpoint"].best_score_ <= min(net.history_[:, "valid_loss"])
+
+
+def test_going_on_from_an_earlier_epoch_leaves_the_best_file(blobs, tmp_path):
+    net = classifier(callbacks=[Checkpoint(tmp_path, None, "valid_loss")], max_epochs=6)
+    folder = net.fit(*blobs).callbacks_["Checkpoint"].folder_
+    net.load(folder / "epoch-000001.pt").set_params(warm_start=True, max_epochs=1).fit(*blobs)
+    assert net.callbacks_["Checkpoint"].folder_ == folder and best_epoch(net) == 6
+
+
+@pytest.mark.parametrize("refused", [stat.S_ISDIR, stat.S_ISREG])
+def test_a_disk_that_cannot_sync_is_used_all_the_same(blobs, tmp_path, monkeypatch, refused):
+    def fsync(descriptor):
+        if refused(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    net = classifier(callbacks=[Checkpoint(tmp_path, resume=True)], max_epochs=2)
+    assert resumed_from(net.fit(*blobs).fit(*blobs)) == "epoch-000002.pt"
+
+
+def locking(function, name, position, times):
+    refusals = iter(range(times))
+
+    def locked(*args, **kwargs):
+        path = Path(args[position])
+        if path.name == name and path.exists() and next(refusals, None) is not None:
+            raise PermissionError(errno.EACCES, "The file is being used by another process")
+        return function(*args, **kwargs)
+
+    return locked
+
+
+def test_a_locked_checkpoint_is_deleted_later(blobs, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "unlink", locking(os.unlink, "epoch-000001.pt", 0, 2))
+    net = classifier(callbacks=[Checkpoint(tmp_path)], max_epochs=4).fit(*blobs)
+    assert os.listdir(net.callbacks_["Checkpoint"].folder_) == ["epoch-000004.pt"]
+
+
+def test_a_locked_best_file_warns_and_keeps_its_score(blobs, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "replace", locking(os.replace, "best.pt", 1, 9))
+    net = classifier(callbacks=[Checkpoint(tmp_path, monitor="valid_loss")], max_epochs=3)
+    with pytest.warns(UserWarning, match="best.pt"):
+        net.fit(*blobs)
+    assert net.n_iter_ == 3 and best_epoch(net) == 1
+    assert net.callbacks_["Checkpoint"].best_score_ == net.history_[0, "valid_loss"]
+
+
+def test_the_home_folder_expands_in_every_path(blobs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    net = classifier(callbacks=[Checkpoint("~/saved"), TensorBoard(Path("~/logs"))], max_epochs=1)
+    net.fit(*blobs).save("~/net.pt")
+    assert clone(net).load(Path("~/net.pt")).n_iter_ == 1
+    for named in ("~/saved", "~/*.pt", [Path("~/net.pt")]):
+        assert len(CheckpointEnsemble(net, named).fit().paths_) == 1
+    assert os.listdir() == ["home"] and sorted(os.listdir("home")) == ["logs", "net.pt", "saved"]
+
+
+def test_an_address_is_passed_on_or_refused(blobs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with mock.patch("torch.utils.tensorboard.SummaryWriter") as writer:
+        net = classifier(callbacks=[TensorBoard("s3://b/")], max_epochs=1).fit(*blobs)
+    assert writer.call_args.args == (net.callbacks_["TensorBoard"].run_dir_,)
+    assert writer.call_args.args[0].startswith("s3://b/2")
+    with pytest.raises(ValueError, match="local or mounted"):
+        classifier(callbacks=[Checkpoint("s3://b")]).fit(*blobs)
+    assert os.listdir() == []

@@ -1,0 +1,255 @@
+"""What a module holds outside its state_dict comes back, or the user is told."""
+
+import collections
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from sklearn.base import clone
+from torch import nn
+from torch.nn import functional as F
+
+from netwrap.callbacks import Checkpoint, EarlyStopping
+from tests.support import classifier, weights
+
+pytestmark = [
+    pytest.mark.filterwarnings("error::UserWarning"),
+    pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning"),
+]
+
+
+def unseeded(*shape):
+    return torch.tensor(np.random.default_rng().normal(size=shape), dtype=torch.float32)
+
+
+class Base(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.head, self.dropout = nn.Linear(5, 3), dropout
+        self.setup()
+
+    def setup(self):
+        pass
+
+    def forward(self, x):
+        return self.head(F.dropout(self.features(x), self.dropout, self.training))
+
+
+class Projection(Base):
+    def setup(self):
+        self.W = unseeded(5, 5)
+
+    def features(self, x):
+        return x @ self.W
+
+
+class Nested(Base):
+    def setup(self):
+        self.parts = {"p": self.dropout, "f": torch.tanh, 1: [(unseeded(5), unseeded(5).numpy())]}
+
+    def features(self, x):
+        ((scale, shift),) = self.parts[1]
+        return self.parts["f"](x * scale + torch.from_numpy(shift))
+
+
+class NonPersistent(Base):
+    def setup(self):
+        self.inner = nn.Identity()
+        self.inner.register_buffer("W", unseeded(5, 5), persistent=False)
+
+    def features(self, x):
+        return x @ self.inner.W
+
+
+class Unregistered(Base):
+    def setup(self):
+        self.layers = [nn.Linear(5, 5)]
+        self.layers[0].weight.data = unseeded(5, 5)
+
+    def features(self, x):
+        return self.layers[0](x)
+
+
+class Counter(Base):
+    def setup(self):
+        self.steps, self.phase, self.seen = 0, "warm", collections.deque(maxlen=3)
+
+    def features(self, x):
+        if self.training:
+            self.steps += 1
+            self.phase = "warm" if self.steps < 4 else "hot"
+            self.seen.append(x.mean().item())
+        return x * (1 + self.steps / 10) + (self.phase == "hot") + sum(self.seen)
+
+
+class SetInForward(Base):
+    def features(self, x):
+        if self.training:
+            self.means = [*getattr(self, "means", []), x.mean(0)]
+        return x - sum(getattr(self, "means", []))
+
+
+class LateBuffers(Base):
+    def setup(self):
+        self.register_buffer("bank", torch.zeros(0, 5))
+        self.register_buffer("last", None)
+
+    def features(self, x):
+        if self.training:
+            self.bank, self.last = torch.cat([self.bank, x[:1]]), x[1]
+            self.register_buffer("spread", x.std(0), persistent=False)
+        shift = 0 if self.last is None else self.last + self.spread
+        return x + self.bank.sum(0) / 10 + shift
+
+
+class Views(Base):
+    def setup(self):
+        self.rnn, self.norm = nn.GRU(5, 5), nn.LazyBatchNorm1d()
+        self.tied, self.both = self.head.weight.detach()[0], [self.head, self.head.bias]
+
+    def features(self, x):
+        return self.norm(self.rnn(x[None])[0][0]) + self.tied + self.both[1].sum()
+
+
+class Closures(Base):
+    def setup(self):
+        self.norm = nn.BatchNorm1d(5)
+        self.steps = [lambda x: self.norm(x)]
+
+    def features(self, x):
+        return self.steps[0](x)
+
+
+STATEFUL = [Counter, SetInForward, LateBuffers, Views]
+RANDOM = [Projection, Nested, NonPersistent, Unregistered]
+
+
+@pytest.mark.parametrize("as_instance", [False, True])
+@pytest.mark.parametrize("module", RANDOM + STATEFUL)
+def test_a_loaded_net_predicts_and_trains_as_the_saved_one(blobs, path, module, as_instance):
+    net, loaded = (classifier(module() if as_instance else module, max_epochs=2) for _ in "ab")
+    net.fit(*blobs).save(path)
+    loaded.load(path)
+    for _ in range(2):
+        assert np.array_equal(loaded.predict_proba(blobs[0]), net.predict_proba(blobs[0]))
+        net.partial_fit(*blobs), loaded.partial_fit(*blobs)
+
+
+@pytest.mark.parametrize("module", RANDOM + STATEFUL)
+def test_a_resumed_fit_equals_one_that_went_on(blobs, tmp_path, module):
+    net = classifier(module, callbacks=[Checkpoint(tmp_path, resume=True)], max_epochs=2)
+    resumed = clone(net.fit(*blobs)).set_params(max_epochs=3).fit(*blobs)
+    assert resumed.callbacks_["Checkpoint"].resumed_from_.name == "epoch-000002.pt"
+    net.set_params(callbacks=None).partial_fit(*blobs)
+    assert np.array_equal(resumed.predict_proba(blobs[0]), net.predict_proba(blobs[0]))
+
+
+@pytest.mark.parametrize("module", [*STATEFUL, Closures])
+def test_checkpoints_change_nothing(blobs, tmp_path, module):
+    net = classifier(module, module__dropout=0.3, max_epochs=3)
+    saving = clone(net).set_params(callbacks=[Checkpoint(tmp_path)]).fit(*blobs)
+    assert np.array_equal(saving.predict_proba(blobs[0]), net.fit(*blobs).predict_proba(blobs[0]))
+
+
+@pytest.mark.parametrize("module", STATEFUL)
+def test_early_stopping_returns_the_whole_best_model(blobs, module):
+    X, y = blobs
+    net = classifier(module, callbacks=[EarlyStopping(patience=2)])
+    net.fit(X, y, X_val=X, y_val=(y + 1) % 3)
+    stopping = net.callbacks_["EarlyStopping"]
+    assert stopping.best_epoch_ < net.n_iter_
+    assert net.evaluate(X, (y + 1) % 3)["loss"] == pytest.approx(stopping.best_score_)
+
+
+@pytest.mark.parametrize("module", [Counter, Nested, Projection])
+def test_a_setting_given_otherwise_takes_over_and_the_state_comes_back(blobs, path, module):
+    net = classifier(module, module__dropout=0.1, max_epochs=2).fit(*blobs)
+    pickle.loads(pickle.dumps(net)).save(path)
+    loaded = classifier(module, module__dropout=0.4).load(path)
+    assert loaded.module_.dropout == getattr(loaded.module_, "parts", {"p": 0.4})["p"] == 0.4
+    assert np.array_equal(loaded.predict_proba(blobs[0]), net.predict_proba(blobs[0]))
+
+
+def test_an_array_given_otherwise_takes_over(blobs, path):
+    class Masked(Projection):
+        def __init__(self, mask):
+            super().__init__()
+            self.mask = torch.as_tensor(mask).float()
+
+        def features(self, x):
+            return x @ self.W * self.mask
+
+    net = classifier(Masked, module__mask=np.ones(5), max_epochs=1).fit(*blobs)
+    net.save(path)
+    loaded = classifier(Masked, module__mask=np.arange(5)).load(path).module_
+    assert loaded.mask.tolist() == [0, 1, 2, 3, 4] and loaded.W.equal(net.module_.W)
+
+
+def test_a_criterion_that_is_no_module_keeps_its_state(blobs, path):
+    class Annealed:
+        def __init__(self):
+            self.calls, self.offset = 0, unseeded(3)
+
+        def __call__(self, output, target):
+            self.calls += 1
+            return F.cross_entropy(output + self.offset, target) / self.calls
+
+    net = classifier(criterion=Annealed, max_epochs=2).fit(*blobs)
+    net.save(path)
+    loaded = clone(net).load(path).criterion_
+    assert loaded.calls == net.criterion_.calls and loaded.offset.equal(net.criterion_.offset)
+
+
+class Noisy(Base):
+    def setup(self):
+        self.generator = torch.Generator().manual_seed(0)
+        self.prior = torch.distributions.Normal(0.0, 1.0)
+
+    def features(self, x):
+        return x + self.training * torch.randn(5, generator=self.generator)
+
+
+class KeptNoisy(Noisy):
+    def get_extra_state(self):
+        return self.generator.get_state()
+
+    def set_extra_state(self, state):
+        self.generator.set_state(state)
+
+
+def test_what_cannot_be_stored_is_named_and_the_remedy_works(blobs, path):
+    classifier(Noisy, max_epochs=1).fit(*blobs).save(path)
+    with pytest.warns(UserWarning, match=r"module\.generator differ.*get_extra_state"):
+        classifier(Noisy).load(path)
+    net = classifier(KeptNoisy, max_epochs=1).fit(*blobs)
+    net.save(path)
+    loaded = classifier(KeptNoisy).load(path).partial_fit(*blobs)
+    assert np.array_equal(weights(loaded.module_), weights(net.partial_fit(*blobs).module_))
+
+
+def test_a_number_that_no_setting_explains_is_named(blobs, path):
+    class Shuffled(Base):
+        def features(self, x):
+            return x[:, self.order]
+
+    saved, other = Shuffled(), Shuffled()
+    saved.order, other.order = [0, 1, 2, 3, 4], [4, 3, 2, 1, 0]
+    classifier(saved, max_epochs=1).fit(*blobs).save(path)
+    with pytest.warns(UserWarning, match=r"module\.order.*get_extra_state"):
+        classifier(other).load(path)
+
+
+def of_torch(p):
+    with warnings.catch_warnings(action="ignore"):
+        layers = nn.utils.weight_norm(nn.Linear(5, 4)), torch.jit.script(nn.Linear(4, 3))
+    return nn.Sequential(nn.Dropout(p), *layers)
+
+
+def test_torch_s_own_layers_load_without_a_warning(blobs, path):
+    net = classifier(of_torch(0.1), max_epochs=1).fit(*blobs)
+    net.save(path)
+    loaded = classifier(of_torch(0.5)).load(path)
+    assert np.array_equal(loaded.predict_proba(blobs[0]), net.predict_proba(blobs[0]))
+    assert loaded.module_[0].p == 0.5
