@@ -7,7 +7,7 @@ kind and its content: a dict of children, a tensor, or for any other object a di
 import copy
 import inspect
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from torch import nn
 from netwrap._utils.nested import map_leaves
 
 ATTRIBUTES = "__attributes__"  # the tree's key among those of a `state_dict`
+UNKNOWN = ("other", None)  # a node that leaves an attribute as it is
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
 _TENSORS = (torch.Tensor, nn.Parameter)
@@ -48,17 +49,15 @@ def state_of(part: Any, digest: Callable[[Any], str] | None = None) -> dict[str,
     return state
 
 
-def load_state(
-    part: Any, state: Mapping[str, Any], built: Any = None, given: Sequence[Any] = ()
-) -> None:
+def load_state(part: Any, state: Mapping[str, Any], built: Any = None) -> None:
     """Give a component what `state_of` returned, or a bare `state_dict`.
 
     With `built`, the `outline` that the stored component began with, an attribute that never
-    changed and is built otherwise here is a setting, and stays. So does one of the arrays `given`.
+    changed and is built otherwise here is a setting, and stays.
     """
     weights: Any = copy.copy(state) if isinstance(state, dict) else dict(state)
     if tree := weights.pop(ATTRIBUTES, None):
-        _Filler(part, built is None, given).fill(tree, built, part, is_root=True)
+        _Filler(part, built is None).fill(tree, built, part, is_root=True)
     if hasattr(part, "load_state_dict"):
         part.load_state_dict(weights)
 
@@ -122,8 +121,8 @@ def _describe(part: Any, leaf: Callable[[Any, bool], Any]) -> Any:
 class _Filler:
     """Puts a tree's values in place. Lists and dicts are changed in place: layers may share one."""
 
-    def __init__(self, part: Any, is_exact: bool, given: Sequence[Any]) -> None:
-        self.device, self.is_exact, self.given = _device(part), is_exact, given
+    def __init__(self, part: Any, is_exact: bool) -> None:
+        self.device, self.is_exact = _device(part), is_exact
         self.weights = _addresses(part.state_dict() if hasattr(part, "state_dict") else {})
         self.copies: dict[int, torch.Tensor] = {}
 
@@ -169,7 +168,7 @@ class _Filler:
     def _leaf(self, stored: Any, now: Any) -> Any:
         kind, value = stored if isinstance(stored, tuple) else (None, stored)
         is_tensor = isinstance(now, torch.Tensor)
-        if kind == "other" or any(_holds(now, array) for array in self.given):
+        if kind == "other":
             return now
         if kind is None:
             return now if _same(value, now) else copy.copy(value)
@@ -237,12 +236,6 @@ def _same(a: Any, b: Any) -> bool:
 
 def _is_array(value: Any) -> bool:
     return type(value) is np.ndarray and not value.dtype.hasobject
-
-
-def _holds(value: Any, array: torch.Tensor) -> bool:
-    if getattr(value, "shape", None) != array.shape:
-        return False
-    return torch.allclose(torch.as_tensor(value).cpu().double(), array)
 
 
 def _address(tensor: torch.Tensor) -> int | None:

@@ -3,7 +3,6 @@
 Every stored name is listed here. To rename one, raise the format's version and add a migration.
 """
 
-import copy
 import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,13 +14,11 @@ from torch import nn
 from netwrap._data.features import Features
 from netwrap._data.schema import Schema
 from netwrap._history.history import History
-from netwrap._model import attributes
-from netwrap._model.config import Config, differences
+from netwrap._model.config import Config
 from netwrap._model.model import Model, Progress
 from netwrap._model.runtime import PRECISIONS, Runtime
-from netwrap._storage import file
+from netwrap._storage import file, parts
 from netwrap._storage.file import PathLike
-from netwrap._storage.fingerprint import fingerprint
 from netwrap._storage.migrations import migrate
 from netwrap._tasks.general import Task
 from netwrap._utils.errors import warn
@@ -48,15 +45,13 @@ _NOT_ARCHITECTURE = ("Dropout", "Identity", "Sequential", "Module", "Parameter")
 
 def write(model: Model, path: PathLike) -> None:
     """Write a model's state to a file."""
-    states = {name: attributes.state_of(part, _digest) for name, part in model.components.items()}
-    trees = {name: state.pop(attributes.ATTRIBUTES) for name, state in states.items()}
+    described = {name: parts.describe(model, name) for name in model.components}
+    stateful = [name for name, part in model.components.items() if hasattr(part, "state_dict")]
     state = {
         **_facts(model),
         "layers": _layers(model),
-        "components": {
-            k: x for k, x in states.items() if hasattr(model.components[k], "state_dict")
-        },
-        "attributes": {k: {"tree": x, "settings": _settings(model, k)} for k, x in trees.items()},
+        "components": {name: described[name][0] for name in stateful},
+        "attributes": {name: entry for name, (_, entry) in described.items()},
         "optimizers": {
             name: {
                 "kind": type(optimizer).__name__,
@@ -97,9 +92,8 @@ def from_pickle(state: State, config: Config, task: Task) -> Model:
     state, mixed = migrate(state), PRECISIONS.get(str(config.precision), (None, None))[1]
     runtime = Runtime(torch.device("cpu"), getattr(torch, state["dtype"][6:]), mixed)
     schema, features = read_data(state, task, config, "The pickle"), _features(state, config)
-    parts = {**state["objects"], "history": state["history"], "is_main": state["is_main"]}
-    parts["built"] = state["built"]
-    return Model(config, runtime, task, schema, features, _progress(state), **parts)
+    rest = {**state["objects"], **_pick(state, ("history", "is_main", "built"))}
+    return Model(config, runtime, task, schema, features, _progress(state), **rest)
 
 
 def read_data(state: State, task: Task, config: Config, path: PathLike) -> Schema:
@@ -119,7 +113,12 @@ def restore(model: Model, state: State, path: PathLike, *, warns: bool = True) -
         stored, built = state["layers"].get(name), _layers(model).get(name)
         if (stored or []) != (built or []):
             raise _mismatch(path, f"its {name} has the layers {stored}, but this one has {built}")
-    lost = [each for name in model.components for each in _restore_part(model, name, state, path)]
+    lost = []
+    for name in model.components:
+        try:
+            lost += parts.restore(model, name, state)
+        except RuntimeError as error:
+            raise _mismatch(path, f"{name} differs. {error}") from error
     model.add_optimizers()
     _restore_optimizers(model, state["optimizers"], path)
     for name, callback in model.callbacks.items():
@@ -134,40 +133,6 @@ def restore(model: Model, state: State, path: PathLike, *, warns: bool = True) -
             "model may compute something else. If that is state and no setting, return it from "
             "the module's get_extra_state, and take it back in set_extra_state."
         )
-
-
-def _restore_part(model: Model, name: str, state: State, path: PathLike) -> list[str]:
-    """Fill a component, and name the attributes that still differ though its settings do not."""
-    part, weights = model.components[name], copy.copy(state["components"].get(name, {}))
-    stored = state["attributes"].get(name, {"tree": None, "settings": {}})
-    changed = differences(stored["settings"], _settings(model, name))
-    given = [model.config.recipes[name].settings.get(key) for key in changed]
-    arrays = [torch.as_tensor(x).cpu().double() for x in leaves(given) if _is_numbers(x)]
-    weights[attributes.ATTRIBUTES] = stored["tree"]
-    try:
-        attributes.load_state(part, weights, state["built"].get(name, ""), arrays)
-    except RuntimeError as error:
-        raise _mismatch(path, f"{name} differs. {error}") from error
-    if changed or stored["tree"] is None:
-        return []
-    found = attributes.state_of(part, _digest)[attributes.ATTRIBUTES]
-    return list(attributes.differences(stored["tree"], found, name))
-
-
-def _is_numbers(value: Any) -> bool:
-    return torch.is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf")
-
-
-def _settings(model: Model, name: str) -> dict[str, str]:
-    settings = model.config.recipes[name].settings
-    return {k: _digest(x) for k, x in settings.items() if not isinstance(x, nn.Module)}
-
-
-def _digest(value: Any) -> str:
-    try:
-        return fingerprint(value, "names")
-    except Exception:  # no object may keep a model from being saved
-        return ""
 
 
 def _facts(model: Model) -> State:

@@ -60,8 +60,8 @@ class Probe:
             results[f"{mode} output"] = _numbers(call(model.components["module"], X))
         if mode == "train":
             # A callback may have frozen some at the time of saving.
-            parameters = [p for part in model.modules.values() for p in part.parameters()]
-            parameters = [p.requires_grad_() for p in parameters if p.is_floating_point()]
+            every = (p for part in model.modules.values() for p in part.parameters())
+            parameters = [p.requires_grad_() for p in every if p.is_floating_point()]
             steps = self.fit.host.predictor(model)
             output = steps.compute_loss(model.runtime.place(fresh_rows()))
             loss = output["loss"] if isinstance(output, dict) else output

@@ -172,19 +172,22 @@ def test_a_setting_given_otherwise_takes_over_and_the_state_comes_back(blobs, pa
     assert np.array_equal(loaded.predict_proba(blobs[0]), net.predict_proba(blobs[0]))
 
 
-def test_an_array_given_otherwise_takes_over(blobs, path):
-    class Masked(Projection):
-        def __init__(self, mask):
+def test_arrays_that_follow_from_a_setting_take_over_and_the_others_come_back(blobs, path):
+    class Masked(Base):
+        def __init__(self, mask, heat=1.0):
             super().__init__()
-            self.mask = torch.as_tensor(mask).float()
+            self.mask, self.heat = torch.as_tensor(mask / mask.max()).float(), [torch.tensor(heat)]
+            self.W, self.mean = torch.randn(int(5 * heat), 5)[-5:], torch.zeros(5)
 
         def features(self, x):
-            return x @ self.W * self.mask
+            self.mean += self.training * x.mean(0) / 10
+            return (x - self.mean) @ self.W * self.mask / self.heat[0]
 
     net = classifier(Masked, module__mask=np.ones(5), max_epochs=1).fit(*blobs)
     net.save(path)
-    loaded = classifier(Masked, module__mask=np.arange(5)).load(path).module_
-    assert loaded.mask.tolist() == [0, 1, 2, 3, 4] and loaded.W.equal(net.module_.W)
+    loaded = classifier(Masked, module__mask=np.arange(5), module__heat=2.0).load(path).module_
+    assert loaded.mask.tolist() == [0, 0.25, 0.5, 0.75, 1] and loaded.heat == [2]
+    assert loaded.W.equal(net.module_.W) and loaded.mean.equal(net.module_.mean)
 
 
 def test_a_criterion_that_is_no_module_keeps_its_state(blobs, path):
