@@ -8,6 +8,7 @@ import copy
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,8 @@ _ABSENT: Any = object()
 def state_of(part: Any, digest: Callable[[Any], str] | None = None) -> dict[str, Any]:
     """Return a component's `state_dict` and attributes. Objects are only noted, by `digest`."""
     state = part.state_dict() if hasattr(part, "state_dict") else {}
-    weights, device, copies = _addresses(state), _device(part), {}
+    weights, device = _addresses(state), _device(part)
+    copies: dict[int, torch.Tensor] = {}
 
     def leaf(value: Any, is_torchs: bool) -> Any:
         if type(value) in _TENSORS:
@@ -102,6 +104,8 @@ def _describe(part: Any, leaf: Callable[[Any, bool], Any]) -> Any:
     def walk(node: Any, is_torchs: bool) -> Any:
         if type(node) in _PLAIN:
             return node
+        if type(node) in (dict, set) and not node:  # most of a layer's tables
+            return type(node).__name__, {}
         kind = _kind(node, node is part)
         if kind is None or id(node) in entered:
             return node.item() if isinstance(node, np.number | np.bool_) else leaf(node, is_torchs)
@@ -197,7 +201,7 @@ def _kind(node: Any, is_root: bool) -> str | None:
         return kind if not node or _PLAIN.issuperset(map(type, keys)) else None
     if isinstance(node, list | deque | tuple):
         return "tuple" if isinstance(node, tuple) else "list"
-    if isinstance(node, torch.jit.ScriptModule) or inspect.isroutine(node):
+    if isinstance(node, torch.jit.ScriptModule) or (is_root and isinstance(node, FunctionType)):
         return None
     if isinstance(node, nn.Module) or (is_root and hasattr(node, "__dict__")):
         return "torch" if type(node).__module__.startswith("torch.") else "object"
