@@ -18,7 +18,7 @@ from netwrap._data.inputs import Arrays, Inputs, Reader
 from netwrap._data.schema import Schema
 from netwrap._data.source import Source, as_weights
 from netwrap._history.history import History
-from netwrap._model import inference, probing
+from netwrap._model import attributes, inference, probing
 from netwrap._model.components import build_all
 from netwrap._model.config import Config, differences
 from netwrap._model.copying import copy_instance
@@ -69,6 +69,7 @@ class Model:
     callbacks: dict[str, Any] = field(default_factory=dict)  # they belong to a layer above
     history: History = field(default_factory=History)
     chosen_modes: Modes = field(default_factory=dict)  # of the layers that came frozen
+    built: dict[str, Any] = field(default_factory=dict)  # each component's first attributes
     is_main: bool = True  # false on the other workers of a distributed fit
     known: tuple[Any, inference.Outputs] | None = None  # rows whose outputs validation has kept
 
@@ -90,6 +91,7 @@ class Model:
             model.chosen_modes |= chosen_modes(module)
         model.eval()
         task.read_criterion(model.loss)
+        model.built = {name: attributes.outline(part) for name, part in components.items()}
         return model
 
     def view(self) -> Self:

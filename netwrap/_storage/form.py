@@ -17,14 +17,16 @@ from netwrap._history.history import History
 from netwrap._model.config import Config
 from netwrap._model.model import Model, Progress
 from netwrap._model.runtime import PRECISIONS, Runtime
-from netwrap._storage import file
+from netwrap._storage import file, parts
 from netwrap._storage.file import PathLike
 from netwrap._storage.migrations import migrate
 from netwrap._tasks.general import Task
+from netwrap._utils.errors import warn
 from netwrap._utils.nested import leaves
 
 State = dict[str, Any]
 
+OTHER_ARCHITECTURE = "was saved for another architecture"
 _FACTS = ("task", "schema", "features", "dtype", "progress", "history")
 _STATES = ("layers", "components", "optimizers", "callbacks")  # a pickle has the objects instead
 _SCHEMA = ("row_shape", "frame_columns", "has_floats", "probed_shapes", "activation_bytes", "casts")
@@ -44,11 +46,13 @@ _NOT_ARCHITECTURE = ("Dropout", "Identity", "Sequential", "Module", "Parameter")
 def write(model: Model, path: PathLike) -> None:
     """Write a model's state to a file."""
     model.follow_modules()
-    stateful = {k: part for k, part in model.components.items() if hasattr(part, "state_dict")}
+    described = {name: parts.describe(model, name) for name in model.components}
+    stateful = [name for name, part in model.components.items() if hasattr(part, "state_dict")]
     state = {
         **_facts(model),
         "layers": _layers(model),
-        "components": {name: part.state_dict() for name, part in stateful.items()},
+        "components": {name: described[name][0] for name in stateful},
+        "attributes": {name: entry for name, (_, entry) in described.items()},
         "optimizers": {
             name: {
                 "kind": type(optimizer).__name__,
@@ -91,8 +95,8 @@ def from_pickle(state: State, config: Config, task: Task) -> Model:
     state, mixed = migrate(state), PRECISIONS.get(str(config.precision), (None, None))[1]
     runtime = Runtime(torch.device("cpu"), getattr(torch, state["dtype"][6:]), mixed)
     schema, features = read_data(state, task, config, "The pickle"), _features(state, config)
-    parts = {**state["objects"], "history": state["history"], "is_main": state["is_main"]}
-    return Model(config, runtime, task, schema, features, read_progress(state), **parts)
+    rest = {**state["objects"], **_pick(state, ("history", "is_main", "built"))}
+    return Model(config, runtime, task, schema, features, read_progress(state), **rest)
 
 
 def read_data(state: State, task: Task, config: Config, path: PathLike) -> Schema:
@@ -104,7 +108,7 @@ def read_data(state: State, task: Task, config: Config, path: PathLike) -> Schem
     return Schema(**_pick(state["schema"], _SCHEMA))
 
 
-def restore(model: Model, state: State, path: PathLike) -> None:
+def restore(model: Model, state: State, path: PathLike, *, warns: bool = True) -> None:
     """Put a stored state into a model built for the same data."""
     if state["dtype"] != str(model.runtime.dtype):
         raise _mismatch(path, f"its weights are {state['dtype']}; set precision to match")
@@ -112,12 +116,12 @@ def restore(model: Model, state: State, path: PathLike) -> None:
         stored, built = state["layers"].get(name), _layers(model).get(name)
         if (stored or []) != (built or []):
             raise _mismatch(path, f"its {name} has the layers {stored}, but this one has {built}")
-    for name, part in model.components.items():
-        if hasattr(part, "load_state_dict"):
-            try:
-                part.load_state_dict(state["components"].get(name, {}))
-            except RuntimeError as error:
-                raise _mismatch(path, f"{name} differs. {error}") from error
+    lost = []
+    for name in model.components:
+        try:
+            lost += parts.restore(model, name, state)
+        except RuntimeError as error:
+            raise _mismatch(path, f"{name} differs. {error}") from error
     model.add_optimizers()
     _restore_optimizers(model, state["optimizers"], path)
     for name, callback in model.callbacks.items():
@@ -126,6 +130,12 @@ def restore(model: Model, state: State, path: PathLike) -> None:
     read_data(state, model.task, model.config, path)
     model.features, model.progress = _features(state, model.config), read_progress(state)
     model.history[:] = History(state["history"])
+    if lost and warns:
+        warn(
+            f"{', '.join(lost[:5])} differed when {path} was saved, and did not come back, so the "
+            "model may compute something else. If that is state and no setting, return it from "
+            "the module's get_extra_state, and take it back in set_extra_state."
+        )
 
 
 def _facts(model: Model) -> State:
@@ -137,6 +147,7 @@ def _facts(model: Model) -> State:
         "dtype": str(model.runtime.dtype),
         "progress": _pick(vars(model.progress), _PROGRESS),
         "history": list(model.history),
+        "built": model.built,
     }
 
 
@@ -199,4 +210,4 @@ def _layers(model: Model) -> dict[str, list[str]]:
 
 
 def _mismatch(path: PathLike, reason: str) -> ValueError:
-    return ValueError(f"{path} was saved for another architecture: {reason}.")
+    return ValueError(f"{path} {OTHER_ARCHITECTURE}: {reason}.")

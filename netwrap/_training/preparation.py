@@ -76,6 +76,7 @@ def opened(
         model.is_main, model.progress.needs_cpu = workers.rank == 0, needs_cpu
         fit = FitState(model, host, data, workers)
         fit.source, fit.continued = source, earlier is not None
+        fit.whole, fit.first = source, first
         try:
             yield Trainer(fit), first
         finally:
