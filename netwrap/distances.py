@@ -6,18 +6,24 @@ both also take ``weight``. An optional ``estimate(critic, real, fake)`` gives th
 history records; without one that is minus the critic's loss.
 """
 
+import contextlib
+import itertools
 import math
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from numbers import Real
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
+
+from netwrap._model.trials import ignoring_faults, under_stress, undisturbed
+from netwrap._tasks.probabilities import traits_of
 
 __all__ = ["JensenShannon", "Wasserstein"]
 
 _Critic = Callable[[Tensor], Tensor]
-_RESHAPES = ("View", "Squeeze", "Unsqueeze", "Reshape", "UnsafeView")
+_CHECKED: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # critics, as a check takes several passes
 
 
 class _Distance:
@@ -47,7 +53,27 @@ class _Distance:
         tensor
             A scalar.
         """
-        return self._loss_and_estimate(critic, real, fake, weight)[0]
+        loss = self._loss_and_estimate(critic, real, fake, weight)[0]
+        self._check_critic(critic, real)
+        return loss
+
+    def _check_critic(self, critic: _Critic, real: Tensor) -> None:
+        """Refuse a module whose scores stay within [0, 1] whatever its weights are."""
+        if torch.compiler.is_compiling() or not isinstance(critic, nn.Module) or critic in _CHECKED:
+            return
+        is_squashed = False
+        with ignoring_faults(), undisturbed([critic], real.device), torch.no_grad():
+            rows = real if real.ndim > 1 else real[:, None]
+            rows = rows.clone() if rows.is_floating_point() else rows.float()
+            scores = itertools.chain([critic(rows)], under_stress(critic, rows))
+            traits = traits_of(each.reshape(len(rows), -1) for each in scores)
+            is_squashed = traits.are_probabilities or (traits.bounded and traits.misdirected)
+        if is_squashed:
+            raise ValueError(
+                "The critic ends in a sigmoid or softmax, but a distance takes unbounded scores "
+                "(logits). Remove that last layer."
+            )
+        _CHECKED.add(critic)
 
     def _loss_and_estimate(
         self, critic: _Critic, real: Tensor, fake: Tensor, weight: Tensor | None = None
@@ -227,11 +253,27 @@ def _log_loss(on_real: Tensor, on_fake: Tensor, weight: Tensor | None) -> tuple[
 def _scores_and_gradient(critic: _Critic, rows: Tensor) -> tuple[Tensor, Tensor]:
     """Return the scores, and for each row the flattened gradient of its mean score."""
     rows, differentiable = rows.detach().requires_grad_(), torch.is_grad_enabled()
-    with torch.enable_grad():
+    with torch.enable_grad(), _twice_differentiable(critic):
         scores = _scores(critic, rows)
         total = scores.sum() if scores.numel() == len(rows) else _by_row(scores).sum()
         (gradient,) = torch.autograd.grad(total, rows, create_graph=differentiable)
     return scores, gradient.reshape(len(rows), -1)
+
+
+@contextlib.contextmanager
+def _twice_differentiable(critic: _Critic) -> Iterator[None]:
+    """Turn cuDNN off, whose recurrent layers have no second backward, unless there are none."""
+    may_recur = not isinstance(critic, nn.Module) or any(
+        isinstance(layer, nn.RNNBase | torch.jit.ScriptModule) for layer in critic.modules()
+    )
+    if not (may_recur and torch.backends.cudnn.enabled) or torch.compiler.is_compiling():
+        yield
+        return
+    torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = True
 
 
 def _scores(critic: _Critic, rows: Tensor) -> Tensor:
@@ -243,19 +285,7 @@ def _scores(critic: _Critic, rows: Tensor) -> Tensor:
         raise ValueError(
             f"The critic must return a tensor with a score for each of {len(rows)} rows; got {got}."
         )
-    if not torch.compiler.is_compiling() and _is_squashed(scores):
-        raise ValueError(
-            "The critic ends in a sigmoid or softmax, but a distance takes unbounded scores "
-            "(logits). Remove that last layer."
-        )
     return scores.float() if scores.element_size() < 4 else scores
-
-
-def _is_squashed(scores: Tensor) -> bool:
-    node = scores.grad_fn
-    while node is not None and node.name().startswith(_RESHAPES):
-        node = node.next_functions[0][0]
-    return node is not None and node.name().startswith(("Sigmoid", "Softmax"))
 
 
 def _by_row(values: Tensor) -> Tensor:

@@ -22,6 +22,8 @@ class Schema:
     has_floats: bool = False  # whether that single tensor held floats
     probed_shapes: list[tuple[int, ...]] = field(default_factory=list)
     activation_bytes: int | None = None  # per row, for arrays of `probed_shapes`
+    row_wise_outputs: bool = False  # whether a row's output is known not to depend on its chunk
+    row_wise_loss: bool = False  # the same of its loss
 
     @classmethod
     def of(cls, inputs: Inputs, first: Batch | None) -> "Schema":
@@ -40,13 +42,16 @@ class Schema:
             return None
         return math.prod(self.row_shape) if flattened else self.row_shape[-1]
 
-    def chunk_rows(self, inputs: Any, wanted: Any, batch_size: int | None) -> int | None:
+    def chunk_rows(
+        self, inputs: Any, wanted: Any, batch_size: int | None, for_loss: bool = False
+    ) -> int | None:
         """Resolve `predict_batch_size` for `inputs`."""
         if wanted != "auto":
             return wanted
         rows = batch_size or 128
         measured = getattr(inputs, "row_size", None) and inputs.row_shapes == self.probed_shapes
-        if measured and self.activation_bytes:
+        may_grow = (self.row_wise_loss if for_loss else self.row_wise_outputs) or batch_size is None
+        if measured and may_grow and self.activation_bytes:
             return max(rows, _ACTIVATION_BUDGET // self.activation_bytes)
         return rows
 

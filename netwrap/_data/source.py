@@ -44,6 +44,7 @@ class Source:
         self.y = None if y is None or encoder is None else encoder.encode(y)
         self.weight = self._weigh(self.y, sample_weight)
         self.scanned_y: Any = None  # a dataset's encoded targets, if a pass has read them all
+        self.scanned: tuple[Any, np.ndarray | None] = (None, None)  # as read, with their weights
         self._rows: np.ndarray | None = None
         self._grown_from: int | None = None
         self._check_aligned()
@@ -173,9 +174,10 @@ def as_weights(weight: Any, *, all_zero_ok: bool = False) -> np.ndarray | None:
     array = to_numpy(weight).astype(np.float64, copy=False)
     if array.ndim != 1:
         raise ValueError(f"sample_weight must have one number per row, got shape {array.shape}.")
-    check_finite(array, "sample_weight", torch.float32)
+    check_finite(array, "sample_weight", torch.float32 if all_zero_ok else torch.float64)
     if (array < 0).any():
         raise ValueError("Negative values in sample_weight: weights must be 0 or more.")
     if not all_zero_ok and not array.any():
         raise ValueError("Sample weights must contain at least one non-zero number.")
-    return array
+    # Only their ratios count, and single precision must hold their sums.
+    return array if all_zero_ok or 1e-9 < array.max() < 1e18 else array / array.max()

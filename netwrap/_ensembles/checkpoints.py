@@ -140,7 +140,7 @@ class CheckpointEnsemble(BaseEstimator):
             return with_mean_output(nets, weights).predict(X)
         probabilities, task = self.predict_proba(X), nets[0]._task
         if task.multilabel:
-            return task.decode(probabilities > 0.5)
+            return task.labels(probabilities)
         return self.classes_[probabilities.argmax(1)]
 
     @available_if(_classifies)

@@ -12,7 +12,8 @@ from netwrap._data.batches import in_order
 from netwrap._data.inputs import Arrays, Inputs, Stream
 from netwrap._data.source import Source
 from netwrap._model.runtime import Runtime
-from netwrap._utils.nested import map_leaves, to_device
+from netwrap._tasks.shapes import with_row_axis
+from netwrap._utils.nested import map_leaves, map_tensors, to_device
 
 
 def call(module: Callable[..., Any], X: Any) -> Any:
@@ -24,6 +25,17 @@ def call(module: Callable[..., Any], X: Any) -> Any:
     return module(*X) if isinstance(X, list | tuple) else module(X)
 
 
+def with_gradients_if_needed(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function`; if that fails, again with gradients, as it may differentiate by an input."""
+    try:
+        return function(*args)
+    except RuntimeError:
+        if torch.is_grad_enabled():
+            raise
+    with torch.enable_grad():
+        return map_tensors(torch.Tensor.detach, function(*args))
+
+
 class Outputs(NamedTuple):
     """What a module returns for each chunk, on the CPU, with the chunk's row count."""
 
@@ -32,7 +44,11 @@ class Outputs(NamedTuple):
 
     def join(self, convert: Callable[[Any], Any] = lambda output: output) -> Any:
         """Convert each chunk's output, and join them row-wise."""
-        return _stack(((convert(output), n_rows) for output, n_rows in self.chunks), self.total)
+        chunks = (
+            (convert(output if n_rows > 1 else map_leaves(with_row_axis, output)), n_rows)
+            for output, n_rows in self.chunks
+        )
+        return _stack(chunks, self.total)
 
 
 def outputs(
@@ -43,7 +59,7 @@ def outputs(
     def run() -> Iterator[tuple[Any, int]]:
         for X, n_rows in _chunks(data, size, runtime):
             with torch.no_grad(), runtime.autocast():
-                output = call(module, X)
+                output = with_gradients_if_needed(call, module, X)
             yield (output if runtime.device.type == "cpu" else to_device(output, "cpu")), n_rows
 
     if isinstance(data, Source):
@@ -85,8 +101,6 @@ def _one_per_row(leaf: Any, n_rows: int) -> Any:
     if leaf is None:
         return None
     shape = getattr(leaf, "shape", None)
-    if shape == () and n_rows == 1:  # `squeeze()` has dropped the row axis
-        return leaf.reshape(1)
     if not shape or shape[0] != n_rows:
         got = f"a {type(leaf).__name__}" if shape is None else f"shape {tuple(shape)}"
         raise ValueError(

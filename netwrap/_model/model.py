@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -18,11 +19,13 @@ from netwrap._data.schema import Schema
 from netwrap._data.source import Source, as_weights
 from netwrap._history.history import History
 from netwrap._model import inference, probing
+from netwrap._model.chunking import compare_chunks
 from netwrap._model.components import build_all
 from netwrap._model.config import Config, differences
 from netwrap._model.means import EpochMeans, Observer, Output, as_output
 from netwrap._model.optimizers import build_optimizer, match_parameters
 from netwrap._model.runtime import Runtime
+from netwrap._model.trials import undisturbed
 from netwrap._model.validation import Validation, current_observers
 from netwrap._tasks.general import Task
 from netwrap._tasks.loss import Loss
@@ -124,6 +127,8 @@ class Model:
             self.optimizers[name] = part
             return
         self.components[name] = part
+        kept = self.schema.row_wise_outputs and name != "module"
+        self.schema = dataclasses.replace(self.schema, row_wise_outputs=kept, row_wise_loss=False)
         if isinstance(part, nn.Module):
             self.runtime.adopt(name, part)
         self.__post_init__()
@@ -200,17 +205,39 @@ class Model:
         is_table = self.runtime.integers != "index"
         return self.features.read(X, reader or self.reader, self.schema, flattens, is_table)
 
-    def inspect(self, source: Source, first: Batch | None = None) -> tuple[Batch, Any]:
+    def inspect(
+        self, source: Source, first: Batch | None = None, get_loss: Callable[..., Any] | None = None
+    ) -> tuple[Batch, Any]:
         """Run a few rows, to learn what the output means and how much memory it takes."""
         batch = self.runtime.place(probing.first_batch(source, self.config.batch_size, first))
         if type(self.task) is Task and self.config.overrides("compute_loss", "train_step"):
             return batch, None  # the user's step may call the module in its own way
+        module, task, default = self.components["module"], self.task, self.task.default_criterion()
         with self.runtime.autocast():
-            output, size = probing.inspect(self.components["module"], batch, self.task, self.loss)
+            output, size = probing.inspect(module, batch, task, self.loss, self.runtime.device)
+        recipe = self.config.recipes["criterion"]
+        if recipe.spec is None and task.default_criterion() is not default:
+            self.replace("criterion", task.default_criterion()(**recipe.settings))
         if size is not None:
             input_bytes = (source.row_size or 0) * self.runtime.dtype.itemsize
             self.schema.activation_bytes = size // batch.n_rows + input_bytes
+        if size is not None and source.row_size:
+            self._compare_chunks(source, get_loss)
         return batch, output
+
+    def _compare_chunks(self, source: Source, get_loss: Callable[..., Any] | None) -> None:
+        """Learn whether `predict_batch_size="auto"` may grow."""
+        module, loss, config = self.components["module"], self.loss, self.config
+        is_torchs = (loss.kind and loss.is_torchs) or loss.criterion is None
+        is_mean = bool(is_torchs) and not config.overrides("get_loss")
+        outputs = losses = is_mean and probing.is_plain_mlp(module)
+        if not outputs:
+            with undisturbed(self.modules.values(), self.runtime.device):
+                get_loss = None if is_mean else get_loss
+                outputs, losses = compare_chunks(module, source, self.task, self.runtime, get_loss)
+        is_stock = not config.overrides("compute_loss", "valid_step")
+        self.schema.row_wise_outputs = outputs
+        self.schema.row_wise_loss = outputs and (is_mean or losses) and is_stock
 
     def outputs(self, X: Any) -> inference.Outputs:
         """Run the module on `X`, a chunk at a time."""
@@ -230,10 +257,12 @@ class Model:
         """Return what the task makes of the module's outputs."""
         return self.outputs(X).join(self.task.predictions)
 
-    def chunk_rows(self, inputs: Inputs) -> int | None:
+    def chunk_rows(self, inputs: Inputs, for_loss: bool = False) -> int | None:
         """Resolve `predict_batch_size` for `inputs`."""
         config = self.config
-        return self.schema.chunk_rows(inputs, config.predict_batch_size, config.batch_size)
+        return self.schema.chunk_rows(
+            inputs, config.predict_batch_size, config.batch_size, for_loss
+        )
 
     # Evaluating
 
@@ -258,7 +287,8 @@ class Model:
     ) -> dict[str, float]:
         """Return the means of `step`, by default of `compute_loss`."""
         means, observers = EpochMeans(self.loss), current_observers()
-        return means.over(step or self.compute_loss, batches, self.total_weight, observers)
+        step = functools.partial(inference.with_gradients_if_needed, step or self.compute_loss)
+        return means.over(step, batches, self.total_weight, observers)
 
     def evaluate(
         self,
@@ -268,7 +298,8 @@ class Model:
         observers: Sequence[Observer] = (),
     ) -> dict[str, float]:
         """Return the means and scores of one pass. Scorers get the `predictor` of a model."""
-        batches = validation.batches(self.chunk_rows(validation.source.inputs), self.runtime)
+        size = self.chunk_rows(validation.source.inputs, for_loss=True)
+        batches = validation.batches(size, self.runtime)
         with self.evaluating():
             with self.runtime.autocast(), validation.observed(observers):
                 means = dict((valid_epoch or self.valid_epoch)(batches))

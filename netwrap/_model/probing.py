@@ -1,7 +1,7 @@
 """A first look at the module's output, before it trains or predicts."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,15 @@ from netwrap._data.batch import Batch
 from netwrap._data.inputs import Inputs, Stream
 from netwrap._data.source import Source
 from netwrap._model.inference import call
+from netwrap._model.trials import under_stress, undisturbed
+from netwrap._modules.mlp import MLP
 from netwrap._tasks.general import Task
-from netwrap._tasks.loss import Loss
+from netwrap._tasks.loss import Loss, main_output
+from netwrap._tasks.shapes import with_row_axis
+from netwrap._utils.nested import map_leaves
 
 _PROBE_ROWS = 8
+_ROW_WISE = (nn.Linear, nn.Dropout, nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
 
 
 def first_rows(inputs: Inputs, size: int | None, scanned: bool = False) -> Batch:
@@ -42,35 +47,60 @@ def first_batch(source: Source, size: int | None, first: Batch | None) -> Batch:
     return source.take(np.arange(first.n_rows))
 
 
-def inspect(module: nn.Module, batch: Batch, task: Task, loss: Loss) -> tuple[Any, int | None]:
+def is_plain_mlp(module: nn.Module) -> bool:
+    """Tell whether `module` is known to treat each row alone, and to return logits."""
+    is_mlp = type(module) is MLP and type(next(reversed(module._modules.values()))) is nn.Linear
+    return is_mlp and all(type(layer) in _ROW_WISE for layer in module.children())
+
+
+def inspect(
+    module: nn.Module, batch: Batch, task: Task, loss: Loss, device: torch.device
+) -> tuple[Any, int | None]:
     """Show the task an output. Return it, and the bytes of its activations if they can be seen."""
+    X = task.module_input(batch)
+    with torch.enable_grad(), _ActivationMeter() as meter:
+        output = _with_rows(call(module, X), batch.n_rows)
 
-    def in_training() -> Any:
-        # Only layers without statistics, which a training pass would change.
-        with _set([m for m in module.modules() if not list(m.buffers(recurse=False))], "training"):
-            return call(module, task.module_input(batch))
+    def trials(training: bool) -> Iterator[torch.Tensor]:
+        if is_plain_mlp(module):
+            return
+        first = main_output(output)
+        if training:
+            with _in_training(module), torch.enable_grad():
+                first = main_output(_with_rows(call(module, X), batch.n_rows))
+        if not first.isnan().any():
+            yield first
+        others = under_stress(module, X)
+        while True:
+            with _in_training(module) if training else contextlib.nullcontext():
+                values = next(others, None)
+            if values is None:
+                return
+            yield _with_rows(values, batch.n_rows)
 
-    # What made the output shows only in its autograd graph.
-    floats = [p for p in module.parameters() if p.is_floating_point()]
-    frozen = [] if any(p.requires_grad for p in floats) else floats
-    with torch.enable_grad(), _set(frozen, "requires_grad"):
-        with _ActivationMeter() as meter:
-            output = call(module, task.module_input(batch))
-        task.inspect_output(output, loss, in_training)
+    is_known = is_plain_mlp(module) and loss.kind
+    parts = [part for part in (module, loss.criterion) if isinstance(part, nn.Module)]
+    with contextlib.nullcontext() if is_known else undisturbed(parts, device):
+        task.inspect_output(output, batch.y, loss, trials)
     is_hidden = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
     return output, None if is_hidden else meter.total
 
 
 @contextlib.contextmanager
-def _set(objects: Sequence[object], flag: str) -> Iterator[None]:
-    """Turn on a flag that is off, for a while."""
-    for each in objects:
-        setattr(each, flag, True)
+def _in_training(module: nn.Module) -> Iterator[None]:
+    # Only layers without statistics, which need more than a row or two.
+    layers = [m for m in module.modules() if not m.training and not list(m.buffers(recurse=False))]
+    for layer in layers:
+        layer.training = True
     try:
         yield
     finally:
-        for each in objects:
-            setattr(each, flag, False)
+        for layer in layers:
+            layer.training = False
+
+
+def _with_rows(output: Any, n_rows: int) -> Any:
+    return map_leaves(with_row_axis, output) if n_rows == 1 else output
 
 
 class _ActivationMeter(TorchFunctionMode):

@@ -27,15 +27,17 @@ State = dict[str, Any]
 
 _FACTS = ("task", "schema", "features", "dtype", "progress", "history")
 _STATES = ("layers", "components", "optimizers", "callbacks")  # a pickle has the objects instead
-_SCHEMA = ("row_shape", "frame_columns", "has_floats", "probed_shapes", "activation_bytes")
+_CHUNKS = ("probed_shapes", "activation_bytes", "row_wise_outputs", "row_wise_loss")
+_SCHEMA = ("row_shape", "frame_columns", "has_floats", *_CHUNKS)
 _PROGRESS = ("seed", "step", "stopped", "restored_epoch", "scalers")
-_LABELS = ("classes", "multilabel", "label_dtype", "weight_of_class")
-_TARGETS = ("out_features", "row_shape", "scaled", "mean", "scale", "log_rates")
+_LABELS = ("classes", "multilabel", "exclusive", "label_dtype", "weight_of_class")
+_SCALE = ("scaled", "mean", "scale", "constant")
+_TARGETS = ("out_features", "row_shape", "output_shape", "reshaped", *_SCALE, "log_rates")
 _TASKS = {
-    "general": ("out_features", "class_targets"),
+    "general": ("out_features", "class_targets", "output", "reshaped"),
     "classification": ("out_features", *_LABELS, "output", "n_columns", "one_vs_rest"),
     "regression": _TARGETS,
-    "generation": (*_TARGETS, "constant"),
+    "generation": _TARGETS,
 }
 _PLAIN = int | float | str | np.number
 _NOT_ARCHITECTURE = ("Dropout", "Identity", "Sequential", "Module", "Parameter")

@@ -12,6 +12,11 @@ _KINDS_OF_1 = {
     "Regression": "regression",
     "Generation": "generation",
 }
+# What a task of format 1 did, where it lacks an attribute.
+_TASK_OF_1 = {
+    **dict.fromkeys(("weight_of_class", "reshaped", "output_shape")),
+    **{"output": "auto", "exclusive": False, "constant": False},
+}
 
 # Pickles and the names of checkpoint folders of format 1 spell out where these were defined.
 # They also name the private tasks, `Loss`, `Reader`, `Schema` and `Monitor`: list one that moves.
@@ -53,8 +58,9 @@ def migrate(state: dict[str, Any]) -> dict[str, Any]:
     """Return a stored state in the current format."""
     if state["netwrap_format"] == 1:
         kind, fields = state["task"]["kind"], state["task"]["state"]
-        task = {"kind": _KINDS_OF_1.get(kind, kind), "weight_of_class": None, **fields}
-        state = {**state, "task": task}
+        task = {"kind": _KINDS_OF_1.get(kind, kind), **_TASK_OF_1, **fields}
+        unchecked = {"row_wise_outputs": False, "row_wise_loss": False}
+        state = {**state, "task": task, "schema": unchecked | state["schema"]}
     return state
 
 

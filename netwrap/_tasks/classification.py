@@ -1,6 +1,6 @@
 """Labels of any type, and outputs that are logits or probabilities."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,9 +14,11 @@ from torch.utils.data import DataLoader, Dataset
 
 from netwrap._data.batch import Batch
 from netwrap._data.columns import check_finite, to_numpy
-from netwrap._tasks.general import Task, entropy, without_nan, without_spare_axis
+from netwrap._data.source import as_weights
+from netwrap._tasks.general import Task, Trials, entropy, without_nan
 from netwrap._tasks.loss import Loss, in_shape_of, main_output
-from netwrap._tasks.probabilities import are_probabilities
+from netwrap._tasks.probabilities import for_criterion, safe_log, traits_of, widened
+from netwrap._tasks.shapes import paired, with_row_axis
 from netwrap._utils.errors import warn
 
 
@@ -29,12 +31,14 @@ class Classification(Task):
 
     kind = "classification"
     plain_labels = True
+    _is_one_hot = False  # whether the first fit's multilabel rows each had one label
 
     def __init__(self, output: str, classes: Any = None) -> None:
         super().__init__()
         self.output = output
         self.classes: Any = None if classes is None else np.unique(self.read(classes))
         self.multilabel = False
+        self.exclusive = False  # whether multilabel rows are one class each, as under a softmax
         self.one_vs_rest = False
         self.n_columns: int | None = None
         self.label_dtype = "int64"
@@ -53,6 +57,8 @@ class Classification(Task):
         if isinstance(y, Dataset | DataLoader):
             raise ValueError(f"y is a {type(y).__name__}. Pass validation data as X_val=...")
         labels = to_numpy(y)
+        if _has_gaps(y, labels):
+            raise ValueError("Input y contains NaN or another missing label. Drop those rows.")
         if labels.ndim == 2 and labels.shape[1] == 1:
             if not isinstance(y, torch.Tensor):
                 warn(
@@ -84,6 +90,7 @@ class Classification(Task):
         self.multilabel = y is not None and y.ndim == 2
         if self.multilabel:
             self.classes, self.label_dtype = np.arange(y.shape[1]), y.dtype.str
+            self._is_one_hot = bool((y.sum(1) == 1).all())
         elif self.classes is None:
             self.classes = np.unique(y)
         self.out_features = len(self.classes)
@@ -92,6 +99,14 @@ class Classification(Task):
                 f"y has only one class ({self.classes.tolist()}); a classifier needs at least two. "
                 "If more will come, name them all in `classes`."
             )
+
+    def accept_codes(self, y: Any) -> None:
+        if self.multilabel or y.dtype.kind not in "iu":
+            return
+        are_labels = self.classes.dtype.kind not in "OUS" and np.isin(y, self.classes).all()
+        if not are_labels and y.min() >= 0 and 0 < y.max() < len(self.classes):
+            # Only classes that occur get a code, so the module may have columns to spare.
+            self.classes = np.arange(y.max() + 1)
 
     def weigh_classes(self, class_weight: Any, y: Any, weight: np.ndarray | None) -> None:
         self.weight_of_class = None
@@ -106,6 +121,7 @@ class Classification(Task):
             weights = compute_class_weight(dict(class_weight), classes=self.classes, y=self.classes)
             if not np.isfinite(weights).all() or weights.min() < 0 or not weights.any():
                 raise ValueError(f"class_weight must be 0 or more, not all 0; got {class_weight}.")
+            weights = as_weights(weights)
         elif y is None:
             raise ValueError(
                 "class_weight='balanced' needs all labels at once, which partial_fit and a stream "
@@ -144,27 +160,52 @@ class Classification(Task):
         return None if self.multilabel else encoded
 
     def default_criterion(self) -> Any:
-        return nn.BCEWithLogitsLoss if self.multilabel else nn.CrossEntropyLoss
+        return nn.BCEWithLogitsLoss if self._is_independent else nn.CrossEntropyLoss
 
     def constant_loss(self, encoded: Any, weight: np.ndarray | None) -> float | None:
         if not self.multilabel:
             return entropy(np.bincount(encoded, weight))
         weight = np.ones(encoded.shape[0]) if weight is None else weight
         shares = weight @ encoded / weight.sum()
+        if self.exclusive:
+            return entropy(shares)
         return float(np.mean([entropy(np.array([share, 1 - share])) for share in shares]))
 
-    def read_criterion(self, loss: Loss) -> None:
-        self.one_vs_rest = self.multilabel or str(loss.kind).startswith("binary")
+    def constant_output(self, y: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        shares = self._indicators(y, self._columns(like)).mean(0)
+        if self.output == "probabilities":
+            return shares
+        return shares.logit(1e-6) if self.one_vs_rest or len(shares) == 1 else safe_log(shares)
 
-    def inspect_output(self, output: Any, loss: Loss, in_training: Callable[[], Any]) -> None:
-        values = self._columns(output)
-        self.n_columns = values.shape[1]
-        if self.multilabel and loss.takes_classes:
+    def read_criterion(self, loss: Loss) -> None:
+        is_binary = self.multilabel or str(loss.kind).startswith("binary")
+        self.one_vs_rest = is_binary and not self.exclusive
+
+    def inspect_output(self, output: Any, y: Any, loss: Loss, trials: Trials) -> None:
+        self.n_columns = self._all_columns(output).shape[1]
+        is_open = self.output == "auto" and loss.kind != "binary_probabilities"
+        traits = traits_of(
+            map(self._all_columns, trials(False) if is_open or self._is_one_hot else ())
+        )
+        self.exclusive |= self._is_one_hot and (traits.normalized or loss.takes_classes)
+        self.read_criterion(loss)
+        if self._is_independent and loss.takes_classes:
             raise ValueError("Multilabel targets need a criterion such as nn.BCEWithLogitsLoss.")
-        if self.output != "auto":
+        if not is_open:
+            self.output = "probabilities" if self.output == "auto" else self.output
             return
-        found = loss.kind == "binary_probabilities" or are_probabilities(values)
-        if found and not self._trains_on_probabilities(loss, in_training):
+        found = traits.are_probabilities
+        if traits.misdirected:
+            raise ValueError(
+                "The module ends in a softmax that does not run over the classes of each row. Give "
+                "it dim=1 and one column per class; or, if this is meant, set `output`."
+            )
+        if traits.normalized and self._is_independent:
+            raise ValueError(
+                "The module ends in a softmax, which picks one class, but rows of y have several "
+                "labels or none. Leave the softmax out; or, if this is meant, set `output`."
+            )
+        if found and not traits_of(map(self._all_columns, trials(True))).bounded:
             raise ValueError(
                 "The module returns probabilities in eval mode but not in training mode. Leave out "
                 "the final softmax or sigmoid: predict_proba applies it."
@@ -174,20 +215,20 @@ class Classification(Task):
                 "The criterion pulls the outputs towards 0 and 1, so they are not logits. End the "
                 "module in a sigmoid, or set output='probabilities'."
             )
+        if traits.bounded and not found:
+            warn(
+                "The module's outputs lie within [0, 1] and hardly depend on its weights, so they "
+                "may be probabilities. They count as logits; set `output` to say which they are."
+            )
         self.output = "probabilities" if found else "logits"
-
-    def _trains_on_probabilities(self, loss: Loss, in_training: Callable[[], Any]) -> bool:
-        return loss.kind == "binary_probabilities" or are_probabilities(
-            self._columns(in_training())
-        )
 
     def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
         target = batch.y
         if loss.kind is None:
-            output = loss.input(output)
+            output = loss.input(with_row_axis(output) if batch.n_rows == 1 else output)
             if self.n_columns == 1:
                 target = self._indicators(target, self._columns(output)).flatten()
-            return loss(without_spare_axis(output, target), target, batch.weight)
+            return loss(*paired(output, target, None), batch.weight)
         values = self._columns(output)
         if loss.takes_classes:
             values = self._logits(values)
@@ -197,42 +238,55 @@ class Classification(Task):
                     return Loss(same)(values, target, batch.weight)
                 values = values.log_softmax(1)
             return loss(values, target, batch.weight)
-        if loss.kind in ("binary_logits", "binary_margin") and self.output == "probabilities":
-            values = torch.logit(_widened(values), torch.finfo(_widened(values).dtype).eps)
-        elif loss.kind == "binary_probabilities" and self.output == "logits":
-            values = values.sigmoid()
+        if self.exclusive and self.output == "logits":
+            values = for_criterion(values.softmax(1), "probabilities", loss)
+        else:
+            values = for_criterion(values, self.output, loss)
         target = self._indicators(target, values)
         target = 2 * target - 1 if loss.kind == "binary_margin" else target
         return loss(in_shape_of(values, target), target, batch.weight)
 
     def probabilities(self, output: Any) -> torch.Tensor:
         """Turn a batch's output into one probability per class or label."""
-        values = _widened(self._columns(without_nan(output)))
-        if self.multilabel:
+        values = widened(self._columns(without_nan(output)))
+        if self.multilabel and not self.exclusive:
             return values.clamp(0, 1) if self.output == "probabilities" else values.sigmoid()
         return _softmax(self._logits(values))
 
     def logits(self, output: Any) -> torch.Tensor:
         """Turn a batch's output into one logit per class, without waiting for the device."""
-        return self._logits(_widened(self._columns(output)))
+        return self._logits(widened(self._columns(output)))
 
     def log_probabilities(self, output: Any) -> torch.Tensor:
         """Return the logarithm of `probabilities`, without its underflow."""
-        values = _widened(self._columns(without_nan(output)))
-        if self.multilabel:
-            return _safe_log(values) if self.output == "probabilities" else F.logsigmoid(values)
+        values = widened(self._columns(without_nan(output)))
+        if self._is_independent:
+            return safe_log(values) if self.output == "probabilities" else F.logsigmoid(values)
         return self._logits(values).log_softmax(1)
 
     def predictions(self, output: Any) -> np.ndarray:
         """Turn a batch's output into labels."""
-        probabilities = to_numpy(self.probabilities(output))
+        return self.labels(to_numpy(self.probabilities(output)))
+
+    def labels(self, probabilities: np.ndarray) -> np.ndarray:
+        """Turn probabilities into labels."""
+        if self.exclusive:
+            return self.decode(probabilities.argmax(1)[:, None] == self.classes)
         return self.decode(probabilities > 0.5 if self.multilabel else probabilities.argmax(1))
 
+    @property
+    def _is_independent(self) -> bool:
+        return self.multilabel and not self.exclusive
+
     def _columns(self, output: Any) -> torch.Tensor:
+        values, n_classes = self._all_columns(output), len(self.classes)
+        return values if n_classes == self.out_features else values[:, :n_classes]
+
+    def _all_columns(self, output: Any) -> torch.Tensor:
         values = main_output(output)
         if values.ndim < 2:  # `squeeze()` drops the row axis too when there is one row
             values = values.reshape(-1, self.n_columns or 1)
-        n_classes = len(self.classes)
+        n_classes = self.out_features
         single = values.shape[1] == 1 and n_classes == 2 and not self.multilabel
         if values.ndim != 2 or not (values.shape[1] == n_classes or single):
             width = values.shape[1] if values.ndim == 2 else tuple(values.shape[1:])
@@ -247,7 +301,7 @@ class Classification(Task):
         """Return one column per class whose softmax is the class probabilities."""
         single = values.shape[1] == 1
         if self.output == "probabilities":
-            return _safe_log(torch.cat([1 - values, values], 1) if single else values)
+            return safe_log(torch.cat([1 - values, values], 1) if single else values)
         if single:
             return torch.cat([torch.zeros_like(values), values], 1)
         return F.logsigmoid(values) if self.one_vs_rest else values
@@ -255,7 +309,16 @@ class Classification(Task):
     def _indicators(self, target: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         if not target.is_floating_point():
             target = target[:, None] == torch.arange(len(self.classes), device=target.device)
-        return target[:, -values.shape[1] :].to(_widened(values).dtype)
+        return target[:, -values.shape[1] :].to(widened(values).dtype)
+
+
+def _has_gaps(y: Any, labels: np.ndarray) -> bool:
+    """Find the missing labels that `y` has lost on its way to an array, or that are no floats."""
+    if labels.dtype.kind in "US" and not isinstance(y, np.ndarray):  # NaN has become "nan"
+        labels = np.asarray(y, object)
+    elif labels.dtype.kind not in "mM":
+        return bool(np.ma.is_masked(y))
+    return bool((labels != labels).any())
 
 
 def _as_numbers(labels: np.ndarray) -> np.ndarray:
@@ -269,16 +332,7 @@ def _as_numbers(labels: np.ndarray) -> np.ndarray:
     return numbers
 
 
-def _widened(values: torch.Tensor) -> torch.Tensor:
-    return values.float() if values.element_size() < 4 else values
-
-
 def _softmax(logits: torch.Tensor) -> torch.Tensor:
     if logits.shape[1] < 16 < len(logits):  # torch vectorizes poorly along a short last axis
         return logits.t().contiguous().softmax(0).t()
     return logits.softmax(1)
-
-
-def _safe_log(probabilities: torch.Tensor) -> torch.Tensor:
-    probabilities = _widened(probabilities)
-    return probabilities.clamp_min(torch.finfo(probabilities.dtype).tiny).log()

@@ -1,7 +1,7 @@
 """Any targets and any output, as `NeuralNet` takes them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,12 @@ from netwrap._data.batch import Batch
 from netwrap._data.columns import as_column, to_numpy
 from netwrap._data.rows import map_fields
 from netwrap._tasks.loss import Loss, in_shape_of, main_output
+from netwrap._tasks.probabilities import for_criterion, traits_of
+from netwrap._tasks.shapes import classes_second, paired, what_to_reshape, with_row_axis
 from netwrap._utils.nested import leaves, map_tensors
+
+# Yields a module's main output, then those under other weights: in training mode, or in eval mode.
+Trials = Callable[[bool], Iterator[torch.Tensor]]
 
 
 class Task:
@@ -22,6 +27,8 @@ class Task:
     kind = "general"
     plain_labels = False  # whether targets are never a criterion's `ignore_index`
     weight_of_class: np.ndarray | None = None
+    output = "auto"  # or "logits" or "probabilities", where the criterion needs them converted
+    reshaped: str | None = None  # "output" or "target", if the criterion needs their axes aligned
 
     def __init__(self) -> None:
         self.out_features: int | None = None
@@ -56,6 +63,9 @@ class Task:
         if self.class_targets:
             self.out_features = None
 
+    def accept_codes(self, y: Any) -> None:
+        """Look whether a meta-estimator has renumbered the labels."""
+
     def weigh_classes(self, class_weight: Any, y: Any, weight: np.ndarray | None) -> None:
         """Resolve the class weights of one fit."""
 
@@ -87,11 +97,29 @@ class Task:
             return entropy(np.bincount(encoded.clip(0), weight))
         return float(moments(encoded, weight)[1].mean())
 
+    def constant_output(self, y: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        """Return a row of output, for a module that gives `like`, that suits all of `y`."""
+        return y.to(like.dtype).nanmean(0)
+
     def read_criterion(self, loss: Loss) -> None:
         """Note what the criterion of the coming fit says about the module's output."""
 
-    def inspect_output(self, output: Any, loss: Loss, in_training: Callable[[], Any]) -> None:
-        """Look at the module's first output. `in_training` gives it for training mode."""
+    def inspect_output(self, output: Any, y: Any, loss: Loss, trials: Trials) -> None:
+        """Look at the module's first output, and at the targets `y` of its rows."""
+        if loss.kind is None:
+            self.reshaped = what_to_reshape(loss, loss.input(output), y)
+        elif isinstance(y, torch.Tensor) and (loss.takes_classes or loss.kind == "binary_logits"):
+            by_number = loss.takes_classes and not y.is_floating_point()
+            arrange = classes_second if by_number else in_shape_of
+            try:
+                arrange(main_output(output), y)
+            except (TypeError, ValueError):
+                return  # the loss says so, unless the user's get_loss knows better
+            traits = traits_of(torch.atleast_2d(arrange(values, y)) for values in trials(True))
+            if traits.are_probabilities:
+                self.output = "probabilities"
+            elif loss.kind == "log_probabilities" and not traits.normalized:
+                self.output = "logits"
 
     def module_input(self, batch: Batch) -> Any:
         """Return what the module gets for a batch."""
@@ -103,13 +131,13 @@ class Task:
 
     def in_target_units(self, output: Any, target: Any) -> tuple[Any, Any]:
         """Return a batch's output and targets as a metric takes them."""
-        return without_spare_axis(output, target), target
+        return paired(output, target, self.reshaped)
 
     def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
         """Apply the criterion."""
-        target = batch.y
+        output, target = with_row_axis(output) if batch.n_rows == 1 else output, batch.y
         if loss.kind is None:
-            return loss(without_spare_axis(loss.input(output), target), target, batch.weight)
+            return loss(*paired(loss.input(output), target, self.reshaped), batch.weight)
         if not isinstance(target, torch.Tensor):
             raise ValueError(
                 "The criterion requires y to be passed, but the target y is None. Pass y, or "
@@ -120,10 +148,12 @@ class Task:
             )
         output = main_output(output)
         if not loss.takes_classes:
-            return loss(in_shape_of(output, target), target.to(_float_type(output)), batch.weight)
+            target = target.to(torch.promote_types(output.dtype, torch.float32))
         if target.is_floating_point():
-            return loss(in_shape_of(output, target), target, batch.weight)
-        return loss(_classes_second(output, target), target.long(), batch.weight)
+            output = in_shape_of(output, target)
+        else:
+            output, target = classes_second(output, target), target.long()
+        return loss(for_criterion(output, self.output, loss), target, batch.weight)
 
 
 def without_nan(output: Any, finite: bool = False) -> torch.Tensor:
@@ -132,60 +162,40 @@ def without_nan(output: Any, finite: bool = False) -> torch.Tensor:
     if not (values.abs() if finite else values).max().item() < math.inf:
         raise ValueError(
             "The module returned NaN or infinity. Its training diverged, or it cannot handle this "
-            "input."
+            "input, such as NaN that allow_nan=True lets reach the module."
         )
     return values
 
 
-def without_spare_axis(output: Any, target: Any) -> Any:
-    """Match `(n, 1)` with `(n,)`, which any criterion would broadcast to `(n, n)`."""
-    if not (isinstance(output, torch.Tensor) and isinstance(target, torch.Tensor)):
-        return output
-    spare = output.shape == (*target.shape, 1) or target.shape == (*output.shape, 1)
-    return output.reshape(target.shape) if spare else output
-
-
 def moments(values: np.ndarray, weight: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return the weighted mean and variance over rows, in memory bounded by a chunk."""
+    """Return the weighted mean and variance over rows but NaN, in memory bounded by a chunk."""
     shares = np.ones(len(values)) if weight is None else weight
-    shares = shares / shares.sum()
     step = max(1, 2**20 // max(1, values[:1].size))
-    chunks = [slice(start, start + step) for start in range(0, len(values), step)]
-    mean = np.asarray(sum(np.tensordot(shares[c], values[c], 1) for c in chunks))
-    return mean, np.asarray(
-        sum(np.tensordot(shares[c], (values[c] - mean) ** 2, 1) for c in chunks)
-    )
+
+    def mean_of(term: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        total = count = np.zeros(())
+        for start in range(0, len(values), step):
+            share = shares[start : start + step]
+            terms = term(values[start : start + step]).reshape(len(share), -1)
+            known = ~np.isnan(terms)
+            total, count = total + share @ np.where(known, terms, 0), count + share @ known
+        return (total / np.where(count, count, 1)).reshape(values.shape[1:])
+
+    mean = mean_of(lambda chunk: chunk)
+    mean += mean_of(lambda chunk: chunk - mean)  # what rounding took from a large offset
+    return mean, mean_of(lambda chunk: np.square(chunk - mean, dtype=np.float64))
 
 
-def standardization(values: np.ndarray, weight: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return each column's mean and standard deviation; a constant column's is 1."""
+def standardization(
+    values: np.ndarray, weight: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each column's mean, its standard deviation or else 1, and whether it is constant."""
     mean, variance = moments(values, weight)
-    return mean, np.where(variance <= (1e-12 * mean) ** 2, 1.0, np.sqrt(variance))
+    constant = np.asarray(np.sqrt(variance) <= np.spacing(abs(mean)))
+    return mean, np.where(constant, 1.0, np.sqrt(variance)), constant
 
 
 def entropy(counts: np.ndarray) -> float:
     """Return the entropy of the distribution that `counts` are drawn from."""
     shares = counts[counts > 0] / counts.sum()
     return float(-(shares * np.log(shares)).sum())
-
-
-def _float_type(output: torch.Tensor) -> torch.dtype:
-    return torch.promote_types(output.dtype, torch.float32)
-
-
-def _classes_second(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    """Accept `(batch, time, classes)` beside torch's own `(batch, classes, time)`."""
-    last = output.shape[:-1] == target.shape
-    second = (*output.shape[:1], *output.shape[2:]) == target.shape
-    if output.ndim > 2 and last and second:
-        raise ValueError(
-            f"Cannot tell which axis of the output {tuple(output.shape)} holds the classes. "
-            "Override get_loss, or change the length of the other axis."
-        )
-    if not (last or second) or output.shape[-1 if last else 1] < 2:
-        raise ValueError(
-            f"Integer targets of shape {tuple(target.shape)} are class numbers, but the output "
-            f"{tuple(output.shape)} has no axis of classes. For regression, pass floats or set "
-            "criterion=nn.MSELoss."
-        )
-    return output.movedim(-1, 1) if last else output

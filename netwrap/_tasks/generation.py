@@ -21,16 +21,11 @@ class Generation(Regression):
 
     def __init__(self, scaled: bool, latent_dim: int) -> None:
         super().__init__(scaled)
-        self.latent_dim, self.constant = latent_dim, np.zeros((), bool)
+        self.latent_dim = latent_dim
 
     def module_input(self, batch: Batch) -> torch.Tensor:
         shape = len(batch.y), self.latent_dim
         return torch.randn(shape, dtype=batch.y.dtype, device=batch.y.device)
-
-    def learn(self, y: Any, weight: np.ndarray | None) -> None:
-        super().learn(y, weight)
-        if self.scaled and y is not None:
-            self.constant = np.ptp(y if weight is None else y[weight > 0], axis=0) == 0
 
     def default_criterion(self) -> Any:
         return None
@@ -39,11 +34,6 @@ class Generation(Regression):
         if loss.criterion is None:
             return batch.y.new_zeros(())
         return super().loss(loss, output, batch)
-
-    def predictions(self, output: Any) -> np.ndarray:
-        # A constant column has no scale that could shrink the generator's error to its units.
-        rows = super().predictions(output)
-        return np.where(self.constant, self.mean, rows) if self.constant.any() else rows
 
 
 class SlicedWasserstein:

@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Mapping
+import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -53,9 +54,9 @@ class Loss:
             with torch.autocast(output.device.type, enabled=False):  # CUDA's refuses this loss
                 return self(output.float(), target, weight)
         if weight is None:
-            value = self.criterion(output, target)
+            value = _apply(self.criterion, output, target)
             return value.mean() if getattr(value, "ndim", 0) else value
-        each = self._unreduced()(output, target)
+        each = _apply(self._unreduced(), output, target)
         if not isinstance(each, torch.Tensor) or each.shape[:1] != weight.shape:
             raise ValueError(
                 "The criterion cannot apply sample or class weights: it must return one loss per "
@@ -128,6 +129,26 @@ class Loss:
         return self.criterion
 
 
+def _apply(criterion: Any, output: Any, target: Any) -> Any:
+    try:
+        return criterion(output, target)
+    except TypeError as error:
+        declared = inspect.signature(getattr(criterion, "forward", criterion)).parameters.values()
+        needed = [p.name for p in declared if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+        if len(needed) <= 2:
+            raise
+        raise TypeError(
+            f"The criterion takes {', '.join(needed)}, but a criterion gets only the module's "
+            "output and y. Override get_loss(self, y_pred, batch) to call it, as in "
+            "self.criterion_(*y_pred) for a module that returns all of them."
+        ) from error
+
+
+def long_axes(shape: Sequence[int]) -> list[int]:
+    """Return the lengths of the axes, but for those of length 1."""
+    return [n for n in shape if n != 1]
+
+
 def main_output(output: Any) -> torch.Tensor:
     """Pick the tensor that predictions come from: `logits` if there is one, else the first."""
     while not isinstance(output, torch.Tensor):
@@ -149,7 +170,7 @@ def in_shape_of(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     """Add or drop axes of length 1, and refuse any mismatch that would broadcast."""
     if output.shape == target.shape:
         return output
-    if [n for n in output.shape if n != 1] != [n for n in target.shape if n != 1]:
+    if long_axes(output.shape) != long_axes(target.shape):
         raise ValueError(
             f"The module's output has shape {tuple(output.shape)} but the target has shape "
             f"{tuple(target.shape)}; the loss would broadcast them. Give the module one output "

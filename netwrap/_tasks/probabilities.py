@@ -1,44 +1,83 @@
-"""Telling probabilities from logits, by the operations that made them."""
+"""Telling probabilities from logits, by what stays true of them whatever the weights are."""
 
-from typing import Any
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 
-# Operations whose results are probabilities if their inputs are, by their autograd nodes' names.
-_PRESERVING = (
-    *("Alias", "Cat", "Clamp", "Clone", "Mean", "Permute", "Reshape", "Select", "Slice"),
-    *("Squeeze", "Stack", "TBackward", "ToCopy", "Transpose", "UnsafeView", "Unsqueeze", "View"),
-)
+from netwrap._tasks.loss import Loss
+
+_SLACK = 0.01  # for clamping, and for half precision
 
 
-def are_probabilities(values: torch.Tensor) -> bool:
-    """Tell whether the columns `values`, which have their autograd graph, are probabilities."""
-    origins = _origins(values.grad_fn)
+class Traits(NamedTuple):
+    """What held for every output of a module."""
 
-    def come_from(*names: str) -> bool:
-        return all(origin.startswith(names) for origin in origins)
+    bounded: bool = False  # within [0, 1]
+    normalized: bool = False  # each row, or its exponential, sums to 1
+    misdirected: bool = False  # a softmax across rows, or over a single column
+    varies: bool = True  # else the outputs prove nothing
 
-    rows = (values.exp() if come_from("LogSoftmax") else values).detach().float()
-    tolerance = max(1e-4, 4 * torch.finfo(values.dtype).eps)
-    sum_to_one = bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() < tolerance).all())
-    misdirected = not sum_to_one if values.shape[1] > 1 else bool((rows == 1).all())
-    if len(origins) == 1 and come_from("Softmax", "LogSoftmax") and misdirected:
-        raise ValueError(
-            "The module ends in a softmax that does not run over the classes of each row. Give it "
-            "dim=1 and one column per class; or, if this is meant, set `output`."
-        )
-    if come_from("Sigmoid", "Softmax"):
-        return True
-    if come_from("LogSoftmax", "Addmm"):  # a linear layer's outputs sum to 1 only by chance
-        return False
-    return values.shape[1] > 1 and sum_to_one
+    @property
+    def are_probabilities(self) -> bool:
+        """Whether the outputs are probabilities."""
+        return self.bounded and (self.varies or self.normalized)
 
 
-def _origins(node: Any) -> list[str]:
-    """Name the last operations that did more than rearrange values."""
-    if node is None or not node.name().startswith(_PRESERVING):
-        return ["" if node is None else node.name()]
-    inputs = (
-        node.next_functions if node.name().startswith(("Cat", "Stack")) else node.next_functions[:1]
+def traits_of(outputs: Iterable[torch.Tensor]) -> Traits:
+    """Examine a module's output, then those under other weights for as long as there is doubt.
+
+    Each has its classes on the second axis.
+    """
+    bounded = by_row = by_column = True
+    seen: list[torch.Tensor] = []
+    for output in outputs:
+        values = output.detach().float()
+        low, high = map(float, values.aminmax())
+        bounded = bounded and low > -1e-6 and high < 1 + _SLACK
+        if not (bounded or high < _SLACK):
+            return Traits()
+        shares = values if bounded and high > 0 else values.exp()
+        error = float((shares.sum(1) - 1).abs().max())
+        by_row = by_row and error < _SLACK
+        by_column = by_column and float((shares.sum(0) - 1).abs().max()) < _SLACK
+        if not (bounded or by_row or by_column):
+            return Traits()
+        # Unequal shares do not add up by chance, as the halves of two new sigmoids do.
+        if not seen:
+            is_plain = float(shares.max() - shares.min()) > 100 * error + 1e-4
+        seen.append(values)
+        if by_row and is_plain and len(seen) > 1:
+            break
+    if not seen:
+        return Traits()
+    # The first output is left out: a tanh may begin near 0, and only saturate at 1 after it.
+    moves = (float((a - b).abs().max()) > _SLACK for a, b in itertools.pairwise(seen[1:]))
+    normalized = by_row and seen[0].shape[1] > 1
+    misdirected = not normalized and (by_row or by_column) and len(seen) > 2
+    return Traits(bounded, normalized, misdirected, normalized or any(moves))
+
+
+def for_criterion(values: torch.Tensor, output: str, loss: Loss) -> torch.Tensor:
+    """Turn `values`, which are of the kind `output`, into what the criterion takes."""
+    if output == "probabilities" and loss.takes_classes:
+        return safe_log(values)
+    if output == "probabilities" and loss.kind in ("binary_logits", "binary_margin"):
+        return torch.logit(widened(values), torch.finfo(widened(values).dtype).eps)
+    if output == "logits" and loss.kind == "binary_probabilities":
+        return values.sigmoid()
+    return (
+        values.log_softmax(1) if (output, loss.kind) == ("logits", "log_probabilities") else values
     )
-    return [name for each, _ in inputs for name in _origins(each)]
+
+
+def widened(values: torch.Tensor) -> torch.Tensor:
+    """Return half-precision values in single precision."""
+    return values.float() if values.element_size() < 4 else values
+
+
+def safe_log(probabilities: torch.Tensor) -> torch.Tensor:
+    """Return a logarithm that is finite."""
+    probabilities = widened(probabilities)
+    return probabilities.clamp_min(torch.finfo(probabilities.dtype).tiny).log()

@@ -1,6 +1,8 @@
 """One or many numeric targets."""
 
+import contextlib
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,9 @@ from torch import nn
 
 from netwrap._data.batch import Batch
 from netwrap._data.columns import as_column, check_finite, to_numpy
-from netwrap._tasks.general import Task, standardization, without_nan, without_spare_axis
-from netwrap._tasks.loss import Loss, in_shape_of, main_output
+from netwrap._tasks.general import Task, Trials, standardization, without_nan
+from netwrap._tasks.loss import Loss, in_shape_of, long_axes, main_output
+from netwrap._tasks.shapes import paired, with_row_axis
 
 
 class Regression(Task):
@@ -24,6 +27,8 @@ class Regression(Task):
         self.log_rates = False
         self.row_shape: tuple[int, ...] = ()
         self.mean, self.scale = np.zeros(()), np.ones(())
+        self.constant = np.zeros((), bool)  # by target: whether all training rows had one value
+        self.output_shape: tuple[int, ...] | None = None  # of a row, if it had the target's axes
 
     @property
     def needs_all_targets(self) -> bool:
@@ -39,13 +44,15 @@ class Regression(Task):
         self.row_shape = y.shape[1:]
         self.out_features = math.prod(self.row_shape)
         if self.scaled:
-            check_finite(y, "y", torch.float64)
-            self.mean, self.scale = standardization(y, weight)
+            check_finite(y, "y", torch.float64, allow_nan=True)  # `Source` refuses NaN
+            self.mean, self.scale, self.constant = standardization(y, weight)
 
     def encode(self, y: Any) -> Any:
         values = self.read(y)
         if self.out_features is None:
             self.learn(values, None)
+        if self._is_resized(values.shape[1:], self.row_shape):
+            return values
         if math.prod(values.shape[1:]) != self.out_features:
             raise ValueError(
                 f"y has rows of shape {values.shape[1:]}, but the net was fitted on rows of shape "
@@ -73,11 +80,22 @@ class Regression(Task):
     def read_criterion(self, loss: Loss) -> None:
         self.log_rates = loss.takes_log_rates
 
+    def constant_output(self, y: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        mean = super().constant_output(y, like)
+        return mean.log() if self.log_rates else mean
+
+    def inspect_output(self, output: Any, y: Any, loss: Loss, trials: Trials) -> None:
+        if loss.kind is None and loss.criterion is not None:
+            super().inspect_output(output, y, loss, trials)
+        with contextlib.suppress(TypeError):  # a loss of one's own may take any object
+            shape = tuple(main_output(output).shape[1:])
+            self.output_shape = shape if long_axes(shape) == long_axes(self.row_shape) else None
+
     def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
-        output = loss.input(output)
+        output = loss.input(with_row_axis(output) if batch.n_rows == 1 else output)
         too_narrow = isinstance(output, torch.Tensor) and output.numel() < batch.y.numel()
         if loss.kind is None and not too_narrow:  # a wider output may hold variances, say
-            return loss(without_spare_axis(output, batch.y), batch.y, batch.weight)
+            return loss(*paired(output, batch.y, self.reshaped), batch.weight)
         if output.ndim == 2 < batch.y.ndim and output.numel() == batch.y.numel():
             output = output.reshape(batch.y.shape)  # as from a module built with `out_features`
         return loss(in_shape_of(output, batch.y), batch.y, batch.weight)
@@ -88,9 +106,34 @@ class Regression(Task):
         values = values.exp() if self.log_rates else values
         if self.out_features is None:  # built by `initialize`, without targets
             return to_numpy(values)
+        if self._is_resized(values.shape[1:], self.output_shape):
+            lengths = (
+                n
+                for n, then in zip(values.shape[1:], self.output_shape or (), strict=True)
+                if then != 1
+            )
+            return to_numpy(values).reshape(
+                -1, *(1 if n == 1 else next(lengths) for n in self.row_shape)
+            )
         if math.prod(values.shape[1:]) != self.out_features:
             raise ValueError(
                 f"The module returns rows of shape {tuple(values.shape[1:])}, but y had rows of "
                 f"shape {self.row_shape}. Use `forward` for the raw output."
             )
-        return self.decode(values.reshape(-1, *self.row_shape))
+        rows = self.decode(values.reshape(-1, *self.row_shape))
+        # A constant target has no scale that could shrink the module's error to its units.
+        is_partly_known = self.scaled and np.count_nonzero(self.constant)
+        return np.where(self.constant, self.mean, rows) if is_partly_known else rows
+
+    def _is_resized(self, shape: Sequence[int], fitted: tuple[int, ...] | None) -> bool:
+        """Tell whether rows have the `fitted` axes in other lengths, as larger images do."""
+        if shape == fitted or fitted is None or self.output_shape is None:
+            return False
+        if [n == 1 for n in shape] != [n == 1 for n in fitted]:
+            return False
+        if self.scaled:
+            raise ValueError(
+                f"scale_target has learned a scale per target in rows of shape {fitted}, so it "
+                f"cannot serve rows of shape {tuple(shape)}. Fit with scale_target=False."
+            )
+        return True

@@ -17,6 +17,7 @@ from netwrap._data.source import Source
 from netwrap._data.split import hold_out
 from netwrap._model import seeds
 from netwrap._model.config import Config
+from netwrap._model.inference import with_gradients_if_needed
 from netwrap._model.model import Model, reader_for
 from netwrap._model.runtime import Runtime
 from netwrap._model.validation import Validation, build_scorers
@@ -24,10 +25,10 @@ from netwrap._tasks.general import Task
 from netwrap._training import diagnosis
 from netwrap._training.callback import Callback
 from netwrap._training.callback_list import build_callbacks
-from netwrap._training.own_loss import check_own_loss
+from netwrap._training.own_loss import check_own_loss, check_scaled_targets
 from netwrap._training.state import FitCall, FitState, Host
 from netwrap._training.step import Stepper
-from netwrap._training.targets import learn_targets
+from netwrap._training.targets import learn_from_training_rows, learn_targets
 from netwrap._training.trainer import Trainer
 from netwrap._utils.errors import warn
 from netwrap._utils.workers import ALONE
@@ -99,15 +100,18 @@ def build_without_rows(config: Config, task: Task, schema: Schema, seed: int) ->
 
 def _probe(fit: FitState, first: Batch | None) -> None:
     model, steps = fit.model, fit.host.steps
-    batch, output = model.inspect(fit.source, first)
+    batch, output = model.inspect(fit.source, first, steps.get_loss)
     with model.runtime.autocast():
         is_unknown = not (model.loss.kind or isinstance(output, torch.Tensor))
         if output is not None and (model.config.overrides("get_loss") or is_unknown):
             check_own_loss(steps, model.task, output, batch)
+        check_scaled_targets(steps, model, output, batch)
         parameters = (p for part in model.modules.values() for p in part.parameters())
         if any(map(nn.parameter.is_lazy, parameters)):
             with torch.no_grad():
-                steps.valid_step(batch)
+                with_gradients_if_needed(steps.valid_step, batch)
+        if check := getattr(model.components.get("distance"), "_check_critic", None):
+            check(model.components["critic"], batch.y)
 
 
 def _stepper(config: Config) -> type[Stepper]:
@@ -138,6 +142,7 @@ def _schedule(trainer: Trainer) -> None:
     needs += ["validate_every_steps"] * bool(config.validate_every_steps)
     needs += [type(each).__name__ for each in trainer.hooks.callbacks if each.needs_validation]
     source, valid = _split(model, fit.source, fit.data, needs)
+    learn_from_training_rows(fit, source, valid, resumed=len(model.history) > epochs_done)
     if source.weight is not None:
         rows, weight = source.rows(), source.weight
         source = source.subset(rows[weight[rows] > 0])

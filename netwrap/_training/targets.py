@@ -13,7 +13,9 @@ from netwrap._data.source import Source, as_weights, check_aligned
 from netwrap._model.config import Config
 from netwrap._model.probing import first_rows
 from netwrap._tasks.general import Task
-from netwrap._training.state import FitCall
+from netwrap._tasks.regression import Regression
+from netwrap._training.state import FitCall, FitState
+from netwrap._utils.errors import warn
 
 
 def learn_targets(
@@ -39,6 +41,9 @@ def learn_targets(
             task.learn_from_sample(sample)
         else:
             task.learn(y, weight)
+        if y is not None and not data.partial and config.params.get("classes") is not None:
+            task.accept_codes(y)
+        _check_default_criterion(config, task, sample)
     is_cut_short = isinstance(inputs, Stream) and limit
     if balanced and is_cut_short and len(np.unique(y)) < (task.out_features or 0):
         raise ValueError(
@@ -48,8 +53,44 @@ def learn_targets(
     task.weigh_classes(config.class_weight, None if data.partial else y, weight)
     source = Source(inputs, task, data.y, given)
     if source.y is None and y is not None:
-        source.scanned_y = task.encode(y)
+        source.scanned_y, source.scanned = task.encode(y), (y, weight)
     return source, first
+
+
+def learn_from_training_rows(
+    fit: FitState, train: Source, valid: Source | None, resumed: bool
+) -> None:
+    """Leave held-out rows out of the targets' scale and the class weights.
+
+    A continued fit keeps its first scale, and a `resumed` one also its weights.
+    """
+    task, whole, class_weight = fit.model.task, fit.source, fit.model.config.class_weight
+    balanced = isinstance(class_weight, str)
+    scaled = isinstance(task, Regression) and task.scaled and not fit.continued
+    was_split = valid is not None and fit.data.X_val is None
+    if not ((balanced or scaled) and (was_split or resumed)) or whole.all_y is None:
+        return
+    y, weight = whole.scanned if whole.y is None else (task.read(whole.raw_y), whole.sample_weight)
+    if not resumed:
+        counts = np.bincount(train.rows(), minlength=y.shape[0])  # spares a copy of the targets
+        weight = counts * (1.0 if weight is None else weight)
+        if scaled:
+            task.learn(y, weight)
+        else:
+            task.weigh_classes(class_weight, y, weight)
+    encoded = Source(whole.inputs, task, whole.raw_y, whole.sample_weight)
+    scanned_y = task.encode(y) if whole.y is None else None
+    for part in (whole, train, valid) if valid is not None and was_split else (whole, train):
+        part.y, part.weight, part.scanned_y = encoded.y, encoded.weight, scanned_y
+
+
+def _check_default_criterion(config: Config, task: Task, y: Any) -> None:
+    is_default = config.params["criterion"] is None and not config.overridden
+    if is_default and type(task) is Task and str(getattr(y, "dtype", "")).endswith("bool"):
+        warn(
+            "y holds bools, which the default criterion fits by squared error. For binary "
+            "cross-entropy set criterion=nn.BCEWithLogitsLoss; else set criterion=nn.MSELoss."
+        )
 
 
 def _scan_targets(inputs: Inputs, task: Task, size: int | None, limit: int | None) -> Any:

@@ -14,6 +14,7 @@ from netwrap._model.means import EpochMeans
 from netwrap._model.seeds import enter_stream
 from netwrap._training.callback import Callback, Hooks, overrides
 from netwrap._training.context import Context
+from netwrap._training.diagnosis import remedy_for_nan
 from netwrap._training.state import FitState
 from netwrap._training.step import Stepper
 from netwrap._utils.errors import NonFiniteLossError
@@ -180,9 +181,10 @@ class Trainer:
 
     def _check(self, loss: Any, kind: str) -> None:
         if not math.isfinite(loss):
+            usual = "Lower lr, scale the inputs and targets, or set clip_grad_norm."
+            remedy = remedy_for_nan(self.fit, usual)
             raise NonFiniteLossError(
-                f"The {kind} loss is {loss} in epoch {self.ctx.epoch}. Lower lr, scale the inputs "
-                "and targets, or set clip_grad_norm."
+                f"The {kind} loss is {loss} in epoch {self.ctx.epoch}. {remedy}"
             )
 
 

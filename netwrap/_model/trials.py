@@ -1,0 +1,100 @@
+"""Running a module to see how it behaves, and leaving no trace."""
+
+import contextlib
+import math
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from netwrap._model.inference import call, with_gradients_if_needed
+from netwrap._model.seeds import preserved_generators
+from netwrap._tasks.loss import main_output
+from netwrap._utils.nested import map_tensors
+
+_TRIALS = 16  # a tanh passes each for a probability with a chance of at most a half
+
+
+@contextlib.contextmanager
+def undisturbed(modules: Iterable[nn.Module], device: torch.device) -> Iterator[None]:
+    """Give the modules their buffers and attributes back, and the generators their state."""
+    layers = [layer for module in modules for layer in module.modules()]
+    states = [(layer, vars(layer).copy(), dict(layer._buffers.items())) for layer in layers]
+    buffers = [x for _, _, own in states for x in own.values() if x is not None]
+    buffers = [x for x in buffers if not nn.parameter.is_lazy(x)]
+    with preserved_generators(device):
+        try:
+            with _holding(buffers, (buffer.detach().clone() for buffer in buffers)):
+                yield
+        finally:
+            for layer, attributes, own in states:
+                vars(layer).clear()
+                vars(layer).update(attributes)
+                for name, buffer in own.items():
+                    layer._buffers[name] = buffer
+
+
+@contextlib.contextmanager
+def ignoring_faults() -> Iterator[None]:
+    """Let a trial fail in silence: if the fault is real, it shows in the first step."""
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def float_parameters(module: nn.Module) -> list[torch.Tensor]:
+    """List the weights that noise can be added to."""
+    return [p for p in module.parameters() if p.is_floating_point() and not nn.parameter.is_lazy(p)]
+
+
+def shaken(
+    tensors: Sequence[torch.Tensor], gain: float, rng: np.random.Generator
+) -> contextlib.AbstractContextManager[None]:
+    """Add noise to weights for a while, so that each layer amplifies by about `gain`."""
+
+    def noisy(tensor: torch.Tensor) -> torch.Tensor:
+        # Repeating a short draw is much faster than drawing for a large layer.
+        noise = np.resize(rng.standard_normal(min(tensor.numel(), 4099), "f"), tensor.shape)
+        noise *= gain / math.sqrt(math.prod(tensor.shape[1:]) or 1)
+        return tensor.detach() + torch.from_numpy(noise).to(tensor)
+
+    return _holding(tensors, map(noisy, tensors))
+
+
+def under_stress(module: nn.Module, X: Any) -> Iterator[torch.Tensor]:
+    """Yield the module's main output for weights far from its own; if it has none, for inputs."""
+    weights, rng, gain, share = float_parameters(module), np.random.default_rng(0), 100.0, 1.0
+
+    def stressed(x: torch.Tensor) -> torch.Tensor:
+        if weights or not x.is_floating_point():
+            return x.detach().clone()
+        return x + gain * torch.from_numpy(rng.standard_normal(x.shape, "f")).to(x)
+
+    left = _TRIALS
+    for _ in range(2 * _TRIALS):
+        values = None
+        some = [weight for weight in weights if rng.random() < share]
+        with ignoring_faults(), shaken(some, gain, rng), torch.no_grad():
+            values = main_output(with_gradients_if_needed(call, module, map_tensors(stressed, X)))
+            values = values.clone()  # it may be a view of a weight
+        if values is None or values.isnan().any():  # an overflow, or the root of a weight
+            gain, share = gain / 2, share * 0.8
+            continue
+        yield values
+        if not (left := left - 1):
+            return
+
+
+@contextlib.contextmanager
+def _holding(tensors: Sequence[torch.Tensor], values: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Swap the tensors' values. Unlike `functional_call`, this also serves a scripted module."""
+    before = [tensor.data for tensor in tensors]
+    try:
+        for tensor, value in zip(tensors, values, strict=True):
+            tensor.data = value
+        yield
+    finally:
+        for tensor, value in zip(tensors, before, strict=True):
+            tensor.data = value
