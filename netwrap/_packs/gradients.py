@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from netwrap._model.inference import call
 from netwrap._modules.mlp import MLP
 from netwrap._packs.dropout import Generators, OwnDropout, draw_factors
-from netwrap.model_selection._fits import Unpackable
+from netwrap._packs.fits import Unpackable
 
 Tensors = dict[str, torch.Tensor]
 Backward = Callable[[torch.Tensor], Tensors]  # from a loss to the gradients by name
@@ -98,7 +98,8 @@ def _layers(module: Any, path: str) -> list[tuple[str, Any]] | None:
         return [(path, module)]
     if type(module) not in (nn.Sequential, MLP):
         return None
-    parts = [_layers(part, f"{path}{name}.") for name, part in module._modules.items()]
+    names = {part: name for name, part in module.named_children()}
+    parts = [_layers(part, f"{path}{names[part]}.") for part in module]
     return None if None in parts else [layer for part in parts for layer in part or ()]
 
 
