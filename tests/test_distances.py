@@ -118,3 +118,39 @@ def test_a_critic_without_unbounded_scores_per_row_is_refused(critic, message):
 def test_bad_penalty_weight(weight):
     with pytest.raises(ValueError, match="penalty_weight"):
         Wasserstein(weight)
+
+
+class Critic(nn.Linear):
+    def __init__(self, end):
+        super().__init__(2, 2)
+        self.end = end
+
+    def forward(self, X):
+        return self.end(super().forward(X))
+
+
+@pytest.mark.parametrize(
+    "end", [lambda z: z.sigmoid()[:, [0]], lambda z: 1 / (1 + z.exp()), lambda z: z.softmax(1)]
+)
+def test_a_squashed_critic_is_refused_however_it_is_written(end):
+    with pytest.raises(ValueError, match="Remove that last layer"):
+        Wasserstein().critic_loss(Critic(end), REAL, FAKE)
+
+
+@pytest.mark.parametrize("end", [torch.tanh, torch.relu, lambda z: z / 1000])
+def test_a_critic_whose_scores_are_only_small_is_taken(end):
+    critic = Critic(end)
+    expected = (critic(FAKE) - critic(REAL)).mean()
+    torch.testing.assert_close(Wasserstein(0).critic_loss(critic, REAL, FAKE), expected)
+
+
+def test_only_a_recurrent_critics_penalty_goes_without_cudnn():
+    class Recurrent(nn.GRU):
+        def forward(self, X):
+            return super().forward(X[:, :, None])[0][:, -1]
+
+    enabled = []
+    for critic in (Recurrent(1, 1, batch_first=True), nn.Linear(2, 1)):
+        critic.register_forward_hook(lambda *_: enabled.append(torch.backends.cudnn.enabled))
+        Wasserstein().gradient_penalty(critic, REAL, FAKE).backward()
+    assert enabled == [False, True] and torch.backends.cudnn.enabled

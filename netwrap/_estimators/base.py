@@ -65,7 +65,7 @@ class BaseNet(Parameters, CallbackSupport, BaseEstimator):
         Whether each epoch takes the rows in a new order.
     predict_batch_size : int, None or "auto", default="auto"
         The rows per batch in validation and prediction. ``"auto"`` grows past ``batch_size``
-        while the activations stay within a few megabytes.
+        while the activations stay within a few megabytes, if no row's result depends on the others.
     max_batches_per_epoch : int, optional
         Bounds an epoch, which makes an endless stream usable.
     valid_split : float, splitter, None or "auto", default="auto"

@@ -29,8 +29,8 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         Weights by label, multiplied with ``sample_weight``.
     output : {"auto", "logits", "probabilities"}, default="auto"
         What the module returns; log-probabilities count as logits. ``"auto"`` says
-        probabilities if the criterion is ``BCELoss``, the output comes from a sigmoid or
-        softmax, or two or more columns are non-negative and sum to 1.
+        probabilities if the criterion is ``BCELoss``, or if the output stays within [0, 1]
+        when the module's weights are strongly perturbed.
     classes : array-like, optional
         All labels. By default they are read from ``y``, which for a dataset costs one pass.
 

@@ -27,6 +27,7 @@ _CACHE_BYTES = 12 * 2**20
 # Below these sizes a pack's own overhead is more than it saves.
 _FEWEST_IN_STACK, _FEWEST_MAPPED = 3, 5
 _NEEDS = {"compile": False, "distributed": False, "accumulate_batches": 1}
+_LOSS_SETTINGS = ("out_features", "output", "one_vs_rest", "multilabel", "exclusive", "reshaped")
 _REGISTERED = ("_parameters", "_buffers", "_modules", "training")
 _OWN: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
 _PLAIN = (Number, str, bytes, slice, range, enum.Enum, torch.dtype, torch.device, np.bool_)
@@ -114,7 +115,8 @@ def kind(trainer: Trainer) -> Any:
         tuple(source.inputs.row_shapes),
         source.weight is None,
         # The other attributes of a task only encode targets and weights.
-        tuple(task.get(name) for name in ("out_features", "output", "one_vs_rest", "multilabel")),
+        tuple(task.get(name) for name in _LOSS_SETTINGS),
+        len(task.get("classes", ())),
         code_state(trainer),
     )
 

@@ -39,5 +39,5 @@ def _is_plain_cross_entropy(model: Model, output: Any, y: Any) -> bool:
         and (criterion.reduction, criterion.label_smoothing) == ("mean", 0)
         and criterion.ignore_index < 0
         and isinstance(output, torch.Tensor)
-        and output.shape == (*y.shape, task.out_features)
+        and output.shape == (*y.shape, len(task.classes))
     )

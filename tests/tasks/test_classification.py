@@ -6,7 +6,10 @@ import polars as pl
 import pytest
 import scipy.sparse as sp
 import torch
+from sklearn.ensemble import VotingClassifier
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
+from sklearn.model_selection import cross_val_predict
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import IterableDataset
@@ -175,3 +178,39 @@ def test_criteria_that_read_the_output_in_their_own_way(blobs):
     counts = np.random.default_rng(0).poisson(2 + 20 * y)
     poisson = NeuralNetRegressor(criterion=nn.PoissonNLLLoss, random_state=0).fit(X, counts)
     assert poisson.predict(X).mean() == pytest.approx(counts.mean(), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["a", "b", np.nan],
+        ("a", "b", None),
+        pd.Series(["a", "b", pd.NA], dtype="string"),
+        pd.Categorical(["a", "b", None]),
+        pl.Series(["a", "b", None]),
+        np.ma.masked_equal([0, 1, -1], -1),
+        np.array(["2020-01-01", "2021-01-01", "NaT"], "datetime64[D]"),
+    ],
+)
+def test_a_missing_label_is_refused(labels, blobs):
+    with pytest.raises(ValueError, match="missing|NaN"):
+        classifier().fit(blobs[0][:3], labels)
+    assert len(classifier(max_epochs=1).fit(blobs[0][:2], labels[:2]).classes_) == 2
+
+
+@pytest.mark.parametrize("names", [list("abc"), list("abcd"), list("badc"), [10, 20, 30, 40]])
+def test_named_classes_serve_estimators_that_renumber_labels(names, blobs):
+    X, y = blobs[0], np.array(names)[blobs[1]]
+    net = classifier(stack(out_features=len(names)), classes=names)
+    voting = VotingClassifier([("net", net), ("linear", LogisticRegression())], voting="soft")
+    assert voting.fit(X, y).score(X, y) > 0.95
+    probabilities = cross_val_predict(net, X, y, cv=2, method="predict_proba")
+    np.testing.assert_allclose(probabilities.sum(1), 1, atol=1e-5)
+    assert (np.unique(y)[probabilities.argmax(1)] == y).mean() > 0.95
+
+
+def test_numbers_that_are_no_codes_of_the_classes_are_refused(blobs):
+    with pytest.raises(ValueError, match="not in classes_"):
+        classifier(classes=list("ab")).fit(*blobs)
+    with pytest.raises(ValueError, match="not in classes_"):
+        classifier().partial_fit(*blobs, classes=list("abc"))

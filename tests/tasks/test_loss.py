@@ -79,3 +79,32 @@ def test_weights_too_rare_for_a_batch_warn():
         net.set_params(max_epochs=1).fit(X + (rows < 500)[:, None], rows < 500)
     with pytest.warns(UserWarning, match="so rare"):
         net.fit(X + (rows < 20)[:, None], rows < 20)
+
+
+@pytest.mark.parametrize("size", [1e-50, 1e-42, 1e38, 1e100])
+def test_only_the_ratios_of_weights_count(size, blobs):
+    ratios = 1.0 + blobs[1]
+    expected = classifier().fit(*blobs, ratios).predict_proba(blobs[0])
+    by_class = classifier(class_weight={k: size * (1 + k) for k in range(3)})
+    for net in (classifier().fit(*blobs, size * ratios), by_class.fit(*blobs)):
+        np.testing.assert_allclose(net.predict_proba(blobs[0]), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "criterion", [nn.TripletMarginLoss, F.triplet_margin_loss, nn.MarginRankingLoss]
+)
+def test_a_criterion_of_three_arguments_names_its_remedy(criterion, blobs):
+    class Triplets(nn.Linear):
+        def forward(self, X):
+            embed = super().forward
+            return embed(X), embed(X + 0.1), embed(-X)
+
+    class Unpacking(NeuralNet):
+        def get_loss(self, y_pred, batch):
+            return self.criterion_(*y_pred)
+
+    params = {"criterion": criterion, "module__out_features": 2, "lr": 0.03, "max_epochs": 3}
+    with pytest.raises(TypeError, match="Override get_loss"):
+        NeuralNet(Triplets, **params).fit(blobs[0])
+    losses = Unpacking(Triplets, **params).fit(blobs[0]).history_[:, "train_loss"]
+    assert losses[-1] < losses[0]
