@@ -56,9 +56,10 @@ def shaken(
 
     def noisy(tensor: torch.Tensor) -> torch.Tensor:
         # Repeating a short draw is much faster than drawing for a large layer.
-        noise = np.resize(rng.standard_normal(min(tensor.numel(), 4099), "f"), tensor.shape)
-        noise *= gain / math.sqrt(math.prod(tensor.shape[1:]) or 1)
-        return tensor.detach() + torch.from_numpy(noise).to(tensor)
+        noise = rng.standard_normal(min(tensor.numel(), 4099), "f")
+        noise = noise if noise.size == tensor.numel() else np.resize(noise, tensor.numel())
+        step = torch.from_numpy(noise.reshape(tensor.shape)).to(tensor)
+        return tensor.detach().add(step, alpha=gain / math.sqrt(math.prod(tensor.shape[1:]) or 1))
 
     return _holding(tensors, map(noisy, tensors))
 

@@ -1,5 +1,6 @@
 """Labels of any type, and outputs that are logits or probabilities."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -205,7 +206,8 @@ class Classification(Task):
                 "The module ends in a softmax, which picks one class, but rows of y have several "
                 "labels or none. Leave the softmax out; or, if this is meant, set `output`."
             )
-        if found and not traits_of(map(self._all_columns, trials(True))).bounded:
+        in_training = map(self._all_columns, itertools.islice(trials(True), 2))
+        if found and not traits_of(in_training).bounded:
             raise ValueError(
                 "The module returns probabilities in eval mode but not in training mode. Leave out "
                 "the final softmax or sigmoid: predict_proba applies it."

@@ -38,14 +38,14 @@ def traits_of(outputs: Iterable[torch.Tensor]) -> Traits:
         bounded = bounded and low > -1e-6 and high < 1 + _SLACK
         if not (bounded or high < _SLACK):
             return Traits()
-        shares = values if bounded and high > 0 else values.exp()
-        error = float((shares.sum(1) - 1).abs().max())
-        by_row = by_row and error < _SLACK
-        by_column = by_column and float((shares.sum(0) - 1).abs().max()) < _SLACK
+        if by_row or by_column:
+            shares = values if bounded and high > 0 else values.exp()
+            error = float((shares.sum(1) - 1).abs().max())
+            by_row = by_row and error < _SLACK
+            by_column = by_column and float((shares.sum(0) - 1).abs().max()) < _SLACK
         if not (bounded or by_row or by_column):
             return Traits()
-        # Unequal shares do not add up by chance, as the halves of two new sigmoids do.
-        if not seen:
+        if not seen:  # unequal shares do not add up by chance, as two new sigmoids' halves do
             is_plain = float(shares.max() - shares.min()) > 100 * error + 1e-4
         seen.append(values)
         if by_row and is_plain and len(seen) > 1:
