@@ -14,7 +14,8 @@ from netwrap._data.inputs import Arrays, Inputs, Stream
 from netwrap._data.source import Source
 from netwrap._model.modes import EvalMode, ModeLock
 from netwrap._model.runtime import Runtime
-from netwrap._utils.nested import map_leaves, to_device
+from netwrap._tasks.shapes import with_row_axis
+from netwrap._utils.nested import map_leaves, map_tensors, to_device
 
 
 def call(module: Callable[..., Any], X: Any) -> Any:
@@ -26,6 +27,17 @@ def call(module: Callable[..., Any], X: Any) -> Any:
     return module(*X) if isinstance(X, list | tuple) else module(X)
 
 
+def with_gradients_if_needed(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function`; if that fails, again with gradients, as it may differentiate by an input."""
+    try:
+        return function(*args)
+    except RuntimeError:
+        if torch.is_grad_enabled():
+            raise
+    with torch.enable_grad():
+        return map_tensors(torch.Tensor.detach, function(*args))
+
+
 class Outputs(NamedTuple):
     """What a module returns for each chunk, on the CPU, with the chunk's row count."""
 
@@ -34,7 +46,11 @@ class Outputs(NamedTuple):
 
     def join(self, convert: Callable[[Any], Any] = lambda output: output) -> Any:
         """Convert each chunk's output, and join them row-wise."""
-        return _stack(((convert(output), n_rows) for output, n_rows in self.chunks), self.total)
+        chunks = (
+            (convert(output if n_rows > 1 else map_leaves(with_row_axis, output)), n_rows)
+            for output, n_rows in self.chunks
+        )
+        return _stack(chunks, self.total)
 
 
 def outputs(
@@ -46,7 +62,7 @@ def outputs(
         for X, n_rows in _chunks(data, size, runtime):
             try:
                 with EvalMode((module,), lock), torch.no_grad(), runtime.autocast():
-                    output = call(module, X)
+                    output = with_gradients_if_needed(call, module, X)
             except RuntimeError as error:
                 if runtime.device.type != "cpu":
                     error.add_note(f"The module ran on {runtime.device}. Try device='cpu'.")
@@ -92,8 +108,6 @@ def _one_per_row(leaf: Any, n_rows: int) -> Any:
     if leaf is None:
         return None
     shape = getattr(leaf, "shape", None)
-    if shape == () and n_rows == 1:  # `squeeze()` has dropped the row axis
-        return leaf.reshape(1)
     if not shape or shape[0] != n_rows:
         got = f"a {type(leaf).__name__}" if shape is None else f"shape {tuple(shape)}"
         raise ValueError(

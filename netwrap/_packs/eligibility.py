@@ -29,6 +29,7 @@ _CACHE_BYTES = 12 * 2**20
 # Below these sizes a pack's own overhead is more than it saves.
 _FEWEST_IN_STACK, _FEWEST_MAPPED = 3, 5
 _NEEDS = {"compile": False, "distributed": False, "accumulate_batches": 1}
+_LOSS_SETTINGS = ("out_features", "output", "one_vs_rest", "multilabel", "exclusive", "reshaped")
 _REGISTERED = ("_parameters", "_buffers", "_modules", "training")
 _GLOBAL_HOOKS = [v for k, v in vars(nn.modules.module).items() if re.match("_global.*ward.*s$", k)]
 _OWN: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
@@ -116,7 +117,8 @@ def kind(trainer: Trainer) -> Any:
         tuple(source.inputs.row_shapes),
         source.weight is None,
         # The other attributes of a task only encode targets and weights.
-        tuple(task.get(name) for name in ("out_features", "output", "one_vs_rest", "multilabel")),
+        tuple(task.get(name) for name in _LOSS_SETTINGS),
+        len(task.get("classes", ())),
         code_state(trainer),
     )
 
