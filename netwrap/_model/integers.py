@@ -1,20 +1,17 @@
 """Finding the types in which a module takes whole numbers, by running it on the first rows."""
 
-import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from netwrap._data.casts import Casts, are_whole, fields, tensors
 from netwrap._data.schema import Schema
-from netwrap._model.seeds import preserved_generators
 
 _MOST_TRIALS = 64
 _ABOUT_TYPES = re.compile(r"type|Long|indices|not implemented for")  # in torch's messages
@@ -69,24 +66,6 @@ def find_casts(run: Callable[[Casts], Any], X: Any, *, must_run: bool) -> Casts 
             f"or pass the two kinds as fields of a dict. The errors were: {messages[:2]}"
         )
     return None if further == Casts() else further
-
-
-@contextlib.contextmanager
-def trial(modules: Iterable[nn.Module], device: torch.device) -> Iterator[None]:
-    """Run without gradients, and leave buffers and generators as they were."""
-    layers = [layer for module in modules for layer in module.modules()]
-    buffers = [(each, *pair) for each in layers for pair in each.named_buffers(recurse=False)]
-    buffers = [entry for entry in buffers if not is_lazy(entry[2])]
-    # Lazy layers draw their weights now, and those after them must not draw the same.
-    draws = any(is_lazy(x) for layer in layers for x in layer.parameters(recurse=False))
-    with torch.no_grad(), contextlib.nullcontext() if draws else preserved_generators(device):
-        for layer, name, buffer in buffers:
-            setattr(layer, name, buffer.clone())
-        try:
-            yield
-        finally:
-            for layer, name, buffer in buffers:
-                setattr(layer, name, buffer)
 
 
 def _other_rule(key: Any, part: Any) -> str | None:

@@ -24,7 +24,7 @@ from netwrap._model.chunking import compare_chunks
 from netwrap._model.components import build_all
 from netwrap._model.config import Config, differences
 from netwrap._model.copying import copy_instance
-from netwrap._model.integers import casts_for, find_casts, trial
+from netwrap._model.integers import casts_for, find_casts
 from netwrap._model.means import EpochMeans, Observer, Output, as_output
 from netwrap._model.modes import (
     EvalMode,
@@ -264,7 +264,11 @@ class Model:
         def run(casts: Casts) -> None:
             runtime = dataclasses.replace(self.runtime, casts=casts)
             placed = runtime.place(map_tensors(torch.clone, batch))  # it may work in place
-            with trial(self.modules.values(), runtime.device), runtime.autocast():
+            with (
+                undisturbed(self.modules.values(), runtime.device),
+                torch.no_grad(),
+                runtime.autocast(),
+            ):
                 if step:
                     step(placed)
                 else:
@@ -283,14 +287,17 @@ class Model:
         step: Callable[[Batch], Any] | None = None,
         get_loss: Callable[..., Any] | None = None,
     ) -> tuple[Batch, Any]:
-        """Run a few rows, to learn what the output means and how much memory it takes."""
+        """Run a few rows, to learn what the output means and how much memory it takes.
+
+        The modules must be in eval mode.
+        """
         batch = probing.first_batch(source, self.config.batch_size, first)
         self.resolve_casts(batch, step)
         batch = self.runtime.place(batch)
         if type(self.task) is Task and self.config.overrides("compute_loss", "train_step"):
             return batch, None  # the user's step may call the module in its own way
         module, task, default = self.components["module"], self.task, self.task.default_criterion()
-        with EvalMode(self.modules.values(), self.lock), self.runtime.autocast():
+        with self.runtime.autocast():
             output, size = probing.inspect(module, batch, task, self.loss, self.runtime.device)
         recipe = self.config.recipes["criterion"]
         if recipe.spec is None and task.default_criterion() is not default:
@@ -323,7 +330,8 @@ class Model:
         data = X if isinstance(X, Source) else self.read(X)
         inputs = data.inputs if isinstance(data, Source) else data
         if not self.task.knows_output:  # the module has seen no rows yet
-            self.inspect(Source(inputs))
+            with self.evaluating():
+                self.inspect(Source(inputs))
         return self.run(data, self.chunk_rows(inputs))
 
     def run(self, data: Inputs | Source, size: int | None) -> inference.Outputs:

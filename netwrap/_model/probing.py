@@ -49,7 +49,7 @@ def first_batch(source: Source, size: int | None, first: Batch | None) -> Batch:
 
 def is_plain_mlp(module: nn.Module) -> bool:
     """Tell whether `module` is known to treat each row alone, and to return logits."""
-    is_mlp = type(module) is MLP and type(next(reversed(module._modules.values()))) is nn.Linear
+    is_mlp = type(module) is MLP and len(module) > 0 and type([*module][-1]) is nn.Linear
     return is_mlp and all(type(layer) in _ROW_WISE for layer in module.children())
 
 

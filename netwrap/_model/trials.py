@@ -20,11 +20,16 @@ _TRIALS = 16  # a tanh passes each for a probability with a chance of at most a 
 
 @contextlib.contextmanager
 def undisturbed(modules: Iterable[nn.Module], device: torch.device) -> Iterator[None]:
-    """Give the modules their buffers and attributes back, and the generators their state."""
+    """Give the modules their buffers and attributes back, and the generators their state.
+
+    Lazy layers are left to take their shapes, and to draw their weights as they otherwise would.
+    """
     layers = [layer for module in modules for layer in module.modules()]
-    states = [(layer, vars(layer).copy(), dict(layer._buffers.items())) for layer in layers]
-    buffers = [x for _, _, own in states for x in own.values() if x is not None]
-    buffers = [x for x in buffers if not nn.parameter.is_lazy(x)]
+    if any(nn.parameter.is_lazy(x) for layer in layers for x in layer.parameters(recurse=False)):
+        yield
+        return
+    states = [(layer, vars(layer).copy(), _buffers(layer)) for layer in layers]
+    buffers = [x for _, _, own in states for x in own.values() if not nn.parameter.is_lazy(x)]
     with preserved_generators(device):
         try:
             with _holding(buffers, (buffer.detach().clone() for buffer in buffers)):
@@ -33,8 +38,13 @@ def undisturbed(modules: Iterable[nn.Module], device: torch.device) -> Iterator[
             for layer, attributes, own in states:
                 vars(layer).clear()
                 vars(layer).update(attributes)
-                for name, buffer in own.items():
-                    layer._buffers[name] = buffer
+                for name, now in _buffers(layer).items():
+                    if now is not own.get(name):
+                        setattr(layer, name, own.get(name))
+
+
+def _buffers(layer: nn.Module) -> dict[str, torch.Tensor]:
+    return dict(layer.named_buffers(recurse=False, remove_duplicate=False))
 
 
 @contextlib.contextmanager

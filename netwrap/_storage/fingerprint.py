@@ -6,14 +6,10 @@ while a missed one would resume the wrong model.
 """
 
 import dis
-import functools
 import hashlib
 import itertools
 import logging
 import random
-import site
-import sys
-import sysconfig
 import types
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
@@ -29,7 +25,7 @@ from torch.utils.hooks import RemovableHandle
 from netwrap._data.columns import is_frame
 from netwrap._model.seeds import preserved_generators, seed_globals
 from netwrap._storage.migrations import first_home
-from netwrap._utils.exports import is_own
+from netwrap._utils.exports import is_installed, is_own
 
 # What counts of the user's classes and functions: their names; their instructions, and the
 # variables that those read; or, as in the folders of format 1, those and their docstrings.
@@ -234,7 +230,7 @@ def _code_parts(code: types.CodeType) -> list[Any]:
 
 
 def _class_parts(cls: type) -> list[Any]:
-    if _is_installed(cls.__module__):
+    if is_installed(cls.__module__):
         return [first_home(cls), cls.__qualname__]
     parts: list[Any] = [cls.__name__, cls.__bases__]
     # A callback often counts, times or logs in variables outside itself.
@@ -253,7 +249,7 @@ def _function_parts(function: Any, with_data: bool) -> list[Any]:
     """Describe a function by its code, and by the variables that it reads from outside."""
     cells = (_content(cell) for cell in function.__closure__ or ())
     outside = [value for value in cells if with_data or isinstance(value, _CODE)]
-    if _is_installed(function.__globals__.get("__name__")):
+    if is_installed(function.__globals__.get("__name__")):
         wrapped = getattr(function, "__wrapped__", None)
         return [first_home(function), function.__qualname__, wrapped or outside]
     steps = list(_instructions(function.__code__))
@@ -263,7 +259,7 @@ def _function_parts(function: Any, with_data: bool) -> list[Any]:
     for name in sorted(read & function.__globals__.keys()):
         found = [function.__globals__[name]]
         for value in found:  # grows: `models.layers.Block` is reached through two modules
-            if isinstance(value, types.ModuleType) and not _is_installed(value.__name__):
+            if isinstance(value, types.ModuleType) and not is_installed(value.__name__):
                 members = (vars(value)[each] for each in attributes if each in vars(value))
                 found += [x for x in members if not any(x is seen for seen in found)]
         outside += [value for value in found if with_data or isinstance(value, _CODE)]
@@ -282,15 +278,3 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _instructions(constant)
-
-
-@functools.cache
-def _is_installed(module: str | None) -> bool:
-    """Tell a library, whose code counts by its name, from the user's own code."""
-    if module not in sys.modules or module in ("__main__", "__mp_main__"):
-        return False
-    if module.partition(".")[0] in ("netwrap", "torch", *sys.builtin_module_names):
-        return True
-    file = getattr(sys.modules[module], "__file__", None) or ""
-    homes = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    return any(PurePath(file).is_relative_to(home) for home in homes)

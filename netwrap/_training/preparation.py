@@ -21,6 +21,7 @@ from netwrap._model import seeds
 from netwrap._model.config import Config
 from netwrap._model.inference import with_gradients_if_needed
 from netwrap._model.model import Model, Progress, reader_for
+from netwrap._model.modes import EvalMode
 from netwrap._model.probing import first_rows
 from netwrap._model.runtime import Runtime
 from netwrap._model.validation import Validation, build_scorers
@@ -89,7 +90,8 @@ def prepare(trainer: Trainer, first: Batch | None, more_callbacks: Sequence[Call
     """Try the steps on a few rows, complete the model, and split the rows."""
     fit, model = trainer.fit, trainer.fit.model
     if not (model.progress.step and model.task.knows_output):  # it may have seen no rows
-        with _explaining_items(fit.source.inputs, model.config):
+        in_eval_mode = EvalMode(model.modules.values(), model.lock)
+        with in_eval_mode, _explaining_items(fit.source.inputs, model.config):
             _probe(fit, first)
     if not fit.continued:
         model.add_optimizers()

@@ -15,7 +15,7 @@ from netwrap._data.batch import Batch
 from netwrap._data.inputs import Stream
 from netwrap._history.history import History
 from netwrap._model import probing, seeds
-from netwrap._model.copying import copy_instance
+from netwrap._model.copying import copy_callback, copy_instance
 from netwrap._model.inference import call
 from netwrap._model.model import Model
 from netwrap._storage import form
@@ -54,7 +54,7 @@ class Probe:
 
         model.eval()
         if mode == "train":
-            model.train()
+            model.train({})
         with contextlib.suppress(Exception):
             X = model.task.module_input(model.runtime.place(fresh_rows()))
             results[f"{mode} output"] = _numbers(call(model.components["module"], X))
@@ -77,7 +77,11 @@ def _fixed_rows(fit: FitState) -> Batch | None:
         if isinstance(source.inputs, Stream):
             data = source.inputs.original
             once = isinstance(getattr(data, "dataset", data), IterableDataset)
-            first = fit.first if once else next(iter(source.inputs.in_order(size)), None)
+            first = (
+                fit.first
+                if once
+                else next(iter(source.inputs.in_order(size, any_order=True)), None)
+            )
             if first is None:
                 return None
         batch: Batch = map_tensors(torch.clone, probing.first_batch(source, size, first))
@@ -87,7 +91,7 @@ def _fixed_rows(fit: FitState) -> Batch | None:
 def _copy(model: Model, path: PathLike | None) -> Model | None:
     try:
         parts = {name: copy_instance(part) for name, part in model.components.items()}
-        callbacks = copy.deepcopy(model.callbacks) if path else model.callbacks
+        callbacks = copy_callback(model.callbacks) if path else model.callbacks
     except Exception:  # each library refuses with an error of its own choice
         return None
     twin = dataclasses.replace(model, components=parts, callbacks=callbacks)
