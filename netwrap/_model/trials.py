@@ -25,17 +25,15 @@ def undisturbed(modules: Iterable[nn.Module], device: torch.device) -> Iterator[
     Lazy layers are left to take their shapes, and to draw their weights as they otherwise would.
     """
     layers = [layer for module in modules for layer in module.modules()]
-    if any(nn.parameter.is_lazy(x) for layer in layers for x in layer.parameters(recurse=False)):
-        yield
-        return
+    is_lazy = any(nn.parameter.is_lazy(x) for m in layers for x in m.parameters(recurse=False))
     states = [(layer, vars(layer).copy(), _buffers(layer)) for layer in layers]
     buffers = [x for _, _, own in states for x in own.values() if not nn.parameter.is_lazy(x)]
-    with preserved_generators(device):
+    with contextlib.nullcontext() if is_lazy else preserved_generators(device):
         try:
             with _holding(buffers, (buffer.detach().clone() for buffer in buffers)):
                 yield
         finally:
-            for layer, attributes, own in states:
+            for layer, attributes, own in () if is_lazy else states:
                 vars(layer).clear()
                 vars(layer).update(attributes)
                 for name, now in _buffers(layer).items():
