@@ -1,13 +1,17 @@
 """Dropout that draws for each member what it would draw in a fit of its own."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional as F
 
+from netwrap._packs.differences import Each, check_padding
 from netwrap._packs.fits import Unpackable
 from netwrap._packs.functions import KnownFunctions
+from netwrap._packs.replay import Outside
 
 Generators = Sequence[torch.Generator]
 
@@ -15,42 +19,79 @@ _BY_CHANNEL = {F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}  # with their inp
 
 
 def draw_factors(
-    shape: Sequence[int], p: float, dtype: torch.dtype, generators: Generators
-) -> torch.Tensor:
+    shape: Sequence[int], rates: Sequence[float], dtype: torch.dtype, generators: Generators
+) -> Tensor:
     """Draw dropout's factors from each generator, and stack them."""
-    factors = torch.zeros(len(generators), *shape, dtype=dtype, device=generators[0].device)
-    if p == 1:
-        return factors
-    for own, generator in zip(factors, generators, strict=True):
-        own.bernoulli_(1 - p, generator=generator)
-    return factors.div_(1 - p)
+    factors = torch.empty(len(generators), *shape, dtype=dtype, device=generators[0].device)
+    may_share = factors.is_cpu and _compares_uniform_draws()
+    drawn: dict[bytes, tuple[Tensor, Tensor]] = {}
+    for own, p, generator in zip(factors, rates, generators, strict=True):
+        if p in (0, 1):
+            own.fill_(1 - p)
+        elif may_share and 0 < p < 1:
+            # Drawing is the slow part, and members with one seed would all draw the same.
+            state = generator.get_state().numpy().tobytes()
+            if state not in drawn:
+                drawn[state] = _uniform(shape, generator), generator.get_state()
+            generator.set_state(drawn[state][1])
+            torch.lt(drawn[state][0], 1 - p, out=own)
+        else:
+            own.bernoulli_(1 - p, generator=generator)
+    kept = factors.new_tensor([1 - p or 1 for p in rates])
+    return factors.div_(kept.view(-1, *[1] * len(shape)))
 
 
-class OwnDropout(KnownFunctions):
-    """Replaces dropout inside `vmap`. `position` is any tensor that is mapped over."""
+def _uniform(shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    return torch.rand(shape, dtype=torch.float64, device="cpu", generator=generator)
 
-    def __init__(self, position: torch.Tensor, generators: Generators) -> None:
+
+@functools.cache
+def _compares_uniform_draws() -> bool:
+    """Tell whether that is how this build of torch draws a mask on this CPU."""
+    one, other = (torch.Generator().manual_seed(0) for _ in range(2))
+    mask = torch.empty(4096, device="cpu").bernoulli_(0.7, generator=one)
+    is_same = torch.equal(mask.bool(), _uniform(mask.shape, other) < 0.7)
+    return is_same and torch.equal(one.get_state(), other.get_state())
+
+
+class InPack(KnownFunctions):
+    """Replaces dropout inside `vmap`, and watches the `padded` tensors.
+
+    `position` is any tensor that is mapped over.
+    """
+
+    def __init__(
+        self, position: Tensor, generators: Generators, outside: Outside, padded: Sequence[Tensor]
+    ) -> None:
         super().__init__()
         self.position, self.generators = position, generators
+        self.outside, self.padded = outside, padded
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        by_channel = func in _BY_CHANNEL and args[0].ndim == _BY_CHANNEL[func]
-        if not (func is F.dropout or by_channel) or not kwargs["training"] or not kwargs["p"]:
-            return super().__torch_function__(func, types, args, kwargs)
-        (values,) = args
-        shape = (*values.shape[:2], *[1] * (values.ndim - 2)) if by_channel else values.shape
-        factors = _PerMember.apply(
-            self.position, lambda: draw_factors(shape, kwargs["p"], values.dtype, self.generators)
-        )
-        return values.mul_(factors) if kwargs["inplace"] else values * factors
+        kwargs = dict(kwargs or {})
+        if func is F.dropout or (func in _BY_CHANNEL and args[0].ndim == _BY_CHANNEL[func]):
+            result = self._drop(func is not F.dropout, kwargs.pop("p"), *args, **kwargs)
+        else:
+            result = super().__torch_function__(func, types, args, kwargs)
+        if self.padded:
+            check_padding(self.padded, func, args, kwargs, result)
+        return result
+
+    def _drop(self, by_channel: bool, p: Any, x: Tensor, training: bool, inplace: bool) -> Tensor:
+        rates = p.values if type(p) is Each else [p] * len(self.generators)
+        if not (training and any(rates)):
+            return x
+        shape = (*x.shape[:2], *[1] * (x.ndim - 2)) if by_channel else x.shape
+        draw = functools.partial(draw_factors, shape, rates, x.dtype, self.generators)
+        factors = _PerMember.apply(self.position, lambda: self.outside(draw))
+        return x.mul_(factors) if inplace else x * factors
 
 
 class _PerMember(torch.autograd.Function):
     """Steps out of `vmap` to make a tensor for all members, and gives each its part."""
 
     @staticmethod
-    def forward(position: torch.Tensor, make: Any) -> torch.Tensor:
+    def forward(position: Tensor, make: Any) -> Tensor:
         raise Unpackable("dropout runs outside the pack's forward pass")
 
     @staticmethod
@@ -58,5 +99,5 @@ class _PerMember(torch.autograd.Function):
         pass
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, position: torch.Tensor, make: Any) -> Any:
+    def vmap(info: Any, in_dims: Any, position: Tensor, make: Any) -> Any:
         return make(), 0

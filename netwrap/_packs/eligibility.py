@@ -16,8 +16,8 @@ from netwrap._data.inputs import Arrays
 from netwrap._estimators.base import BaseNet
 from netwrap._estimators.watching import own_callbacks
 from netwrap._model.copying import hooks_of
+from netwrap._packs.differences import is_number
 from netwrap._packs.fits import Unpackable
-from netwrap._packs.gradients import plain_layers
 from netwrap._training.callback_list import build_callbacks
 from netwrap._training.trainer import Trainer
 from netwrap._training.update import has_step_hooks
@@ -26,8 +26,8 @@ from netwrap.callbacks import EarlyStopping, LRScheduler
 
 # A CPU gains from a pack only while one step's tensors stay in its cache.
 _CACHE_BYTES = 12 * 2**20
-# Below these sizes a pack's own overhead is more than it saves.
-_FEWEST_IN_STACK, _FEWEST_MAPPED = 3, 5
+# Below this size a pack's own overhead is more than it saves.
+FEWEST_MEMBERS = 3
 _NEEDS = {"compile": False, "distributed": False, "accumulate_batches": 1}
 _LOSS_SETTINGS = ("out_features", "output", "one_vs_rest", "multilabel", "exclusive", "reshaped")
 _REGISTERED = ("_parameters", "_buffers", "_modules", "training")
@@ -78,8 +78,12 @@ def is_start_of_longer_fit(net: BaseNet) -> bool:
     )
 
 
-def kind(trainer: Trainer) -> Any:
-    """Describe the step that a prepared fit takes. Equal ones can be taken together."""
+def kinds(trainer: Trainer) -> tuple[Any, Any]:
+    """Describe the step that a prepared fit takes, roughly and exactly.
+
+    Equal steps can be taken together. Those that are roughly equal differ in numbers that the
+    module holds or in the width of the input, and a pack finds out whether that matters.
+    """
     model, source, updater = (
         trainer.model,
         trainer.fit.source,
@@ -109,18 +113,19 @@ def kind(trainer: Trainer) -> Any:
     criterion = model.loss.criterion
     if isinstance(criterion, nn.Module) and list(criterion.parameters()):
         raise Unpackable("the criterion has parameters")
-    return (
+    common = (
         model.config.estimator_type,
         type(updater.optimizer),
         model.runtime,
         trainer.fit.batching.size,
-        tuple(source.inputs.row_shapes),
         source.weight is None,
         # The other attributes of a task only encode targets and weights.
         tuple(task.get(name) for name in _LOSS_SETTINGS),
         len(task.get("classes", ())),
-        code_state(trainer),
     )
+    state, shapes = code_state(trainer), tuple(source.inputs.row_shapes)
+    rough_shapes = "a table" if [len(shape) for shape in shapes] == [1] else shapes
+    return (common, rough_shapes, state[1:], _structure(module, roughly=True)), (shapes, state)
 
 
 def code_state(trainer: Trainer) -> Any:
@@ -130,7 +135,7 @@ def code_state(trainer: Trainer) -> Any:
     return _structure(module), describe(buffers), _structure(criterion)
 
 
-def _structure(component: Any) -> Any:
+def _structure(component: Any, roughly: bool = False) -> Any:
     if not isinstance(component, nn.Module):
         return describe(component)
     parts = []
@@ -142,11 +147,12 @@ def _structure(component: Any) -> Any:
                 continue
             if "hook" in name and isinstance(value, dict):
                 raise Unpackable(f"{type(part).__name__} has a hook")
-            settings.append((name, describe(value)))
-        tensors = [
-            (name, x.shape, x.dtype, x.requires_grad, first_use.setdefault(id(x), (path, name)))
-            for name, x in (*part.named_parameters(**_OWN), *part.named_buffers(**_OWN))
-        ]
+            settings.append((name, Number if roughly and is_number(value) else describe(value)))
+        tensors = []
+        for name, x in (*part.named_parameters(**_OWN), *part.named_buffers(**_OWN)):
+            shape = len(x) if roughly and x.ndim == 2 and x.requires_grad else x.shape
+            first = first_use.setdefault(id(x), (path, name))
+            tensors.append((name, shape, x.dtype, x.requires_grad, first))
         parts.append((path, type(part), tuple(settings), tuple(tensors)))
     return tuple(parts)
 
@@ -194,13 +200,6 @@ def data_bytes(trainer: Trainer) -> int:
     """Estimate the memory of a fold: its rows, and a pack's dense copies of them."""
     source = trainer.fit.source
     return 3 * len(source.rows()) * (source.row_size or 0) * trainer.model.runtime.dtype.itemsize
-
-
-def fewest_members(trainer: Trainer) -> int:
-    """Return the size from which a pack of such fits gains speed."""
-    is_table = len(trainer.model.schema.row_shape or ()) == 1
-    is_stack = plain_layers(trainer.model.components["module"], is_table)
-    return _FEWEST_IN_STACK if is_stack else _FEWEST_MAPPED
 
 
 def most_members(trainer: Trainer) -> float:

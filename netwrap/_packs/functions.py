@@ -12,7 +12,7 @@ from netwrap._packs.fits import Unpackable
 
 # Beside those that torch tags as pointwise. Under `vmap`, a tensor has no `requires_grad` or hooks
 # of its own, so nothing that looks at autograd is here. `vmap` itself refuses to read a member's
-# values (`item`), and dropout that `OwnDropout` has not replaced.
+# values (`item`), and dropout that `InPack` has not replaced.
 _KNOWN = """
     shape size dim ndim numel len dtype device is_floating_point is_nested is_cpu is_cuda item
     tolist bool int long float double to type type_as detach contiguous copy set_grad_enabled
@@ -46,20 +46,21 @@ class KnownFunctions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _OWN_VERSIONS and not _is_known(func):
-            raise Unpackable(f"{_name(func)} is not known to act in a pack as it does alone")
+            raise Unpackable(f"{name_of(func)} is not known to act in a pack as it does alone")
         return _OWN_VERSIONS.get(func, func)(*args, **(kwargs or {}))
 
 
-def _name(func: Any) -> str:
+def name_of(func: Any) -> str:
+    """Return the name of a function, method or property, without underscores around it."""
     name = getattr(func, "__name__", repr(func))
     return str(func.__self__.__name__ if name == "__get__" else name).strip("_")
 
 
 @functools.lru_cache(1024)
 def _is_known(func: Any) -> bool:
-    if _name(func) in _KNOWN.split():
+    if name_of(func) in _KNOWN.split():
         return True
-    operator: Any = getattr(torch.ops.aten, _name(func), None)
+    operator: Any = getattr(torch.ops.aten, name_of(func), None)
     overloads = operator.overloads() if hasattr(operator, "overloads") else ()
     return any(torch.Tag.pointwise in getattr(operator, each).tags for each in overloads)
 

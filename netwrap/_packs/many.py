@@ -10,7 +10,7 @@ from sklearn import clone, get_config
 
 from netwrap._estimators.base import BaseNet
 from netwrap._packs import eligibility
-from netwrap._packs.eligibility import data_bytes, fewest_members, most_members, step_bytes
+from netwrap._packs.eligibility import data_bytes, most_members, step_bytes
 from netwrap._packs.fits import Fit, Unpackable, held_bytes, seed_source, timing
 from netwrap._packs.member import Member
 from netwrap._packs.pack import train
@@ -69,41 +69,53 @@ class _Run:
 
     def __init__(self, fits: list[Fit], why: str, budget: float) -> None:
         self.fits, self.nets, self.why = fits, [fit.net for fit in fits], why
-        self.sizes = {id(fits[0].data): held_bytes(fits[0].data)}
+        self.sizes, self.budget = {id(fits[0].data): held_bytes(fits[0].data)}, budget
+        if not why:
+            self.set_up()
+
+    def set_up(self) -> None:
+        """Make a new member."""
+        self.kind = None
         try:
-            with timing(fits):
-                self.why = why or self._set_up(budget)
+            with timing(self.fits):
+                self.why = self._set_up()
         except Exception as error:
             self.why = _reason(error, "setting up failed")
 
-    def _set_up(self, budget: float) -> str:
+    def _set_up(self) -> str:
         """Return why the member trains by itself, if it does.
 
         A shallow copy of a net will do, as `fit` copies the module. It draws from a RandomState.
         """
-        for fit in self.fits:
-            fit.net = copy(fit.net).set_params(random_state=deepcopy(fit.net.random_state))
+        for fit, net in zip(self.fits, self.nets, strict=True):
+            fit.net = copy(net).set_params(random_state=deepcopy(net.random_state))
         member = Member(sorted(self.fits, key=lambda fit: fit.net.max_epochs))
-        trainer, self.n_rows = member.trainer, len(member.trainer.fit.source.rows())
-        kind, self.member = eligibility.kind(trainer), member
-        self.fewest, self.most = fewest_members(trainer), most_members(trainer)
+        trainer = member.trainer
+        self.order = len(trainer.fit.source.rows()), member.row_shapes
+        self.member, self.exact_kind = member, (member.row_shapes, member.code_state)
+        fewest, self.most = eligibility.FEWEST_MEMBERS, most_members(trainer)
         self.sizes = {id(self): step_bytes(trainer), id(member.data): data_bytes(trainer)}
-        if self.most < self.fewest:
+        if self.most < fewest:
             return "a step is too large to gain from a pack"
-        if self.fewest * sum(self.sizes.values()) > budget:
+        if fewest * sum(self.sizes.values()) > self.budget:
             return "a pack would exceed scikit-learn's working_memory"
-        self.kind = kind
-        return f"a pack gains only from {self.fewest} fits of these shapes"
+        self.kind = member.kind
+        return f"a pack gains only from {fewest} fits of these shapes"
 
 
 def _finish(waiting: list[_Run], alone: bool) -> Iterator[Fit]:
     """Empty `waiting`. A pack trains when its first fit is due; what it leaves is a plain fit."""
     packs = {run: pack for pack in _packs(waiting) for run in pack}
     while waiting:
-        run = waiting.pop(0)
+        run = waiting[0]
         pack = packs.pop(run, [run])
         if run.member and (alone or len(pack) > 1 or len(run.fits) > 1):
-            _train(pack)
+            has_failed = not _train(pack)
+            if has_failed and len({each.exact_kind for each in pack}) > 1:
+                _start_again_apart(pack, waiting)
+                packs = {run: pack for pack in _packs(waiting) for run in pack}
+                continue
+        del waiting[0]
         for fit, net in zip(run.fits, run.nets, strict=True):
             if not fit.done:
                 fit.error, fit.why, fit.done = None, run.why, alone
@@ -118,16 +130,28 @@ def _finish(waiting: list[_Run], alone: bool) -> Iterator[Fit]:
 
 
 def _packs(runs: list[_Run]) -> Iterator[list[_Run]]:
-    """Divide the runs of each kind into packs of even size, with equal row counts side by side."""
+    """Divide the runs of each kind into packs of even size, with equal data shapes side by side."""
     kinds: dict[Hashable, list[_Run]] = {}
-    for run in sorted((run for run in runs if run.kind), key=lambda run: run.n_rows):
+    for run in sorted((run for run in runs if run.kind and run.member), key=lambda run: run.order):
         kinds.setdefault(run.kind, []).append(run)
     for alike in kinds.values():
-        count = min(math.ceil(len(alike) / alike[0].most) or 1, len(alike) // alike[0].fewest)
+        count = min(
+            math.ceil(len(alike) / alike[0].most) or 1, len(alike) // eligibility.FEWEST_MEMBERS
+        )
         yield from (list(pack) for pack in np.array_split(np.array(alike), count or len(alike)))
 
 
-def _train(pack: list[_Run]) -> None:
+def _start_again_apart(pack: list[_Run], waiting: list[_Run]) -> None:
+    """Divide the kind of a pack that has failed, perhaps on what its members differ in."""
+    kind = pack[0].kind
+    for run in pack:
+        run.set_up()
+    for run in waiting:
+        if run.kind and (run.kind == kind or run in pack):
+            run.kind = kind, run.exact_kind
+
+
+def _train(pack: list[_Run]) -> bool:
     members, failure = [run.member for run in pack if run.member], ""
     try:
         with timing([fit for run in pack for fit in run.fits]):
@@ -144,6 +168,7 @@ def _train(pack: list[_Run]) -> None:
                 fit.done, fit.pack, fit.how = True, token, "shared"
                 fit.why = f"the first epochs of {member.fits[-1].name}"
         run.member, run.why = None, failure or "the run that it shared failed"
+    return not failure
 
 
 def _reason(error: Exception, what: str) -> str:

@@ -5,6 +5,7 @@ import copy
 from collections.abc import Iterator
 
 from netwrap._estimators.base import BaseNet
+from netwrap._packs.eligibility import kinds
 from netwrap._packs.fits import Fit, seed_source
 from netwrap._training.context import Context
 from netwrap._training.diagnosis import check_result
@@ -23,6 +24,7 @@ class Member:
         self.model = trainer.model
         self.module = self.model.components["module"]
         self.optimizer = self.model.optimizers["optimizer"]
+        self.kind, (self.row_shapes, self.code_state) = kinds(trainer)
         self.unfinished = list(fits)
         self._error: Exception | None = None
         self._running = contextlib.ExitStack()

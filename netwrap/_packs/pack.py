@@ -1,6 +1,7 @@
 """Members whose steps are taken together, as those of one batched model."""
 
 import contextlib
+import functools
 import itertools
 import math
 import pickle
@@ -10,16 +11,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional as F
 
 from netwrap._data.batch import Batch
 from netwrap._model.means import epoch_losses
 from netwrap._model.seeds import enter_stream, preserved_generators
+from netwrap._packs import eligibility
 from netwrap._packs.audit import Audit
-from netwrap._packs.eligibility import code_state, describe, fewest_members
+from netwrap._packs.differences import for_all, pad_weights, unpad_weights
+from netwrap._packs.eligibility import code_state, describe
 from netwrap._packs.fits import Unpackable
-from netwrap._packs.gradients import Tensors, batched_forward
+from netwrap._packs.forward import Tensors, batched_forward
 from netwrap._packs.losses import batched_loss
 from netwrap._packs.member import Member
+from netwrap._packs.replay import Outside, Replayed
 from netwrap._packs.updates import Update, scatter, take_steps
 from netwrap._training.update import clip_factor
 from netwrap._utils.nested import concatenate, map_tensors
@@ -30,8 +35,7 @@ def train(members: Sequence[Member]) -> None:
 
     When too few are left for a pack, each goes on by itself.
     """
-    device, table = members[0].model.runtime.device, None
-    fewest, state = fewest_members(members[0].trainer), code_state(members[0].trainer)
+    device = members[0].model.runtime.device
     with preserved_generators(device), torch.enable_grad(), contextlib.ExitStack() as stack:
         for member in members:
             stack.callback(member.close)
@@ -40,9 +44,8 @@ def train(members: Sequence[Member]) -> None:
             for member in members:
                 member.finish()
             members = [member for member in members if member.unfinished]
-            if len(members) >= fewest:
-                table = table or _Table(members)
-                Pack(members, table, state).train_until_one_is_due()
+            if len(members) >= eligibility.FEWEST_MEMBERS:
+                Pack(members).train_until_one_is_due()
             elif members:
                 trainer = members[0].trainer
                 with members[0].on_its_own():
@@ -56,7 +59,7 @@ def _modes(member: Member) -> tuple[bool, ...]:
 
 
 class _Table:
-    """The rows of all members, each fold once."""
+    """The rows of all members, each fold once. Narrower tables are padded with zeros."""
 
     def __init__(self, members: Sequence[Member]) -> None:
         parts: list[Batch] = []
@@ -69,7 +72,12 @@ class _Table:
                 rows = np.arange(len(source.inputs))  # type: ignore[arg-type]
                 parts.append(member.model.runtime.place(source.take(rows)))
             self.start_of[member] = starts[key]
-        self.X, self.y, self.weight = concatenate([(p.X, p.y, p.weight) for p in parts])
+        inputs, self.is_padded = [p.X for p in parts], len({m.row_shapes for m in members}) > 1
+        if self.is_padded:
+            width = max(X.shape[1] for X in inputs)
+            inputs = [F.pad(X, (0, width - X.shape[1])) for X in inputs]
+        self.X = concatenate(inputs)
+        self.y, self.weight = concatenate([(p.y, p.weight) for p in parts])
 
     def take(self, rows: torch.Tensor) -> Any:
         """Return inputs, targets and weights for a vector or a matrix of rows."""
@@ -87,12 +95,10 @@ class Pack:
     No batch is padded: at each step, neighbours whose batches have one size go together.
     """
 
-    def __init__(self, members: Sequence[Member], table: _Table, state: Any) -> None:
-        self.members, self.table, self.first = members, table, members[0]
-        self.state = state  # of every member's code before training
+    def __init__(self, members: Sequence[Member]) -> None:
+        self.members, self.table, self.first = members, _Table(members), members[0]
         self.device = self.first.model.runtime.device
         self.is_audited = self.first.model.progress.step > 0
-        self.forward = batched_forward(self.first.module, table.X)
         self.generators = [torch.Generator(self.device) for _ in members]
         self._tensors = [
             {**dict(each.module.named_parameters()), **dict(each.module.named_buffers())}
@@ -106,22 +112,26 @@ class Pack:
         clips = [member.trainer.stepper.clip for member in members]
         limits = [math.inf if clip is None else clip for clip in clips]
         self.clips = self.weights.new_tensor(limits) if any(clips) else None
-        self._slices: dict[tuple[int, int], Tensors] = {}
+        self._backwards: dict[tuple[int, int, int], Replayed] = {}
 
     def _stack(self) -> None:
         trained = [[own[name] for name in self.trained] for own in self._tensors]
-        flat = torch.cat([parameter.flatten() for own in trained for parameter in own])
-        self.weights = flat.view(len(trained), -1)
+        self.shapes = {name: [own[name].shape for own in self._tensors] for name in self.trained}
+        self.padded = [name for name, shapes in self.shapes.items() if len(set(shapes)) > 1]
+        if self.padded and not self.table.is_padded:
+            raise Unpackable("the members' weights differ in shape")
+        self.sizes = sizes = [max(map(math.prod, shapes)) for shapes in self.shapes.values()]
+        self.weights = trained[0][0].new_zeros(len(trained), sum(sizes))
         self.grads = torch.zeros_like(self.weights)
         self.updates = []
         for member, own, row, grads in zip(
             self.members, trained, self.weights, self.grads, strict=True
         ):
             for parameter, view, grad in zip(
-                own, scatter(row, own), scatter(grads, own), strict=True
+                own, scatter(row, sizes, own), scatter(grads, sizes, own), strict=True
             ):
-                parameter.data, parameter.grad = view, grad
-            self.updates.append(Update(member.optimizer, own, row, grads))
+                parameter.data, parameter.grad = view.copy_(parameter), grad
+            self.updates.append(Update(member.optimizer, own, row, grads, sizes))
         self.fixed = {}
         for name in self._tensors[0].keys() - self.trained:
             self.fixed[name] = torch.stack([own[name] for own in self._tensors])
@@ -135,6 +145,7 @@ class Pack:
             warnings.filterwarnings("error", "There is a performance drop")
             while not any(member.is_due for member in self.members):
                 self._epoch()
+        self._backwards.clear()  # they refer to the pack, and would keep its memory
         for update, own in zip(self.updates, self._tensors, strict=True):
             update.release()
             for tensor in own.values():
@@ -176,8 +187,11 @@ class Pack:
             for size, run in itertools.groupby(sizes):
                 b = a + len(list(run))
                 if size:
-                    batch = rows[a:b, start : start + size]
-                    losses[step, a:b], weights[step, a:b] = self._backward(a, b, batch)
+                    if (a, b, size) not in self._backwards:
+                        backward = functools.partial(self._backward, a, b)
+                        self._backwards[a, b, size] = Replayed(backward)
+                    batch = rows[a:b, start : start + size].contiguous()
+                    losses[step, a:b], weights[step, a:b] = self._backwards[a, b, size](batch)
                 a = b
             self.is_audited = True
             active = [position for position, size in enumerate(sizes) if size]
@@ -187,7 +201,7 @@ class Pack:
             start += self.first.trainer.fit.batching.size or 0
         return epoch_losses(self.first.model.loss, losses, weights)
 
-    def _backward(self, a: int, b: int, rows: torch.Tensor) -> tuple[torch.Tensor, Any]:
+    def _backward(self, a: int, b: int, rows: torch.Tensor, outside: Outside) -> list[torch.Tensor]:
         """Put the gradients of the members from `a` to `b` in place; return losses and weights."""
         X, y, weight = self.table.take(rows)
         # `vmap` can be right for the first member alone, so the last one is checked too.
@@ -196,34 +210,46 @@ class Pack:
             if self.is_audited
             else {i: self._audit(i, rows[i - a]) for i in {0, b - 1} if i >= a}
         )
-        output, backward = self.forward(self._slice(a, b), X, self.generators[a:b])
+        tensors, modules = self._slice(a, b), [member.module for member in self.members[a:b]]
+        padded, generators = self.padded if self.table.is_padded else None, self.generators[a:b]
+        with for_all(self.first.module, modules):
+            output = batched_forward(self.first.module, tensors, X, generators, outside, padded)
         losses, weights = batched_loss(self.first.model, output, y, weight, rows.shape[1])
-        grads = backward(losses.sum())
-        parts = [grads[name].reshape(b - a, -1) for name in self.trained]
-        joined = torch.cat(parts, 1, out=self.grads[a:b])
+        leaves = [tensors[name] for name in self.trained]
+        grads = torch.autograd.grad(losses.sum(), leaves, allow_unused=True)
+        if any(grad is None for grad in grads):
+            raise Unpackable("the loss does not depend on all trainable parameters")
+        for name, grad, place in zip(
+            self.trained, grads, self.grads[a:b].split(self.sizes, 1), strict=True
+        ):
+            if name in self.padded:
+                unpad_weights(grad, self.shapes[name][a:b], place)
+            else:
+                place.view(grad.shape).copy_(grad)
         for position, audit in audits.items():
             audit.check(losses[position - a])
         if self.clips is not None:
+            joined = self.grads[a:b]
             joined.mul_(clip_factor(joined.norm(dim=1), self.clips[a:b])[:, None])
-        return losses.detach(), weights
+        return [losses.detach(), torch.as_tensor(weights)]
 
     def _audit(self, position: int, rows: torch.Tensor) -> Audit:
         X, y, weight = self.table.take(rows)
+        if self.table.is_padded:
+            X = X[:, : self.members[position].row_shapes[0][0]].contiguous()
         batch = Batch(X, y, weight, len(rows))
         return Audit(self.members[position].model, batch, self.generators[position])
 
     def _slice(self, a: int, b: int) -> Tensors:
         """Return the tensors of the members from `a` to `b`, by name."""
-        if (a, b) not in self._slices:
-            like = [self._tensors[0][name] for name in self.trained]
-            parts = self.weights[a:b].split([tensor.numel() for tensor in like], 1)
-            leaves = [
-                part.view(b - a, *tensor.shape).detach().requires_grad_()
-                for part, tensor in zip(parts, like, strict=True)
-            ]
-            fixed = {name: tensor[a:b] for name, tensor in self.fixed.items()}
-            self._slices[a, b] = fixed | dict(zip(self.trained, leaves, strict=True))
-        return self._slices[a, b]
+        tensors = {name: tensor[a:b] for name, tensor in self.fixed.items()}
+        for name, part in zip(self.trained, self.weights[a:b].split(self.sizes, 1), strict=True):
+            if name in self.padded:
+                stack = pad_weights(part, self.shapes[name][a:b], self.table.X.shape[1])
+            else:
+                stack = part.view(b - a, *self.shapes[name][0])
+            tensors[name] = stack.detach().requires_grad_()
+        return tensors
 
     @contextlib.contextmanager
     def _without_side_effects(self) -> Iterator[None]:
@@ -234,7 +260,7 @@ class Pack:
 
         drawn = generators()
         yield
-        if code_state(self.first.trainer) != self.state:
+        if code_state(self.first.trainer) != self.first.code_state:
             raise Unpackable("the module or the criterion changes its attributes while it runs")
         if generators() != drawn:
             raise Unpackable("training draws from a global random generator")

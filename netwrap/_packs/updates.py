@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.sgd import sgd
 
@@ -13,10 +14,10 @@ _ADAM_OPTIONS = ("lr", "betas", "eps", "weight_decay", "decoupled_weight_decay",
 _SGD_OPTIONS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
 
 
-def scatter(row: torch.Tensor, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Cut `row` into views with the shapes of `like`."""
-    parts = row.split_with_sizes([tensor.numel() for tensor in like])
-    return [part.view(tensor.shape) for part, tensor in zip(parts, like, strict=True)]
+def scatter(row: Tensor, sizes: Sequence[int], like: Sequence[Tensor]) -> list[Tensor]:
+    """Cut `row` into parts of `sizes`, and view the start of each in the shape of `like`."""
+    parts = zip(row.split_with_sizes(sizes), like, strict=True)
+    return [part[: tensor.numel()].view(tensor.shape) for part, tensor in parts]
 
 
 class Update:
@@ -27,13 +28,18 @@ class Update:
     """
 
     def __init__(
-        self, optimizer: Optimizer, parameters: list[Any], weights: Any, grads: Any
+        self,
+        optimizer: Optimizer,
+        parameters: list[Any],
+        weights: Any,
+        grads: Any,
+        sizes: list[int],
     ) -> None:
         self.optimizer, self.parameters = optimizer, parameters
-        self.weights, self.grads = weights, grads
+        self.weights, self.grads, self.sizes = weights, grads, sizes
         self.options = optimizer.param_groups[0]
         self.names = _SGD_OPTIONS if type(optimizer) is SGD else _ADAM_OPTIONS
-        self.state: dict[str, torch.Tensor] | None = None
+        self.state: dict[str, Tensor] | None = None
         is_adam = type(optimizer) in (Adam, AdamW) and is_plain_adam(self.options)
         self._fits_in_rows = len(optimizer.param_groups) == 1 and (
             is_adam or type(optimizer) is SGD
@@ -50,11 +56,11 @@ class Update:
             if name == "step":
                 row, views = value, [value] * len(states)
             else:
-                row = torch.cat([state[name].flatten() for state in states])
-                views = scatter(row, self.parameters)
+                row = torch.zeros_like(self.weights)
+                views = scatter(row, self.sizes, self.parameters)
             self.state[name] = row
             for state, view in zip(states, views, strict=True):
-                state[name] = view
+                state[name] = view.copy_(state[name])
 
     def release(self) -> None:
         """Give the optimizer tensors of its own again."""

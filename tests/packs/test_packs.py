@@ -31,8 +31,7 @@ UNEQUAL = [(np.arange(n), np.arange(55, 70)) for n in (49, 33, 52)]
 
 @pytest.fixture(autouse=True)
 def packs_of_two(monkeypatch):
-    monkeypatch.setattr(eligibility, "_FEWEST_IN_STACK", 2)
-    monkeypatch.setattr(eligibility, "_FEWEST_MAPPED", 2)
+    monkeypatch.setattr(eligibility, "FEWEST_MEMBERS", 2)
 
 
 def classifier(module=None, estimator=NeuralNetClassifier, **params):
