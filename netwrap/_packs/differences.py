@@ -18,7 +18,6 @@ from torch.nn import functional as F
 
 from netwrap._packs.fits import Unpackable
 from netwrap._packs.functions import name_of
-from netwrap._utils.nested import leaves
 
 _BLIND_TO_WIDTH = ("dim", "ndim", "len", "dtype", "device", "is_floating_point")
 _MAY_DO_NOTHING = ("to", "float", "double", "type_as", "contiguous", "flatten")
@@ -74,8 +73,9 @@ def for_all(module: nn.Module, members: Sequence[nn.Module]) -> Iterator[None]:
 
 def check_padding(padded: Sequence[Tensor], func: Any, args: Any, kwargs: Any, result: Any) -> None:
     """Refuse a call whose result may show the zeros that `padded` tensors end in."""
-    uses = [any(x is each for each in padded) for x in leaves((args, kwargs))]
-    name = name_of(func)
+    given = ((x if type(x) in (list, tuple) else [x]) for x in (*args, *kwargs.values()))
+    ids, name = set(map(id, padded)), name_of(func)
+    uses = [id(x) in ids for x in itertools.chain(*given)]
     if any(uses) and not (
         (func is F.linear and len(args) > 1 and uses[:2] == [True, True])
         or (name == "size" and args[1:] == (0,))

@@ -22,23 +22,29 @@ def draw_factors(
     shape: Sequence[int], rates: Sequence[float], dtype: torch.dtype, generators: Generators
 ) -> Tensor:
     """Draw dropout's factors from each generator, and stack them."""
-    factors = torch.empty(len(generators), *shape, dtype=dtype, device=generators[0].device)
-    may_share = factors.is_cpu and _compares_uniform_draws()
-    drawn: dict[bytes, tuple[Tensor, Tensor]] = {}
-    for own, p, generator in zip(factors, rates, generators, strict=True):
-        if p in (0, 1):
-            own.fill_(1 - p)
-        elif may_share and 0 < p < 1:
-            # Drawing is the slow part, and members with one seed would all draw the same.
-            state = generator.get_state().numpy().tobytes()
-            if state not in drawn:
-                drawn[state] = _uniform(shape, generator), generator.get_state()
-            generator.set_state(drawn[state][1])
-            torch.lt(drawn[state][0], 1 - p, out=own)
-        else:
-            own.bernoulli_(1 - p, generator=generator)
-    kept = factors.new_tensor([1 - p or 1 for p in rates])
-    return factors.div_(kept.view(-1, *[1] * len(shape)))
+    device, kept = generators[0].device, [1 - p for p in rates]
+    column = (-1, *[1] * len(shape))
+    if device.type == "cpu" and _compares_uniform_draws() and all(0 < k < 1 for k in kept):
+        limits = torch.tensor(kept, dtype=torch.float64, device=device).view(column)
+        masks = limits.new_empty(len(kept), *shape)
+        masks = torch.lt(_uniforms(shape, generators), limits, out=masks).to(dtype)
+    else:
+        masks = torch.empty(len(kept), *shape, dtype=dtype, device=device)
+        for own, k, generator in zip(masks, kept, generators, strict=True):
+            own.fill_(k) if k in (0, 1) else own.bernoulli_(k, generator=generator)
+    return masks.div_(masks.new_tensor([k or 1 for k in kept]).view(column))
+
+
+def _uniforms(shape: Sequence[int], generators: Generators) -> Tensor:
+    """Draw once for neighbours that are in one state, as those with one seed are."""
+    draws, before = [], b""
+    for generator in generators:
+        state = generator.get_state().numpy().tobytes()
+        if state != before:
+            before, draw, after = state, _uniform(shape, generator), generator.get_state()
+        generator.set_state(after)
+        draws.append(draw)
+    return draw if draws[0] is draw else torch.stack(draws)
 
 
 def _uniform(shape: Sequence[int], generator: torch.Generator) -> Tensor:

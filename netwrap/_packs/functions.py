@@ -88,4 +88,9 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return F.one_hot(_in_range(tensor, num_classes), num_classes)
 
 
-_OWN_VERSIONS: dict[Any, Any] = {F.embedding: _embedding, F.one_hot: _one_hot}
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Add the bias to the product. `vmap` would scale it first, and add into new memory."""
+    return input @ weight.t() if bias is None else input @ weight.t() + bias
+
+
+_OWN_VERSIONS: dict[Any, Any] = {F.linear: _linear, F.embedding: _embedding, F.one_hot: _one_hot}

@@ -190,7 +190,7 @@ class Pack:
                     if (a, b, size) not in self._backwards:
                         backward = functools.partial(self._backward, a, b)
                         self._backwards[a, b, size] = Replayed(backward)
-                    batch = rows[a:b, start : start + size].contiguous()
+                    batch = rows[a:b, start : start + size]
                     losses[step, a:b], weights[step, a:b] = self._backwards[a, b, size](batch)
                 a = b
             self.is_audited = True

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 Outside = Callable[[Callable[[], Tensor]], Tensor]  # calls what a replay must call as a whole
 Step = Callable[[Tensor, Outside], list[Tensor]]
 
-_PLAIN_CALLS = 2  # recording costs about two steps, so a step that is rare is not worth it
+_WORK_IN_PLACE = ("add", "sub", "mul", "div", "relu", "tanh", "sigmoid", "gelu", "silu")
 
 
 class Replayed:
@@ -29,11 +29,12 @@ class Replayed:
         self.replay: Callable[[Tensor], list[Tensor]] | None = None
 
     def __call__(self, rows: Tensor) -> list[Tensor]:
+        rows = rows.clone(memory_format=torch.contiguous_format)  # one layout for all calls
         if self.replay is not None:
             with torch.inference_mode():
                 return self.replay(rows)
         self.calls += 1
-        if self.calls != _PLAIN_CALLS + 1:
+        if self.calls != 2:  # recording is slow, and many steps come only once
             return self.step(rows, lambda make: make())
         with _Recorder(rows) as recorder:
             results = self.step(rows, recorder.outside)
@@ -45,97 +46,91 @@ class Replayed:
 class _Call:
     kernel: Any
     arguments: list[str]
-    inputs: list[Tensor]
-    outputs: list[Any]
-    is_sequence: bool = False
-    may_overwrite: bool = False  # whether the result could take the place of the first input
+    reads: list[str]  # the variables in the arguments
+    targets: str
+    may_overwrite: bool = False  # whether the result could take the place of the first argument
 
 
 class _Recorder(TorchDispatchMode):
+    """Gives each new block of memory a variable. Views are not replayed, but made where needed."""
+
     def __init__(self, rows: Tensor) -> None:
         super().__init__()
-        self.calls: list[_Call] = []  # they keep all tensors alive, so ids and addresses are unique
-        self.names = {id(rows): "rows"}  # of the tensors that differ from step to step
+        self.calls: list[_Call] = []
+        self.variables = {rows.untyped_storage(): ("rows", _layout(rows))}
         self.constants: dict[str, Any] = {}
-        self.given, self.made = {_memory(rows)}, set[int]()
         self.is_paused, self.is_faithful = False, True
+        self.multiplied: set[torch.UntypedStorage] = set()
 
     def outside(self, make: Callable[[], Tensor]) -> Tensor:
         """Record `make` as one call."""
         self.is_paused = True
         result, self.is_paused = make(), False
-        self._add(_Call(make, [], [], [result]))
+        self.calls.append(_Call(make, [], [], self._target(result)))
         return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.is_paused:
-            return func(*args, **kwargs)
-        if func is aten.bmm.default and args[0].stride(1) == 1 and not torch.is_grad_enabled():
+        if func is aten.lift_fresh.default:  # a literal, which the step may go on to change
+            func = aten.clone.default
+        if self.is_paused or func.is_view or func is aten._unsafe_view.default:
+            return func(*args, **(kwargs or {}))
+        if func is aten.bmm.default and torch.is_grad_enabled():
+            self.multiplied.add(args[0].untyped_storage())
+        elif func is aten.bmm.default and args[0].untyped_storage() in self.multiplied:
             # Autograd makes a weight's gradient transposed, which is slow to compute and to copy.
-            left, right = (self._run(aten.transpose.int, x, 1, 2) for x in args)
-            return self._run(aten.transpose.int, self._run(func, right, left), 1, 2)
-        is_literal = func is aten.lift_fresh.default  # the step may go on to change it
-        return self._run(aten.clone.default if is_literal else func, *args, **kwargs)
+            return self._run(func, args[1].mT, args[0].mT).mT
+        return self._run(func, *args, **(kwargs or {}))
 
     def _run(self, kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        inputs: list[Tensor] = []
-        arguments = [self._text(value, inputs) for value in args]
-        arguments += [f"{key}={self._text(value, inputs)}" for key, value in kwargs.items()]
+        reads: list[str] = []
+        arguments = [self._text(value, reads) for value in args]
+        arguments += [f"{key}={self._text(value, reads)}" for key, value in kwargs.items()]
         result = kernel(*args, **kwargs)
-        is_sequence = isinstance(result, list | tuple)
-        outputs = list(result) if is_sequence else [result]
-        if torch.Tag.inplace_view in kernel.tags and id(inputs[0]) not in self.names:
-            self.is_faithful = False
-        if not all(x is None or isinstance(x, Tensor) for x in outputs):  # it has read a value
-            self.is_faithful = False
-        elif not kernel.is_view or id(inputs[0]) in self.names:  # a constant's view is a constant
-            fits = torch.Tag.pointwise in kernel.tags and _layout(args[0]) == _layout(result)
-            self._add(_Call(kernel, arguments, inputs, outputs, is_sequence, fits))
+        self.is_faithful &= torch.Tag.inplace_view not in kernel.tags
+        targets = "_" if kernel._schema.is_mutable and result is args[0] else self._target(result)
+        fits = torch.Tag.pointwise in kernel.tags and _layout(args[0]) == _layout(result)
+        self.calls.append(_Call(kernel, arguments, reads, targets, fits and arguments[0][0] == "v"))
         return result
 
-    def _add(self, call: _Call) -> None:
-        self.calls.append(call)
-        for x in call.outputs:
-            if x is not None and not any(x is each for each in call.inputs):
-                self.names[id(x)] = f"v{len(self.names)}"
-                self.made |= {_memory(x)} - self.given
-
-    def _text(self, value: Any, tensors: list[Tensor]) -> str:
-        """Return the source code for `value`, and add the tensors in it to `tensors`."""
-        if isinstance(value, list | tuple):
-            return f"[{', '.join([self._text(each, tensors) for each in value])}]"
-        if isinstance(value, Tensor):
-            tensors.append(value)
-            if id(value) in self.names:
-                return self.names[id(value)]
-            self.is_faithful &= _memory(value) not in self.made  # else no kernel made this alias
-            self.given.add(_memory(value))
-        self.constants[name := f"c{len(self.constants)}"] = value
+    def _target(self, result: Any) -> str:
+        """Return the source code that takes `result`."""
+        if isinstance(result, list | tuple):
+            return f"[{', '.join(map(self._target, result))}]"
+        if not isinstance(result, Tensor) or result.untyped_storage() in self.variables:
+            self.is_faithful &= result is None  # else a value is read, or memory is shared
+            return "_"
+        name = f"v{len(self.variables)}"
+        self.variables[result.untyped_storage()] = name, _layout(result)
         return name
+
+    def _text(self, value: Any, reads: list[str]) -> str:
+        """Return the source code for `value`, and add the variables in it to `reads`."""
+        if isinstance(value, list | tuple):
+            return f"[{', '.join([self._text(each, reads) for each in value])}]"
+        if not isinstance(value, Tensor) or value.untyped_storage() not in self.variables:
+            self.constants[name := f"c{len(self.constants)}"] = value
+            return name
+        (name, whole), own = self.variables[value.untyped_storage()], _layout(value)
+        self.is_faithful &= own[0] == whole[0] and not value.is_complex()
+        reads.append(name)
+        return name if own == whole else f"{name}.as_strided{own[1:]}"
 
     def function(self, results: list[Tensor]) -> Callable[[Tensor], list[Tensor]] | None:
         """Write the calls as a function that frees or overwrites each tensor at its last use."""
-        lines = [f"return {self._text(results, [])}"]
-        needed, live = set(map(id, results)), set(map(_memory, results))
+        needed: list[str] = []
+        lines = [f"return {self._text(results, needed)}"]
         for call in reversed(self.calls):
             kernel, arguments = call.kernel, call.arguments
-            if getattr(kernel, "is_view", False) and not needed & set(map(id, call.outputs)):
-                continue
-            memory = [_memory(x) for x in call.inputs]
-            is_spent = call.may_overwrite and memory[0] not in (*live, *self.given, *memory[1:])
-            if is_spent:
+            if call.may_overwrite and call.reads[0] not in (*needed, *call.reads[1:]):
                 kernel, arguments = _in_place(kernel, arguments)
-            last = {id(x) for x in call.inputs} - needed
-            lines += [f"del {self.names[key]}" for key in last if key in self.names]
-            targets = ", ".join(self.names.get(id(x), "_") for x in call.outputs)
-            targets = f"[{targets}]" if call.is_sequence else targets
+            last_used = set(call.reads).difference(needed)
+            needed += last_used
             function = self._text(getattr(kernel, "_op", kernel), [])
-            lines.append(f"{targets} = {function}({', '.join(arguments)})")
-            needed |= last
-            live.update(memory)
+            lines += [f"del {name}" for name in last_used]
+            lines += [f"{call.targets} = {function}({', '.join(arguments)})"]
         exec("\n    ".join(["def replay(rows):", *reversed(lines)]), self.constants)
-        return self.constants.pop("replay") if self.is_faithful else None
+        replay = self.constants.pop("replay")
+        return replay if self.is_faithful else None
 
 
 def _in_place(kernel: Any, arguments: list[str]) -> tuple[Any, list[str]]:
@@ -143,14 +138,12 @@ def _in_place(kernel: Any, arguments: list[str]) -> tuple[Any, list[str]]:
     name, overload = kernel.__name__.split(".")
     if hasattr(kernel.overloadpacket, "grad_input") and overload == "default":
         return kernel.overloadpacket.grad_input, [*arguments, f"grad_input={arguments[0]}"]
-    if name in ("add", "sub", "mul", "div", "relu", "tanh", "sigmoid", "gelu", "silu"):
+    if name in _WORK_IN_PLACE:
         return getattr(getattr(aten, f"{name}_"), overload, kernel), arguments
     return kernel, arguments
 
 
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
-def _layout(value: Any) -> object:
-    return (value.shape, value.stride(), value.dtype) if isinstance(value, Tensor) else object()
+def _layout(x: Any) -> tuple[Any, ...]:
+    if not isinstance(x, Tensor):
+        return (object(),)
+    return x.dtype, tuple(x.shape), x.stride(), x.storage_offset()

@@ -3,11 +3,20 @@
 from netwrap._utils.exports import export as _export
 from netwrap.model_selection._search import (
     GridSearchCV,
+    HalvingGridSearchCV,
+    HalvingRandomSearchCV,
     RandomizedSearchCV,
-    cross_val_score,
-    cross_validate,
 )
+from netwrap.model_selection._validation import cross_val_predict, cross_val_score, cross_validate
 
-__all__ = ["GridSearchCV", "RandomizedSearchCV", "cross_val_score", "cross_validate"]
+__all__ = [
+    "GridSearchCV",
+    "HalvingGridSearchCV",
+    "HalvingRandomSearchCV",
+    "RandomizedSearchCV",
+    "cross_val_predict",
+    "cross_val_score",
+    "cross_validate",
+]
 
 _export(globals())

@@ -1,9 +1,11 @@
-"""A net on its own or at the end of a pipeline, and the steps before it."""
+"""A net on its own or inside pipelines and target transformers, and the steps before it."""
 
 import copy
+import sys
 from typing import Any
 
 from sklearn.base import BaseEstimator, clone
+from sklearn.compose import TransformedTargetRegressor
 from sklearn.pipeline import Pipeline
 
 from netwrap._estimators.base import BaseNet
@@ -11,9 +13,12 @@ from netwrap._estimators.base import BaseNet
 
 def last_step(estimator: BaseEstimator) -> tuple[str, Any]:
     """Return the prefix of the last step's parameters, and that step."""
-    if not _is_pipeline(estimator):
+    if type(estimator) is TransformedTargetRegressor:
+        name, step = "regressor", estimator.regressor
+    elif _is_pipeline(estimator):
+        name, step = estimator.steps[-1]
+    else:
         return "", estimator
-    name, step = estimator.steps[-1]
     prefix, last = last_step(step)
     return f"{name}__{prefix}", last
 
@@ -31,13 +36,24 @@ def configured(base: BaseEstimator, parameters: dict[str, Any]) -> BaseEstimator
 def fit_earlier_steps(estimator: BaseEstimator, data: dict) -> tuple[BaseEstimator, dict]:
     """Return a copy with all steps but the last fitted, and the arguments that the last gets."""
     estimator, given = _unfitted(estimator), dict[str, Any]()
-    last_step(estimator)[1].fit = lambda X, y=None, **params: given.update(params, X=X, y=y)
+    spy = last_step(estimator)[1]
+    spy.fit = lambda X, y=None, **params: given.update(params, X=X, y=y)
+    spy.__sklearn_clone__ = lambda: spy
     estimator.fit(**data)
+    del spy.__sklearn_clone__  # a cycle would keep the fold in memory
     return estimator, given
 
 
 def ending_in(fitted: BaseEstimator, net: BaseNet | None) -> BaseEstimator:
-    """Return a pipeline with the earlier steps of `fitted`, and `net` as the last."""
+    """Return an estimator with the earlier steps of `fitted`, and `net` as the last."""
+    if type(fitted) is TransformedTargetRegressor:
+        twin, is_fitted = copy.copy(fitted), hasattr(fitted, "regressor_")
+        twin.regressor = ending_in(fitted.regressor, clone(net) if is_fitted else net)
+        if is_fitted:
+            twin.regressor_ = ending_in(fitted.regressor_, net)
+            if hasattr(twin.regressor_, "feature_names_in_"):
+                twin.feature_names_in_ = twin.regressor_.feature_names_in_
+        return twin
     if not _is_pipeline(fitted):
         return net
     (name, step), twin = fitted.steps[-1], copy.copy(fitted)
@@ -53,4 +69,6 @@ def _unfitted(estimator: Any) -> Any:
 
 
 def _is_pipeline(estimator: Any) -> bool:
-    return type(estimator) is Pipeline and bool(estimator.steps)
+    """A subclass may fit its last step in its own way; imbalanced-learn's is known not to."""
+    resampling = getattr(sys.modules.get("imblearn.pipeline"), "Pipeline", Pipeline)
+    return type(estimator) in (Pipeline, resampling) and bool(estimator.steps)

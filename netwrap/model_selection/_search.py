@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn import get_config, model_selection
+from sklearn.experimental import enable_halving_search_cv  # noqa: F401
 
 from netwrap._estimators.watching import is_watched
 from netwrap.model_selection._stand_in import clones_in_order, stand_in
@@ -111,7 +112,7 @@ class GridSearchCV(_Packing, model_selection.GridSearchCV):
         return_train_score: bool = False,
         progress: bool = False,
     ) -> None:
-        super().__init__(**_for_sklearn(locals()))
+        super().__init__(**for_sklearn(locals()))
         self.progress = progress
 
 
@@ -162,100 +163,128 @@ class RandomizedSearchCV(_Packing, model_selection.RandomizedSearchCV):
         return_train_score: bool = False,
         progress: bool = False,
     ) -> None:
-        super().__init__(**_for_sklearn(locals()))
+        super().__init__(**for_sklearn(locals()))
         self.progress = progress
 
 
-def cross_validate(
-    estimator: Any,
-    X: Any,
-    y: Any = None,
-    *,
-    groups: Any = None,
-    scoring: Any = None,
-    cv: Any = None,
-    n_jobs: int | None = None,
-    verbose: int = 0,
-    params: dict[str, Any] | None = None,
-    pre_dispatch: int | str = "2*n_jobs",
-    return_train_score: bool = False,
-    return_estimator: bool = False,
-    return_indices: bool = False,
-    error_score: float | str = np.nan,
-    return_plan: bool = False,
-    progress: bool = False,
-) -> dict[str, Any]:
-    """Run scikit-learn's ``cross_validate``, with the folds trained together.
+class HalvingGridSearchCV(_Packing, model_selection.HalvingGridSearchCV):
+    """scikit-learn's ``HalvingGridSearchCV``, with each round's fits trained together.
+
+    It needs no import of ``enable_halving_search_cv``.
 
     Parameters
     ----------
     estimator : estimator
         A netwrap estimator, or a pipeline that ends in one. Any other runs one by one.
-    X, y, groups, scoring, cv, n_jobs, verbose, params, pre_dispatch
+    param_grid, factor, resource, max_resources, min_resources
+        As in scikit-learn. ``resource="max_epochs"`` gives the later rounds longer fits.
+    aggressive_elimination, cv, scoring, refit, error_score, return_train_score
         As in scikit-learn.
-    return_train_score, return_estimator, return_indices, error_score
+    random_state, n_jobs, verbose
         As in scikit-learn.
-    return_plan : bool, default=False
-        Add the key ``"plan"``: one entry per split, as in `GridSearchCV`'s ``plan_``.
     progress : bool, default=False
-        Show one progress bar for all fits. Needs the ``progress`` extra.
+        Show a progress bar for each round. Needs the ``progress`` extra.
 
-    Returns
-    -------
-    dict
-        As in scikit-learn.
+    Attributes
+    ----------
+    plan_ : list of dict
+        As for `GridSearchCV`.
 
     Examples
     --------
     >>> from sklearn.datasets import load_iris
     >>> from netwrap import NeuralNetClassifier
-    >>> net = NeuralNetClassifier(module__hidden=16, lr=0.03, max_epochs=40, random_state=0)
-    >>> results = cross_validate(net, *load_iris(return_X_y=True), cv=3, return_plan=True)
-    >>> [fit["how"] for fit in results["plan"]]
-    ['packed', 'packed', 'packed']
+    >>> net = NeuralNetClassifier(module__hidden=16, random_state=0)
+    >>> rounds = {"resource": "max_epochs", "min_resources": 15, "max_resources": 45, "cv": 3}
+    >>> search = HalvingGridSearchCV(net, {"lr": [3e-4, 3e-3, 3e-2]}, **rounds)
+    >>> search.fit(*load_iris(return_X_y=True)).n_candidates_
+    [3, 1]
     """
-    results, supply = _validate(model_selection.cross_validate, dict(locals()))
-    results["fit_time"] += supply.seconds
-    return {**results, "plan": supply.plan} if return_plan else results
+
+    def __init__(
+        self,
+        estimator: Any,
+        param_grid: Any,
+        *,
+        factor: float = 3,
+        resource: str = "n_samples",
+        max_resources: int | str = "auto",
+        min_resources: int | str = "exhaust",
+        aggressive_elimination: bool = False,
+        cv: Any = 5,
+        scoring: Any = None,
+        refit: Any = True,
+        error_score: float | str = np.nan,
+        return_train_score: bool = True,
+        random_state: Any = None,
+        n_jobs: int | None = None,
+        verbose: int = 0,
+        progress: bool = False,
+    ) -> None:
+        super().__init__(**for_sklearn(locals()))
+        self.progress = progress
 
 
-def cross_val_score(
-    estimator: Any,
-    X: Any,
-    y: Any = None,
-    *,
-    groups: Any = None,
-    scoring: Any = None,
-    cv: Any = None,
-    n_jobs: int | None = None,
-    verbose: int = 0,
-    params: dict[str, Any] | None = None,
-    pre_dispatch: int | str = "2*n_jobs",
-    error_score: float | str = np.nan,
-) -> np.ndarray:
-    """Run scikit-learn's ``cross_val_score``, with the folds trained together.
+class HalvingRandomSearchCV(_Packing, model_selection.HalvingRandomSearchCV):
+    """scikit-learn's ``HalvingRandomSearchCV``, with each round's fits trained together.
+
+    It needs no import of ``enable_halving_search_cv``.
 
     Parameters
     ----------
-    estimator, X, y, groups, scoring, cv, n_jobs, verbose, params, pre_dispatch, error_score
-        As for `cross_validate`, with one scorer.
+    estimator : estimator
+        A netwrap estimator, or a pipeline that ends in one. Any other runs one by one.
+    param_distributions, n_candidates, factor, resource, max_resources, min_resources
+        As in scikit-learn. ``resource="max_epochs"`` gives the later rounds longer fits.
+    aggressive_elimination, cv, scoring, refit, error_score, return_train_score
+        As in scikit-learn.
+    random_state, n_jobs, verbose
+        As in scikit-learn.
+    progress : bool, default=False
+        Show a progress bar for each round. Needs the ``progress`` extra.
 
-    Returns
-    -------
-    ndarray
-        The score of each split.
+    Attributes
+    ----------
+    plan_ : list of dict
+        As for `GridSearchCV`.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_iris
+    >>> from netwrap import NeuralNetClassifier
+    >>> net = NeuralNetClassifier(module__hidden=16, random_state=0)
+    >>> rounds = {"resource": "max_epochs", "min_resources": 15, "max_resources": 45, "cv": 3}
+    >>> search = HalvingRandomSearchCV(net, {"lr": [3e-4, 3e-3, 3e-2]}, **rounds)
+    >>> search.fit(*load_iris(return_X_y=True)).n_candidates_
+    [3, 1]
     """
-    return _validate(model_selection.cross_val_score, dict(locals()))[0]
+
+    def __init__(
+        self,
+        estimator: Any,
+        param_distributions: Any,
+        *,
+        n_candidates: int | str = "exhaust",
+        factor: float = 3,
+        resource: str = "n_samples",
+        max_resources: int | str = "auto",
+        min_resources: int | str = "smallest",
+        aggressive_elimination: bool = False,
+        cv: Any = 5,
+        scoring: Any = None,
+        refit: Any = True,
+        error_score: float | str = np.nan,
+        return_train_score: bool = True,
+        random_state: Any = None,
+        n_jobs: int | None = None,
+        verbose: int = 0,
+        progress: bool = False,
+    ) -> None:
+        super().__init__(**for_sklearn(locals()))
+        self.progress = progress
 
 
-def _validate(function: Callable[..., Any], arguments: dict[str, Any]) -> tuple[Any, Supply]:
-    """Call scikit-learn's `function`, which clones the estimator once per split."""
-    supply = Supply(arguments, arguments["y"], arguments["params"] or {})
-    with supply.serving([{}], supply.cv) as spy:
-        replaced = {"estimator": stand_in(supply.base, supply), "cv": spy}
-        return function(**_for_sklearn(arguments) | replaced), supply
-
-
-def _for_sklearn(arguments: dict[str, Any]) -> dict[str, Any]:
+def for_sklearn(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Leave out the arguments that only netwrap knows."""
     ours = ("self", "__class__", "progress", "return_plan")
     return {name: value for name, value in arguments.items() if name not in ours}

@@ -68,11 +68,17 @@ class Supply:
         return results
 
     @contextlib.contextmanager
-    def serving(self, candidates: list[dict], cv: Any) -> Iterator[SimpleNamespace]:
-        """Yield a splitter like `cv`. Once it has split, clones are the trials of its splits."""
+    def serving(
+        self, candidates: list[dict], cv: Any, encode: Callable | None = None
+    ) -> Iterator[SimpleNamespace]:
+        """Yield a splitter like `cv`. Once it has split, clones are the trials of its splits.
+
+        `encode` does to `y` what scikit-learn does between splitting and fitting.
+        """
 
         def split(X: Any, y: Any = None, **params: Any) -> Iterator[Any]:
-            data, splits = {"X": X, "y": y, **self._fit_params()}, list(cv.split(X, y, **params))
+            splits = list(cv.split(X, y, **params))
+            data = {"X": X, "y": encode(y) if encode else y, **self._fit_params()}
             self._estimators = self._hand_out(candidates, data, splits)
             return next(self._estimators)
 

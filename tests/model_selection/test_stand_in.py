@@ -5,6 +5,7 @@ import gc
 import pickle
 import time
 import weakref
+from inspect import signature
 from pathlib import Path
 
 import joblib
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 import sklearn
 import torch
+from scipy.stats import loguniform, uniform
 from sklearn import model_selection as plain
 from sklearn.base import clone
 from sklearn.exceptions import FitFailedWarning
@@ -21,8 +23,13 @@ from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import KernelCenterer, StandardScaler
 
 from netwrap import model_selection
-from netwrap.model_selection import GridSearchCV, cross_val_score, cross_validate
-from netwrap.model_selection._search import _Packing
+from netwrap.model_selection import (
+    GridSearchCV,
+    HalvingGridSearchCV,
+    HalvingRandomSearchCV,
+    cross_val_score,
+    cross_validate,
+)
 from netwrap.model_selection._stand_in import clones_in_order
 from tests.model_selection.test_search import (
     RATES,
@@ -153,8 +160,25 @@ def test_a_subclass_with_its_own_search_keeps_its_packs():
     assert [(fit["candidate"], fit["pack"]) for fit in ours.plan_[::3]] == [(0, 0), (1, 0), (2, 1)]
 
 
-class Halving(_Packing, plain.HalvingGridSearchCV):
-    pass
+def test_random_halving():
+    space = {"lr": loguniform(0.003, 0.1), "module__dropout": uniform(0.1, 0.4)}
+    options = {"n_candidates": 4, "cv": 3, "factor": 2, "min_resources": 35, "random_state": 0}
+    ours, theirs = (
+        search(classifier(), space, **options, **LOSS).fit(X, Y)
+        for search in (HalvingRandomSearchCV, plain.HalvingRandomSearchCV)
+    )
+    assert_same_results(ours.cv_results_, theirs.cv_results_)
+    assert [fit["pack"] for fit in ours.plan_] == [0] * 12 + [1] * 6
+    np.testing.assert_allclose(clone(ours).fit(X, Y).predict_proba(X), theirs.predict_proba(X))
+
+
+@pytest.mark.parametrize("name", model_selection.__all__)
+def test_arguments_and_defaults_are_scikit_learns(name):
+    ours, theirs = (
+        {key: repr(each.default) for key, each in signature(getattr(home, name)).parameters.items()}
+        for home in (model_selection, plain)
+    )
+    assert {k: v for k, v in ours.items() if k not in ("progress", "return_plan")} == theirs
 
 
 @pytest.mark.parametrize("n_jobs", [1, 2])
@@ -163,7 +187,7 @@ class Halving(_Packing, plain.HalvingGridSearchCV):
 )
 def test_halving(resource, n_jobs):
     options = {"cv": 3, "factor": 2, "random_state": 0, **resource, **LOSS}
-    ours = Halving(classifier(), MANY_RATES, n_jobs=n_jobs, **options).fit(X, Y)
+    ours = HalvingGridSearchCV(classifier(), MANY_RATES, n_jobs=n_jobs, **options).fit(X, Y)
     theirs = plain.HalvingGridSearchCV(classifier(), MANY_RATES, **options).fit(X, Y)
     assert_same_results(ours.cv_results_, theirs.cv_results_)
     assert ours.best_params_ == theirs.best_params_ and ours.n_iterations_ > 1
@@ -174,7 +198,9 @@ def test_halving(resource, n_jobs):
 @pytest.mark.parametrize("backend", ["loky", "threading"])
 def test_workers_under_a_configured_backend(backend):
     with joblib.parallel_config(backend=backend):
-        search = Halving(classifier(), MANY_RATES, cv=3, factor=2, min_resources=35, n_jobs=2)
+        search = HalvingGridSearchCV(
+            classifier(), MANY_RATES, cv=3, factor=2, min_resources=35, n_jobs=2
+        )
         assert np.isfinite(search.fit(X, Y).cv_results_["mean_test_score"]).all()
 
 

@@ -145,7 +145,7 @@ def attention(h):
     ],
 )
 def test_everyday_functions_pack(middle):
-    assert_one_pack(compare(classifier(between(middle), max_epochs=1), {}))
+    assert_one_pack(compare(classifier(between(middle), max_epochs=2), {}))
 
 
 def clipping_late(h):
