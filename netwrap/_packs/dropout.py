@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -25,9 +26,8 @@ def draw_factors(
     device, kept = generators[0].device, [1 - p for p in rates]
     column = (-1, *[1] * len(shape))
     if device.type == "cpu" and _compares_uniform_draws() and all(0 < k < 1 for k in kept):
-        limits = torch.tensor(kept, dtype=torch.float64, device=device).view(column)
-        masks = limits.new_empty(len(kept), *shape)
-        masks = torch.lt(_uniforms(shape, generators), limits, out=masks).to(dtype)
+        masks = _uniforms(shape, generators).numpy() < np.reshape(kept, column)
+        masks = torch.from_numpy(masks.view(np.uint8)).to(dtype)  # far faster than from bool
     else:
         masks = torch.empty(len(kept), *shape, dtype=dtype, device=device)
         for own, k, generator in zip(masks, kept, generators, strict=True):

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from netwrap._packs.fits import Unpackable
+
 aten = torch.ops.aten
 
 Outside = Callable[[Callable[[], Tensor]], Tensor]  # calls what a replay must call as a whole
@@ -58,7 +60,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.calls: list[_Call] = []
         self.variables = {rows.untyped_storage(): ("rows", _layout(rows))}
-        self.constants: dict[str, Any] = {}
+        self.constants: dict[str, Any] = {"view": _view}
         self.is_paused, self.is_faithful = False, True
         self.multiplied: set[torch.UntypedStorage] = set()
 
@@ -113,7 +115,7 @@ class _Recorder(TorchDispatchMode):
         (name, whole), own = self.variables[value.untyped_storage()], _layout(value)
         self.is_faithful &= own[0] == whole[0] and not value.is_complex()
         reads.append(name)
-        return name if own == whole else f"{name}.as_strided{own[1:]}"
+        return name if own == whole else f"view({name}, {whole[2]}, {own[1:]})"
 
     def function(self, results: list[Tensor]) -> Callable[[Tensor], list[Tensor]] | None:
         """Write the calls as a function that frees or overwrites each tensor at its last use."""
@@ -141,6 +143,12 @@ def _in_place(kernel: Any, arguments: list[str]) -> tuple[Any, list[str]]:
     if name in _WORK_IN_PLACE:
         return getattr(getattr(aten, f"{name}_"), overload, kernel), arguments
     return kernel, arguments
+
+
+def _view(whole: Tensor, strides: tuple[int, ...], layout: tuple[Any, ...]) -> Tensor:
+    if whole.stride() != strides:
+        raise Unpackable("a kernel lays its result out differently from step to step")
+    return whole.as_strided(*layout)
 
 
 def _layout(x: Any) -> tuple[Any, ...]:

@@ -224,7 +224,7 @@ def test_too_few_fits_are_not_packed(monkeypatch):
     monkeypatch.undo()
     plans = [
         cross_validate(classifier(module, max_epochs=1), X, Y, cv=cv, return_plan=True)["plan"]
-        for module, cv in [(None, 2), (None, 3), (Residual, 4), (Residual, 5)]
+        for module, cv in [(None, 2), (None, 3), (Residual, 2), (Residual, 3)]
     ]
     assert [plan[0]["how"] for plan in plans] == ["one by one", "packed"] * 2
 
