@@ -42,6 +42,11 @@ def without_unsafe_split(patch):
     patch.setattr(torch.Tensor, "unsafe_split_with_sizes", property(missing))
 
 
+def without_dispatch_modes(patch):
+    patch.delitem(sys.modules, "netwrap._packs.recording")
+    patch.setitem(sys.modules, "torch.utils._python_dispatch", None)
+
+
 def without(name):
     def remove(patch):
         patch.delattr(torch, name)
@@ -51,6 +56,7 @@ def without(name):
 
 REMOVALS = {
     "_execution_engine": without_engine,
+    "_python_dispatch": without_dispatch_modes,
     "run_backward": without_run_backward,
     "unsafe_split_with_sizes": without_unsafe_split,
     **{name: without(name) for name in ("_fused_adam_", "_fused_adamw_", "_foreach_mul_")},

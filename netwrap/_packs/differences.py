@@ -5,10 +5,10 @@ depend on it raises an error.
 """
 
 import contextlib
-import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from functools import partialmethod
 from numbers import Real
 from typing import Any, NoReturn
 
@@ -43,12 +43,12 @@ class Each:
     def _refuse(self, *args: object) -> NoReturn:
         raise Unpackable("the module uses a setting in which the members differ")
 
-    __bool__, __eq__, __lt__, __le__, __gt__, __ge__ = (  # type: ignore[assignment]
-        functools.partialmethod(method, getattr(operator, name))
-        for method, name in itertools.product([_compare], ("truth", "eq", "lt", "le", "gt", "ge"))
-    )
+    __bool__ = partialmethod(_compare, operator.truth)
+    __eq__ = partialmethod(_compare, operator.eq)
+    __lt__, __le__ = partialmethod(_compare, operator.lt), partialmethod(_compare, operator.le)
+    __gt__, __ge__ = partialmethod(_compare, operator.gt), partialmethod(_compare, operator.ge)
     __repr__ = __getattr__ = _refuse
-    __class__ = property(_refuse)  # type: ignore[assignment]  # `isinstance` reads it
+    __class__ = property(_refuse)  # `isinstance` reads it
 
 
 @contextlib.contextmanager

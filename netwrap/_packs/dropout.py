@@ -26,12 +26,15 @@ def draw_factors(
     device, kept = generators[0].device, [1 - p for p in rates]
     column = (-1, *[1] * len(shape))
     if device.type == "cpu" and _compares_uniform_draws() and all(0 < k < 1 for k in kept):
-        masks = _uniforms(shape, generators).numpy() < np.reshape(kept, column)
-        masks = torch.from_numpy(masks.view(np.uint8)).to(dtype)  # far faster than from bool
+        stays = _uniforms(shape, generators).numpy() < np.reshape(kept, column)
+        masks = torch.from_numpy(stays.view(np.uint8)).to(dtype)  # far faster than from bool
     else:
         masks = torch.empty(len(kept), *shape, dtype=dtype, device=device)
         for own, k, generator in zip(masks, kept, generators, strict=True):
-            own.fill_(k) if k in (0, 1) else own.bernoulli_(k, generator=generator)
+            if k in (0, 1):  # torch's dropout draws nothing then
+                own.fill_(k)
+            else:
+                own.bernoulli_(k, generator=generator)
     return masks.div_(masks.new_tensor([k or 1 for k in kept]).view(column))
 
 

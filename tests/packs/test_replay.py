@@ -50,6 +50,10 @@ def reshaping_in_place(x, state):
     return (x + 1).t_() + x
 
 
+def into_state(x, state):
+    return torch.add(state, x[0], out=state) * 2
+
+
 def as_other_bits(x, state):
     return (x + 1).view(torch.int32) // 2
 
@@ -65,7 +69,7 @@ REPLAYED = [
 
 
 @pytest.mark.parametrize(
-    "function", [*REPLAYED, reading_a_value, reshaping_in_place, as_other_bits]
+    "function", [*REPLAYED, reading_a_value, into_state, reshaping_in_place, as_other_bits]
 )
 def test_results_and_effects_are_the_steps_own(function):
     state, expected_state, calls = torch.ones(3), torch.ones(3), []
