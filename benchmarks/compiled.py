@@ -34,7 +34,7 @@ def workloads():
             "netwrap": fitting(netwrap_net),
             COMPILED: fitting(netwrap_net, compile=True),
         },
-        [Target(COMPILED, "plain loop", 6)],
+        [Target(COMPILED, "plain loop", 10)],
         repeats=3,
         remark=partial(break_even, task),
     )

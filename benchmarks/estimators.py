@@ -36,7 +36,7 @@ def skorch_net(task, seed):
 
 def sklearn_mlp(task, seed):
     """Only for tasks whose module is linear layers and ReLUs, trained by Adam."""
-    layers = [layer for layer in task.module(seed) if isinstance(layer, nn.Linear)]
+    layers = [layer for layer in task.module(seed).children() if isinstance(layer, nn.Linear)]
     model = MLPClassifier(
         [layer.out_features for layer in layers[:-1]],
         alpha=0,

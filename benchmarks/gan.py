@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import netwrap
 from benchmarks.harness import Target, Workload
-from benchmarks.tasks import mlp
+from benchmarks.tasks import MLP
 from netwrap.distances import JensenShannon, Wasserstein
 
 LATENT_DIM, BATCH_SIZE, EPOCHS, LR = 8, 128, 4, 1e-3
@@ -24,7 +24,7 @@ def ring(n_rows):
 
 def networks(seed):
     torch.manual_seed(seed)
-    return mlp(LATENT_DIM, 64, 2), mlp(2, 64, 1)
+    return MLP(LATENT_DIM, 64, 2), MLP(2, 64, 1)
 
 
 def sliced_distance(real, fake):

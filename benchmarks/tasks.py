@@ -1,5 +1,6 @@
 """The data, modules and training settings that the families share."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -56,14 +57,28 @@ class Task:
         return replace(self, X=self.X[:256], y=self.y[:256], epochs=1)
 
 
-def mlp(n_in, width, n_out):
-    return nn.Sequential(
-        nn.Linear(n_in, width),
-        nn.ReLU(),
-        nn.Linear(width, width),
-        nn.ReLU(),
-        nn.Linear(width, n_out),
-    )
+class MLP(nn.Module):
+    def __init__(self, n_in, width, n_out):
+        super().__init__()
+        self.first, self.second = nn.Linear(n_in, width), nn.Linear(width, width)
+        self.head = nn.Linear(width, n_out)
+
+    def forward(self, X):
+        return self.head(F.relu(self.second(F.relu(self.first(X)))))
+
+
+class BlockCNN(nn.Module):
+    def __init__(self, widths=(3, 32, 64, 128)):
+        super().__init__()
+        pairs = itertools.pairwise(widths)
+        self.convolutions = nn.ModuleList(nn.Conv2d(a, b, 3, padding=1) for a, b in pairs)
+        self.norms = nn.ModuleList(nn.BatchNorm2d(width) for width in widths[1:])
+        self.head = nn.Linear(widths[-1] * 4 * 4, 10)
+
+    def forward(self, X):
+        for convolution, norm in zip(self.convolutions, self.norms, strict=True):
+            X = F.max_pool2d(F.relu(norm(convolution(X))), 2)
+        return self.head(X.view(len(X), -1))
 
 
 def table_task(n_rows=20_000, n_test=20_000, *, width=64, epochs=5):
@@ -71,7 +86,7 @@ def table_task(n_rows=20_000, n_test=20_000, *, width=64, epochs=5):
         n_rows + n_test, 20, n_informative=10, n_classes=3, class_sep=1.5, random_state=0
     )
     split = train_test_split(scale(X).astype(np.float32), y, test_size=n_test, random_state=0)
-    return Task(partial(mlp, 20, width, 3), *split, epochs=epochs)
+    return Task(partial(MLP, 20, width, 3), *split, epochs=epochs)
 
 
 @cache
@@ -119,3 +134,14 @@ def mnist_cnn_task():
         shuffle=False,
         ends_in_softmax=True,
     )
+
+
+def block_cnn_task():
+    """Digits, padded to 32 × 32 and each tinted in a colour of its own."""
+    X, y = mnist()
+    tints = np.random.default_rng(0).uniform(0.5, 1, (len(X), 3, 1, 1)).astype(np.float32)
+    images = tints * np.pad(X.reshape(-1, 1, 28, 28), [(0, 0), (0, 0), (2, 2), (2, 2)])
+    split = train_test_split(images, y, train_size=1280, test_size=1000, random_state=0)
+    # Adam would blow rounding up to a point of accuracy; SGD keeps the contenders comparable.
+    options = {"optimizer": torch.optim.SGD, "lr": 0.01, "batch_size": 64, "shuffle": False}
+    return Task(BlockCNN, *split, epochs=1, **options)

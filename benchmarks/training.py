@@ -8,7 +8,7 @@ import lightning
 from benchmarks.estimators import fitting, netwrap_net, sklearn_mlp, skorch_net
 from benchmarks.harness import Target, Workload
 from benchmarks.loops import data_loader, plain_loop, tuned_loop
-from benchmarks.tasks import mnist_cnn_task, mnist_mlp_task, table_task
+from benchmarks.tasks import block_cnn_task, mnist_cnn_task, mnist_mlp_task, table_task
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module="lightning")
@@ -50,7 +50,7 @@ def workloads():
         "Training: 20,000 × 20, MLP 64-64, Adam, batch 128, 5 epochs",
         table,
         {**contenders, "scikit-learn's MLP": fitting(sklearn_mlp)},
-        [Target("netwrap", "plain loop", 2.5), Target("netwrap", "scikit-learn's MLP", 1)],
+        [Target("netwrap", "plain loop", 4.5), Target("netwrap", "scikit-learn's MLP", 1)],
         warm_up_task=table.shortened(),
         repeats=3,
     )
@@ -69,5 +69,14 @@ def workloads():
         contenders,
         [Target("netwrap", "plain loop", 1)],
         warm_up_task=images.shortened(),
+        repeats=3,
+    )
+    blocks = block_cnn_task()
+    yield Workload(
+        "Training: 1,280 images of 3 × 32 × 32, three Conv-BatchNorm-pool blocks, SGD, 1 epoch",
+        blocks,
+        contenders,
+        [Target("netwrap", "plain loop", 1.35)],
+        warm_up_task=blocks.shortened(),
         repeats=3,
     )

@@ -69,6 +69,9 @@ def check_finite(column: Column, name: str, dtype: torch.dtype, allow_nan: bool 
         values = column if isinstance(column, np.ndarray) else column.data
         if values.dtype.kind != "f" or not values.size:
             return
+        is_quick = values.itemsize > 2 and values.flags.c_contiguous and values.flags.aligned
+        if is_quick and values.dtype.isnative and float(np.vdot(values, values)) < _LARGEST[dtype]:
+            return  # one pass where all is well
         smaller, larger = (np.fmin, np.fmax) if allow_nan else (np.minimum, np.maximum)
         low, high = float(smaller.reduce(values, None)), float(larger.reduce(values, None))
         if allow_inf and max(-low, high) == np.inf:

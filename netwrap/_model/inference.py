@@ -20,7 +20,7 @@ from netwrap._utils.nested import map_leaves, map_tensors, to_device
 
 def call(module: Callable[..., Any], X: Any) -> Any:
     """Pass a dict as keyword arguments, a tuple as positional ones, and all else as it is."""
-    if isinstance(X, torch.Tensor | PackedSequence):
+    if isinstance(X, (torch.Tensor, PackedSequence)):
         return module(X)
     if isinstance(X, Mapping):
         return module(**X)
@@ -61,7 +61,7 @@ def outputs(
     def run() -> Iterator[tuple[Any, int]]:
         for X, n_rows in _chunks(data, size, runtime):
             try:
-                with EvalMode((module,), lock), torch.no_grad(), runtime.autocast():
+                with EvalMode((module,), lock), torch.set_grad_enabled(False), runtime.autocast():
                     output = with_gradients_if_needed(call, module, X)
             except RuntimeError as error:
                 if runtime.device.type != "cpu":
@@ -91,7 +91,8 @@ def _stack(chunks: Iterable[tuple[Any, int]], total: int | None) -> Any:
     """Join nested arrays or tensors row-wise, without keeping the chunks."""
     whole, room, start = None, 0, 0
     for chunk, n_rows in chunks:
-        chunk = map_leaves(functools.partial(_one_per_row, n_rows=n_rows), chunk)
+        if not (type(chunk) is np.ndarray and chunk.shape[:1] == (n_rows,)):
+            chunk = map_leaves(functools.partial(_one_per_row, n_rows=n_rows), chunk)
         if n_rows == total:
             return chunk
         if start + n_rows > room:  # doubles, where the total is unknown

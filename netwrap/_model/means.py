@@ -35,48 +35,34 @@ def batch_means(output: Output, loss: Loss, weight: Any) -> dict[str, Any]:
     return means
 
 
-class EpochMeans:
-    """The mean of each entry of the steps, by the weight of their batches and over all workers."""
-
-    def __init__(self, loss: Loss) -> None:
-        self._loss = loss
-        self._means: dict[str, WeightedMean] = collections.defaultdict(WeightedMean)
-
-    def update(self, output: Output, weight: Any) -> None:
-        """Take in one step."""
-        for name, value in batch_means(output, self._loss, weight).items():
-            self._means[name].update(value, weight)
-
-    def compute(self) -> dict[str, float]:
-        """Return the means."""
-        return {name: mean.compute() for name, mean in self._means.items()}
-
-    def over(
-        self,
-        step: Callable[[Batch], Any],
-        batches: Iterable[Batch],
-        weight_of: Callable[[Batch], Any],
-        observers: Sequence[Observer],
-    ) -> dict[str, float]:
-        """Run `step` on each batch, and return the means."""
-        for batch in batches:
-            output = as_output(step(batch))
-            self.update(output, weight_of(batch))
-            for observe in observers:
-                observe(batch, output)
-        return self.compute()
+def epoch_means(
+    step: Callable[[Batch], Any],
+    batches: Iterable[Batch],
+    loss: Loss,
+    weight_of: Callable[[Batch], Any],
+    observers: Sequence[Observer],
+) -> dict[str, float]:
+    """Run `step` on each batch. Return each entry's mean, by weight and over all workers."""
+    means: dict[str, WeightedMean] = collections.defaultdict(WeightedMean)
+    for batch in batches:
+        output, weight = as_output(step(batch)), weight_of(batch)
+        for name, value in batch_means(output, loss, weight).items():
+            means[name].update(value, weight)
+        for observe in observers:
+            observe(batch, output)
+    return {name: mean.compute() for name, mean in means.items()}
 
 
 def epoch_losses(loss: Loss, values: torch.Tensor, weights: torch.Tensor) -> list[float]:
-    """Return what `EpochMeans` would for many fits, from matrices of steps by fits."""
+    """Return what `epoch_means` would for many fits, from matrices of steps by fits."""
     values, weights = values.cpu().double(), weights.cpu().double()
     return per_weight((values if loss.sums else values * weights).sum(0), weights.sum(0)).tolist()
 
 
 def _scalar(name: str, value: Any) -> torch.Tensor | float:
     if isinstance(value, torch.Tensor):
-        value = value.detach() if value.requires_grad else value
-        return value.float().mean() if value.ndim else value
+        value = value.float().mean() if value.ndim else value
+        return value.item() if value.is_cpu else value.detach()
     if not isinstance(value, int | float | np.number):
         raise TypeError(f"A step's {name!r} goes to the history, so it must be a number.")
     return float(value)

@@ -25,7 +25,7 @@ from netwrap._model.components import build_all
 from netwrap._model.config import Config, differences
 from netwrap._model.copying import copy_instance
 from netwrap._model.integers import casts_for, find_casts
-from netwrap._model.means import EpochMeans, Observer, Output, as_output
+from netwrap._model.means import Observer, Output, as_output, epoch_means
 from netwrap._model.modes import (
     EvalMode,
     ModeLock,
@@ -232,10 +232,10 @@ class Model:
     def train(self, frozen: Modes) -> Modes:
         """Put the trained modules in training mode. Return what is still `frozen`."""
         still = {layer: mode for layer, mode in frozen.items() if is_frozen(layer)}
-        for name, module in self.modules.items():
-            has_thawed = len(still) < len(frozen)
-            if (has_thawed or not module.training) and self.config.recipes[name].optimizer:
-                module.train()
+        for name, part in self.components.items():
+            is_due = len(still) < len(frozen) or not getattr(part, "training", True)
+            if is_due and isinstance(part, nn.Module) and self.config.recipes[name].optimizer:
+                part.train()
         set_modes(still)
         return still
 
@@ -371,9 +371,8 @@ class Model:
         self, batches: Iterable[Batch], step: Callable[[Batch], Any] | None = None
     ) -> dict[str, float]:
         """Return the means of `step`, by default of `compute_loss`."""
-        means, observers = EpochMeans(self.loss), current_observers()
         step = functools.partial(inference.with_gradients_if_needed, step or self.compute_loss)
-        return means.over(step, batches, self.total_weight, observers)
+        return epoch_means(step, batches, self.loss, self.total_weight, current_observers())
 
     def evaluate(
         self,

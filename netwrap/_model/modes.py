@@ -1,6 +1,7 @@
 """Training and eval mode: which layer is in which, and who may switch them."""
 
 import contextlib
+import operator
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,6 +10,7 @@ from typing import Any
 from torch import nn
 
 Modes = dict[nn.Module, bool]  # whether each is in training mode; parents come first
+_is_training = operator.attrgetter("training")
 
 
 def layers_of(modules: Iterable[nn.Module]) -> list[nn.Module]:
@@ -73,7 +75,7 @@ class EvalMode:
     def __enter__(self) -> None:
         with self._gate.lock:
             layers = layers_of(self._modules)
-            if not [layer for layer in layers if layer.training]:
+            if not any(map(_is_training, layers)):
                 self._gate.readers.append(threading.get_ident())
                 return
             with contextlib.ExitStack() as undo:

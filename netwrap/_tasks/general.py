@@ -20,6 +20,8 @@ from netwrap._utils.nested import leaves, map_tensors
 # Yields a module's main output, then those under other weights: in training mode, or in eval mode.
 Trials = Callable[[bool], Iterator[torch.Tensor]]
 
+_SHORT_ROWS = {(1, width) for width in range(1, 33)}
+
 
 class Task:
     """Leaves targets as they are. `_storage.form` lists the attributes that are stored."""
@@ -162,6 +164,8 @@ class Task:
 def without_nan(output: Any, finite: bool = False) -> torch.Tensor:
     """Return the output that predictions come from. A logit may be minus infinity."""
     values = main_output(output)
+    if values.shape in _SHORT_ROWS and math.isfinite(sum(values.tolist()[0])):
+        return values  # a single row is quicker to check in Python
     if not (values.abs() if finite else values).max().item() < math.inf:
         raise ValueError(
             "The module returned NaN or infinity. Its training diverged, or it cannot handle this "

@@ -81,5 +81,6 @@ class FitState:
 
     def total_weight(self, batch: Batch) -> Any:
         """Return the share of the current training batch among others."""
-        weight = self.model.total_weight(self.replacement or batch)
-        return weight if isinstance(weight, int | float) else weight.to(self.model.runtime.dtype)
+        model = self.model
+        weight: Any = model.loss.total_weight(self.replacement or batch, model.task.plain_labels)
+        return weight if type(weight) is int else weight.to(model.runtime.dtype)

@@ -12,6 +12,7 @@ from netwrap._model.means import as_output
 from netwrap._model.model import Model
 from netwrap._training import update
 from netwrap._training.callback import Hooks
+from netwrap._training.layout import ChannelsLast, channels_last_for
 from netwrap._training.state import FitState
 from netwrap._utils.accumulators import per_weight
 from netwrap._utils.errors import did_you_mean
@@ -50,6 +51,7 @@ class Stepper:
         self.combines = config.accumulate_batches > 1 or fit.workers.count > 1
         self.in_loss: Updater | None = None  # whose training loss is being computed
         self._watched: Any = None
+        self._layout: ChannelsLast | None = None
         self._unit = config.batch_size or 1  # keeps scaled losses near their own size
         for updater in self.updaters.values():
             if updater.needs_closure and (config.accumulate_batches > 1 or updater.scaler):
@@ -60,6 +62,7 @@ class Stepper:
 
     def begin(self) -> None:
         """Run before training, once the rows are split and a checkpoint is resumed."""
+        self._layout = channels_last_for(self.fit)
         for name, updater in self.updaters.items():
             if updater.scaler is not None and name in self.model.progress.scalers:
                 updater.scaler.load_state_dict(self.model.progress.scalers[name])
@@ -102,8 +105,8 @@ class Stepper:
     def _evaluate(self, updater: Updater, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
         self.in_loss, self._watched = updater, None
         try:
-            with self.model.runtime.autocast():
-                output = as_output(loss_fn(self.watched(batch)))
+            with self._layout or self.model.runtime.autocast():
+                output = as_output(loss_fn(batch if batch.weight is None else self.watched(batch)))
         finally:
             self.in_loss = None
         if self._watched is not None:
@@ -119,8 +122,9 @@ class Stepper:
     def _backward(self, updater: Updater, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
         if updater.gathered is None:
             updater.gathered = 0
-            for parameter in updater.parameters():
-                parameter.grad = None
+            for group in updater.optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
         output = self._evaluate(updater, loss_fn, batch)
         for hook in self.hooks.loss_computed:
             hook()
@@ -135,20 +139,19 @@ class Stepper:
         if updater.scaler is not None:
             loss = updater.scaler.scale(loss)
         # With several optimizers, one's loss must leave no gradient on another's parameters.
-        own = (
-            [p for p in updater.parameters() if p.requires_grad] if len(self.updaters) > 1 else None
-        )
-        if own != []:
+        if len(self.updaters) == 1:
+            update.backward(loss, None)
+        elif own := [parameter for parameter in updater.parameters() if parameter.requires_grad]:
             update.backward(loss, own)
+        if self._layout:
+            self._layout.restore()
         return {key: map_tensors(torch.Tensor.detach, value) for key, value in output.items()}
 
     def _share(self, batch: Batch) -> Any:
         """Return the factor of a batch's gradients among those that one step combines."""
-        return (
-            min(batch.n_rows, 1)
-            if self.model.loss.sums
-            else self.fit.total_weight(batch) / self._unit
-        )
+        if self.model.loss.sums:
+            return min(batch.n_rows, 1)
+        return self.fit.total_weight(batch) / self._unit
 
     def _finish_gradients(self, updater: Updater) -> None:
         gathered, updater.gathered = updater.gathered, None

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from netwrap._data.batch import Batch
-from netwrap._model.means import EpochMeans
+from netwrap._model.means import epoch_means
 from netwrap._model.seeds import enter_stream
 from netwrap._training.callback import Callback, Hooks, overrides
 from netwrap._training.context import Context
@@ -79,7 +79,7 @@ class Trainer:
 
     def begin_epoch(self) -> np.random.Generator:
         """Open an epoch, and return the generator that orders its rows."""
-        model, epoch, start = self.model, self.ctx.epoch + 1, time.perf_counter()
+        model, epoch, start = self.model, len(self.model.history) + 1, time.perf_counter()
         model.history.append({"epoch": epoch})
         rng = enter_stream(model.progress.seed, epoch, model.runtime.device, self.fit.workers.rank)
         self._frozen = model.train(self._frozen)
@@ -122,7 +122,7 @@ class Trainer:
                 continue
             if every and model.progress.step % every == 0:
                 self._validate_within_epoch()
-            if self._stopped():
+            if (model.progress.stopped or fit.workers.count > 1) and self._stopped():
                 break
         if batch is None:
             raise ValueError(
@@ -146,8 +146,8 @@ class Trainer:
 
     def train_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:
         """Run `train_step` over `batches`."""
-        means, weight_of = EpochMeans(self.model.loss), self.fit.total_weight
-        return means.over(self.steps.train_step, batches, weight_of, self.hooks.batch_end)
+        step, weight_of = self.steps.train_step, self.fit.total_weight
+        return epoch_means(step, batches, self.model.loss, weight_of, self.hooks.batch_end)
 
     def _validate(self) -> dict[str, float]:
         """Pause the steps, and measure the validation rows if there are any."""

@@ -4,6 +4,8 @@ Every private name of torch here has a public fallback.
 """
 
 import functools
+import itertools
+import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,7 +17,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from netwrap._model.optimizers import adam_kernel
 
-_ADAM_STATE = ("exp_avg", "exp_avg_sq", "step")
+_adam_state = operator.itemgetter("exp_avg", "exp_avg_sq", "step")
+_grad = operator.attrgetter("grad")
 
 
 def backward(loss: Tensor, inputs: list[Tensor] | None) -> None:
@@ -84,9 +87,9 @@ def step_adam(
     weights: list[Tensor], grads: list[Any], states: list[Any], options: Mapping[str, Any]
 ) -> None:
     """Call the kernel of `Adam.step` without its bookkeeping, which costs more than the kernel."""
-    first, second, steps = ([state[key] for state in states] for key in _ADAM_STATE)
+    first, second, steps = map(list, zip(*map(_adam_state, states), strict=True))
     beta1, beta2 = options["betas"]
-    with torch.no_grad():
+    with torch.set_grad_enabled(False):
         _for_each("add_", steps, _one(steps[0].device), alpha=1.0)
         adam_kernel(options)(
             *(weights, grads, first, second, [], steps),
@@ -104,8 +107,13 @@ def _step_adam_directly(optimizer: Optimizer) -> bool:
     """Return `False`, having done nothing, if the case is not plain."""
     work, state = [], optimizer.state
     for group in optimizer.param_groups:
-        parameters = [p for p in group["params"] if p.grad is not None]
-        states, grads = [state[p] for p in parameters], [p.grad for p in parameters]
+        parameters, grads = group["params"], list(map(_grad, group["params"]))
+        if any(map(operator.is_, grads, itertools.repeat(None))):
+            parameters = [p for p in parameters if p.grad is not None]
+            grads = list(map(_grad, parameters))
+        # Looking a tensor up calls its hash, which is written in Python.
+        is_all = len(state) == len(parameters) and all(map(operator.is_, state, parameters))
+        states = list(state.values()) if is_all else [state[p] for p in parameters]
         is_dense = all(map(Tensor.is_contiguous, parameters + grads))
         if not (all(states) and is_dense and is_plain_adam(group)):
             return False

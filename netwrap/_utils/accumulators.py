@@ -119,8 +119,9 @@ class WeightedMean:
 
     def update(self, value: torch.Tensor | float, weight: float | torch.Tensor) -> None:
         """Add a detached scalar."""
-        if getattr(value, "is_cpu", True) and getattr(weight, "is_cpu", True):
-            self._add(float(value), float(weight))
+        if isinstance(value, float) and getattr(weight, "is_cpu", True):
+            self._total += value * float(weight)
+            self._weight += float(weight)
             return
         # A tensor may be a parameter or a reused buffer.
         self._unread.append((value.clone() if isinstance(value, torch.Tensor) else value, weight))
@@ -134,15 +135,10 @@ class WeightedMean:
         totals, weights = zip(*current_workers().gather((self._total, self._weight)), strict=True)
         return per_weight(sum(totals), sum(weights))
 
-    def _add(self, value: float, weight: float) -> None:
-        self._total += value * weight
-        self._weight += weight
-
     def _read(self) -> None:
-        values, weights = zip(*self._unread, strict=True)
+        (values, weights), self._unread = zip(*self._unread, strict=True), []
         for value, weight in zip(_floats(values), _floats(weights), strict=True):
-            self._add(value, weight)
-        self._unread = []
+            self.update(value, weight)
 
 
 def _floats(values: Sequence[Any]) -> list[float]:
@@ -150,7 +146,7 @@ def _floats(values: Sequence[Any]) -> list[float]:
     if len({getattr(value, "device", None) for value in values}) == 1 and torch.is_tensor(
         values[0]
     ):
-        return torch.stack(list(values)).tolist()
+        values = torch.stack(list(values)).tolist()
     return list(map(float, values))
 
 
