@@ -1,5 +1,6 @@
 """Copies of the user's objects that train and count by themselves."""
 
+import collections
 import copy
 import functools
 import gc
@@ -21,6 +22,7 @@ _DATA = {
     *("random", "_random", "types", "typing"),
     *("netwrap", "numpy", "pandas", "polars", "scipy", "sklearn", "torch"),
 }
+_PLAIN, _TABLES = {int, float, bool, str, type(None)}, {dict, set, collections.OrderedDict}
 _OPAQUE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, torch.Tensor)
 # A tensor's private tables of hooks, which no copy takes along, and how to add to each.
 _HOOKS = {
@@ -50,7 +52,8 @@ def copy_instance(value: _T, shared: Iterable[object] = (), *, to_cpu: bool = Fa
         elif to_cpu:
             memo[id(tensor)] = tensor
     candidates = (*parts, *(hook for _, _, hook in hooks))
-    functions = [f for f in candidates if not owned.isdisjoint(map(id, _captured(f)))]
+    functions = [f for f in candidates if isinstance(f, types.FunctionType)]
+    functions = [f for f in functions if not owned.isdisjoint(map(id, _captured(f)))]
     for f in functions:  # such as `lambda x: self.layer(x)`; its cells are filled below
         cells = tuple(types.CellType() for _ in f.__closure__ or ())
         memo[id(f)] = types.FunctionType(f.__code__, f.__globals__, f.__name__, None, cells)
@@ -104,7 +107,10 @@ def reachable(root: object, enters: Callable[[Any], bool]) -> list[Any]:
     for part in found:
         if not isinstance(part, _OPAQUE) and (part is root or (_is_data(part) and enters(part))):
             for held in gc.get_referents(part):
-                if id(held) not in seen and not isinstance(held, int | float | str | None):
+                kind = type(held)
+                if kind in _PLAIN or (kind in _TABLES and not held):  # most of what a layer holds
+                    continue
+                if id(held) not in seen:
                     seen.add(id(held))
                     found.append(held)
     return found
@@ -116,9 +122,7 @@ def hooks_of(tensor: torch.Tensor) -> list[tuple[Any, Any]]:
     return [(add, hook) for add, table in tables for hook in table.values()]
 
 
-def _captured(function: object) -> list[Any]:
+def _captured(function: types.FunctionType) -> list[Any]:
     """List the values in a function's cells, then its defaults."""
-    if not isinstance(function, types.FunctionType):
-        return []
     cells = ((*gc.get_referents(cell), None)[0] for cell in function.__closure__ or ())
     return [*cells, *(function.__defaults__ or ())]

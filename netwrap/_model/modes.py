@@ -39,6 +39,8 @@ def is_frozen(layer: nn.Module) -> bool:
 def chosen_modes(module: nn.Module) -> Modes:
     """Note the modes of the frozen layers, and of those that were singled out for eval mode."""
     layers = layers_of([module])
+    if all(map(_is_training, layers)) and all(p.requires_grad for p in module.parameters()):
+        return {}
     singled_out = {c for p in layers if p.training for c in p.children() if not c.training}
     kept = (each for each in layers if each in singled_out or any(True for _ in each.parameters()))
     return {layer: layer.training for layer in kept if is_frozen(layer)}

@@ -60,6 +60,9 @@ class Runtime:
             return part.to(self.device, self.dtype if part.is_floating_point() else None)
         if not isinstance(part, nn.Module):
             return part
+        kinds = {(x.dtype, x.device) for x in (*part.parameters(), *part.buffers())}
+        if kinds <= {(self.dtype, self.device), (torch.int64, self.device)}:
+            return part
         if any(p.is_floating_point() and p.dtype.itemsize < 4 for p in part.parameters()):
             warn(
                 f"{name} has half-precision weights, which train badly; its copy is upcast. For "

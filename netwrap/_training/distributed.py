@@ -107,12 +107,8 @@ class _Holder(nn.Module):
         return compute()
 
 
-class DistributedStepper(Stepper):
-    """Takes each step on all workers, with one DDP wrapper per optimizer."""
-
-    def __init__(self, fit: FitState, hooks: Hooks) -> None:
-        super().__init__(fit, hooks)
-        self._wrappers: dict[str, tuple[list[bool], DistributedDataParallel | None]] = {}
+class _WorkersStepper(Stepper):
+    """Keeps the workers' weights and buffers equal to the main one's."""
 
     def begin(self) -> None:
         super().begin()
@@ -124,6 +120,42 @@ class DistributedStepper(Stepper):
         super().synchronize()
         for module in self.model.modules.values():
             _take_from_main(module.buffers())
+
+
+class AveragingStepper(_WorkersStepper):
+    """Averages finished gradients itself, as compiled code runs none of DDP's hooks."""
+
+    def _finish_gradients(self, updater: Updater) -> None:
+        parameters = updater.parameters()
+        own = [
+            0 if p.grad is None else 1 + p.grad.is_sparse * self.workers.count for p in parameters
+        ]
+        dense = []
+        for parameter, users in zip(parameters, self.workers.total(own).tolist(), strict=True):
+            if users:  # a gradient that no worker has stays `None`
+                is_sparse = users > self.workers.count
+                if parameter.grad is None:
+                    zeros = torch.zeros_like(parameter)
+                    parameter.grad = zeros.to_sparse(1) if is_sparse else zeros
+                parameter.grad.div_(self.workers.count)
+                if is_sparse:
+                    dist.all_reduce(parameter.grad)
+                else:
+                    dense.append(parameter.grad)
+        if dense:
+            flat = torch.cat([grad.flatten() for grad in dense])
+            dist.all_reduce(flat)
+            for grad, part in zip(dense, flat.split([x.numel() for x in dense]), strict=True):
+                grad.copy_(part.view_as(grad))
+        super()._finish_gradients(updater)
+
+
+class DistributedStepper(_WorkersStepper):
+    """Takes each step on all workers, with one DDP wrapper per optimizer."""
+
+    def __init__(self, fit: FitState, hooks: Hooks) -> None:
+        super().__init__(fit, hooks)
+        self._wrappers: dict[str, tuple[list[bool], DistributedDataParallel | None]] = {}
 
     def _wrapper(self, updater: Updater) -> DistributedDataParallel | None:
         # DDP fixes the set of trained parameters when it is built, and `Freeze` changes it.
@@ -152,9 +184,5 @@ class DistributedStepper(Stepper):
 
     def _backward(self, updater: Updater, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
         wrapper = self._wrapper(updater)
-        with (
-            contextlib.nullcontext()
-            if not self.fit.accumulating or wrapper is None
-            else wrapper.no_sync()
-        ):
+        with wrapper.no_sync() if wrapper and self.fit.accumulating else contextlib.nullcontext():
             return super()._backward(updater, loss_fn, batch)

@@ -148,19 +148,17 @@ def _explaining_items(inputs: Inputs, config: Config) -> Iterator[None]:
 
 
 def _stepper(config: Config) -> type[Stepper]:
+    if config.compile:
+        try:
+            from netwrap._training.compiled import CompiledStepper, CompiledWorkerStepper
+
+            return CompiledWorkerStepper if config.distributed else CompiledStepper
+        except (ImportError, AttributeError) as error:  # it rests on private parts of torch
+            warn(f"compile=True has no effect with this version of torch: {error}.")
     if config.distributed:
         from netwrap._training.distributed import DistributedStepper
 
-        if config.compile:
-            warn("compile=True has no effect in a distributed fit.")
         return DistributedStepper
-    if config.compile:
-        try:
-            from netwrap._training.compiled import CompiledStepper
-
-            return CompiledStepper
-        except (ImportError, AttributeError) as error:  # it rests on private parts of torch
-            warn(f"compile=True has no effect with this version of torch: {error}.")
     return Stepper
 
 

@@ -5,8 +5,10 @@ import os
 import pickle
 import sys
 import traceback
+from collections import OrderedDict
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import scipy.sparse as sp
@@ -16,6 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 
 import netwrap
 from netwrap import NeuralNet, NeuralNetClassifier, NeuralNetRegressor, callbacks
+from netwrap._training.compiled import program
 from netwrap.metrics import Accumulator
 
 RANK = int(os.environ.get("RANK", 0))
@@ -353,10 +356,22 @@ def refusals(net, folder):
     return {name: error_of(fit) for name, fit in fits.items()}
 
 
+def compiled(fit):
+    """Return the outcome under compile=True, and the steps that a graph took in place of Python."""
+    runs = []
+
+    def replay(function, inputs):  # Inductor would take many seconds for each
+        return lambda tensors: runs.append(1) or function(tensors)
+
+    with mock.patch.multiple(program, compile_function=replay, _programs=OrderedDict()):
+        return outcome(fit(partial(build, True, compile=True))), len(runs)
+
+
 def work(folder):
     net, results = partial(build, True), {}
     jobs = {name: lambda fit=fit: outcome(fit(net)) for name, fit in SAME_AS_ALONE.items()}
     jobs |= {name: partial(observe, net, folder) for name, observe in OBSERVATIONS.items()}
+    jobs |= {f"compiled {name}": partial(compiled, fit) for name, fit in SAME_AS_ALONE.items()}
     for name, job in jobs.items():
         try:
             results[name] = job()

@@ -67,6 +67,27 @@ def test_weights_and_history_are_those_of_one_process(job, name):
     assert_close(job[name][0], outcome_alone(name))
 
 
+@pytest.mark.parametrize("name", SAME_AS_ALONE)
+def test_compiled_workers_give_the_result_of_one_process(job, name):
+    outcomes, runs = zip(*job[f"compiled {name}"], strict=True)
+    assert_identical(outcomes)
+    assert_close(outcomes[0], outcome_alone(name))
+    assert all(runs) or name in ("sparse_gradients", "packed_sequences", "unused_parameters")
+
+
+@pytest.mark.slow
+def test_workers_run_inductors_code(tmp_path):
+    (tmp_path / "worker.py").write_text(
+        "import warnings, torch\n"
+        "from tests.training.distributed_scenarios import LABELS, X, build, outcome\n"
+        "warnings.filterwarnings('error', 'compile=True')\n"
+        "nets = build(True, compile=True).fit(X, LABELS), build(False).fit(X, LABELS)\n"
+        "torch.testing.assert_close(*map(outcome, nets), rtol=0, atol=1e-5)\n"
+    )
+    process = torchrun(2, tmp_path / "worker.py")
+    assert process.returncode == 0, process.stderr
+
+
 def test_weights_and_history_are_those_of_a_plain_loop(job):
     module = alone().initialize(X, LABELS).module_
     optimizer, losses = torch.optim.SGD(module.parameters(), lr=0.3), []

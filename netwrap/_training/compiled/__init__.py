@@ -6,6 +6,6 @@ of the Python code for as long as the `call` looks the same and the `guard` find
 code can read has changed; otherwise it records again.
 """
 
-from netwrap._training.compiled.stepper import CompiledStepper
+from netwrap._training.compiled.stepper import CompiledStepper, CompiledWorkerStepper
 
-__all__ = ["CompiledStepper"]
+__all__ = ["CompiledStepper", "CompiledWorkerStepper"]

@@ -13,6 +13,7 @@ from netwrap._training.compiled.program import program_for
 from netwrap._training.compiled.recording import Recording
 from netwrap._training.compiled.tape import Recorder
 from netwrap._training.compiled.update import OPTIMIZERS, Update
+from netwrap._training.distributed import AveragingStepper
 from netwrap._training.guard import Guard
 from netwrap._training.state import FitState
 from netwrap._training.step import LossFunction, Stepper, Updater
@@ -105,6 +106,8 @@ class CompiledStepper(Stepper):
 
     def _can_update(self, updater: Updater) -> bool:
         """Tell whether clipping and the update can be part of the program."""
+        if self.model.config.distributed:  # the workers exchange gradients in between
+            return False
         if type(updater.optimizer) not in OPTIMIZERS:
             reason = f"{type(updater.optimizer).__name__} is not SGD, Adam or AdamW"
         elif self.combines:
@@ -213,6 +216,10 @@ class CompiledStepper(Stepper):
         if outcome not in self._warned:
             self._warned.add(outcome)
             warn(f"compile=True {outcome}: {reason}.")
+
+
+class CompiledWorkerStepper(AveragingStepper, CompiledStepper):
+    """Runs each worker's forward and backward passes through compiled code."""
 
 
 _requires_grad = operator.attrgetter("requires_grad")
