@@ -83,6 +83,10 @@ class Stepper:
         self.count_step(name)
         return output
 
+    def for_epoch(self, train_step: LossFunction) -> LossFunction:
+        """Return what takes the steps of one epoch."""
+        return train_step
+
     def count_step(self, name: str) -> None:
         """Record that the optimizer `name` has stepped."""
         self.model.progress.step += name == "optimizer"

@@ -146,7 +146,7 @@ class Trainer:
 
     def train_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:
         """Run `train_step` over `batches`."""
-        step, weight_of = self.steps.train_step, self.fit.total_weight
+        step, weight_of = self.stepper.for_epoch(self.steps.train_step), self.fit.total_weight
         return epoch_means(step, batches, self.model.loss, weight_of, self.hooks.batch_end)
 
     def _validate(self) -> dict[str, float]:

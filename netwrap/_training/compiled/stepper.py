@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from netwrap._data.batch import Batch
 from netwrap._training.callback import Hooks
@@ -51,6 +52,33 @@ class CompiledStepper(Stepper):
         self._sizes: list[int] = []  # of the batches; the first is the one that is compiled
         self._updated = False  # whether the program has already clipped and updated
         self._warned: set[str] = set()
+        self._replayed: tuple[Recording, Call] | None = None  # in the last step, with its update
+
+    def for_epoch(self, train_step: LossFunction) -> LossFunction:
+        """Where none of the user's code runs between steps, one check serves a run of them."""
+        hooks, config = self.hooks, self.model.config
+        has_hooks = hooks.batch_begin or hooks.batch_end or hooks.step_end
+        is_stock = not config.overrides("train_step", "train_epoch", "optimize")
+        if has_hooks or not is_stock or config.validate_every_steps or len(self.updaters) > 1:
+            return train_step
+        if not self.fit.source.row_size:  # a dataset or a collate function makes the batches
+            return train_step
+        self._replayed = None
+
+        def step(batch: Batch) -> Any:
+            if self._replayed is not None and batch.n_rows == self._sizes[0]:
+                recording, call = self._replayed
+                tensors = [x for x in (batch.X, batch.y, batch.weight) if x is not None]
+                is_flat = len(tensors) == len(call.tensors) and set(map(type, tensors)) == {Tensor}
+                if is_flat and recording.steps_left > 1:
+                    recording.steps_left, call.tensors = recording.steps_left - 1, tensors
+                    output = recording.run(call)
+                    self.count_step("optimizer")
+                    return output
+            self._replayed = None
+            return train_step(batch)
+
+        return step
 
     def _backward(self, updater: Updater, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
         self._updated, track, parameters = False, self._tracks[updater.name], updater.parameters()
@@ -70,7 +98,7 @@ class CompiledStepper(Stepper):
         ):
             recording.steps_left -= 1
             track.recordings, self._updated = 0, whole
-            output = recording.run(call)
+            output, self._replayed = recording.run(call), (recording, call) if whole else None
         else:
             output = self._record(updater, loss_fn, batch, call, whole)
         if self.combines:
