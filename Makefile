@@ -22,11 +22,15 @@ test-quick: $(VENV)/.with-test
 
 # On a simulated device, device="auto" is the GPU, so the ordinary tests run its paths.
 ON_DEVICE := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -p tests.simulated_device
-ON_CUDA := $(addprefix tests/,callbacks ensembles estimators model packs/test_many.py storage)
+ON_CUDA := $(addprefix tests/,callbacks ensembles estimators model storage packs/test_many.py) \
+	$(addprefix tests/training/test_,context.py step.py trainer.py update.py) \
+	--ignore-glob '*/test_gan.py' --ignore-glob '*/test_sklearn_checks.py' \
+	--ignore-glob '*/test_checkpoint_kill.py' --ignore-glob '*/test_loggers.py'
 
 test-devices: $(VENV)/.with-test
 	SIMULATED_DEVICE=mps $(ON_DEVICE) -m mps tests/model
-	SIMULATED_DEVICE=cuda $(ON_DEVICE) -n auto --maxprocesses 4 --dist loadgroup $(ON_CUDA)
+	SIMULATED_DEVICE=cuda $(ON_DEVICE) -n 2 -m cuda tests
+	SIMULATED_DEVICE=cuda $(ON_DEVICE) -n 2 -m "not slow and not cuda" $(ON_CUDA)
 
 test-slow: $(VENV)/.with-test $(VENV)/.with-pretrained
 	$(BIN)/pytest -q -m slow

@@ -128,6 +128,7 @@ RANDOM = [Projection, Nested, NonPersistent, Unregistered]
 
 @pytest.mark.parametrize("as_instance", [False, True])
 @pytest.mark.parametrize("module", RANDOM + STATEFUL)
+@pytest.mark.cpu
 def test_a_loaded_net_predicts_and_trains_as_the_saved_one(blobs, path, module, as_instance):
     net, loaded = (classifier(module() if as_instance else module, max_epochs=2) for _ in "ab")
     net.fit(*blobs).save(path)
@@ -138,6 +139,7 @@ def test_a_loaded_net_predicts_and_trains_as_the_saved_one(blobs, path, module, 
 
 
 @pytest.mark.parametrize("module", RANDOM + STATEFUL)
+@pytest.mark.cpu
 def test_a_resumed_fit_equals_one_that_went_on(blobs, tmp_path, module):
     net = classifier(module, callbacks=[Checkpoint(tmp_path, resume=True)], max_epochs=2)
     resumed = clone(net.fit(*blobs)).set_params(max_epochs=3).fit(*blobs)
@@ -147,6 +149,7 @@ def test_a_resumed_fit_equals_one_that_went_on(blobs, tmp_path, module):
 
 
 @pytest.mark.parametrize("module", [*STATEFUL, Closures])
+@pytest.mark.cpu
 def test_checkpoints_change_nothing(blobs, tmp_path, module):
     net = classifier(module, module__dropout=0.3, max_epochs=3)
     saving = clone(net).set_params(callbacks=[Checkpoint(tmp_path)]).fit(*blobs)
@@ -154,6 +157,7 @@ def test_checkpoints_change_nothing(blobs, tmp_path, module):
 
 
 @pytest.mark.parametrize("module", STATEFUL)
+@pytest.mark.cpu
 def test_early_stopping_returns_the_whole_best_model(blobs, module):
     X, y = blobs
     net = classifier(module, callbacks=[EarlyStopping(patience=2)])
@@ -164,6 +168,7 @@ def test_early_stopping_returns_the_whole_best_model(blobs, module):
 
 
 @pytest.mark.parametrize("module", [Counter, Nested, Projection])
+@pytest.mark.cpu
 def test_a_setting_given_otherwise_takes_over_and_the_state_comes_back(blobs, path, module):
     net = classifier(module, module__dropout=0.1, max_epochs=2).fit(*blobs)
     pickle.loads(pickle.dumps(net)).save(path)
@@ -172,6 +177,7 @@ def test_a_setting_given_otherwise_takes_over_and_the_state_comes_back(blobs, pa
     assert np.array_equal(loaded.predict_proba(blobs[0]), net.predict_proba(blobs[0]))
 
 
+@pytest.mark.cpu
 def test_arrays_that_follow_from_a_setting_take_over_and_the_others_come_back(blobs, path):
     class Masked(Base):
         def __init__(self, mask, heat=1.0):
@@ -190,6 +196,7 @@ def test_arrays_that_follow_from_a_setting_take_over_and_the_others_come_back(bl
     assert loaded.W.equal(net.module_.W) and loaded.mean.equal(net.module_.mean)
 
 
+@pytest.mark.cpu
 def test_a_criterion_that_is_no_module_keeps_its_state(blobs, path):
     class Annealed:
         def __init__(self):
@@ -222,6 +229,7 @@ class KeptNoisy(Noisy):
         self.generator.set_state(state)
 
 
+@pytest.mark.cpu
 def test_what_cannot_be_stored_is_named_and_the_remedy_works(blobs, path):
     classifier(Noisy, max_epochs=1).fit(*blobs).save(path)
     with pytest.warns(UserWarning, match=r"module\.generator differ.*get_extra_state"):

@@ -38,6 +38,7 @@ def first_chunk(net, X):
         lambda self, X: X / len(X),
     ],
 )
+@pytest.mark.cpu
 def test_a_module_that_mixes_rows_predicts_in_training_batches(mix, blobs, path):
     net = classifier(Mixing(mix), max_epochs=1).fit(*blobs)
     with torch.no_grad():
@@ -120,6 +121,7 @@ def test_a_loss_may_differentiate_by_the_input():
     assert net.score(X, y) == pytest.approx(-expected, 1e-4)
 
 
+@pytest.mark.cpu
 def test_a_module_may_differentiate_by_the_input(blobs):
     class Forces(nn.Linear):
         def forward(self, X):

@@ -408,3 +408,19 @@ def test_a_distributed_fit_takes_gloo_where_the_default_backend_is_missing(monke
     monkeypatch.setattr(dist, "init_process_group", lambda backend, **_: chosen.append(backend))
     worker_device(torch.device("cpu"))
     assert chosen == ["gloo"]
+
+
+@pytest.mark.cuda
+def test_a_plain_tensor_on_the_device_is_saved_and_comes_back_there(blobs, tmp_path):
+    class Projected(nn.Linear):
+        def forward(self, X):
+            if not hasattr(self, "matrix"):
+                self.matrix = torch.randn(5, 5, device=X.device)
+            return super().forward(X @ self.matrix)
+
+    net = classifier(Projected, device="cuda", callbacks=[EarlyStopping()]).fit(*blobs)
+    net.save(tmp_path / "net.pt")
+    for where in ("cuda", "cpu"):
+        loaded = clone(net).set_params(device=where).load(tmp_path / "net.pt")
+        assert loaded.module_.matrix.device.type == where
+        assert_same_predictions(loaded, net, blobs[0])

@@ -743,6 +743,7 @@ def test_without_a_cpp_compiler(tmp_path):
 
 
 @pytest.mark.cuda
+@pytest.mark.hardware
 def test_inductor_on_a_gpu(inductor, blobs):
     fit_both(lambda: classifier(device="cuda"), *blobs, tolerance=1e-7)
     assert inductor.runs == FULL_STEPS - 1
