@@ -9,6 +9,7 @@ history records; without one that is minus the critic's loss.
 import contextlib
 import itertools
 import math
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from numbers import Real
@@ -23,7 +24,24 @@ from netwrap._tasks.probabilities import traits_of
 __all__ = ["JensenShannon", "Wasserstein"]
 
 _Critic = Callable[[Tensor], Tensor]
-_CHECKED: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # critics, as a check takes several passes
+# A check takes several passes. A function may be new at each step, so its distance stands for it.
+_CHECKED: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+class _Called(nn.Module):
+    """A function as a module, whose layers are those that run inside `watching`."""
+
+    def __init__(self, function: _Critic) -> None:
+        super().__init__()
+        self.forward, self.layers = function, nn.ModuleList()
+
+    def watching(self) -> contextlib.AbstractContextManager[object]:
+        thread = threading.get_ident()
+        return nn.modules.module.register_module_forward_pre_hook(
+            lambda layer, _: (
+                self.layers.insert(0, layer) if threading.get_ident() == thread else None
+            )
+        )
 
 
 class _Distance:
@@ -53,8 +71,14 @@ class _Distance:
         tensor
             A scalar.
         """
-        loss = self._loss_and_estimate(critic, real, fake, weight)[0]
-        self._check_critic(critic, real)
+        if isinstance(critic, nn.Module) or torch.compiler.is_compiling() or self in _CHECKED:
+            loss = self._loss_and_estimate(critic, real, fake, weight)[0]
+            self._check_critic(critic, real)
+            return loss
+        with (called := _Called(critic)).watching():
+            loss = self._loss_and_estimate(critic, real, fake, weight)[0]
+        self._check_critic(called, real)
+        _CHECKED.add(self)
         return loss
 
     def _check_critic(self, critic: _Critic, real: Tensor) -> None:

@@ -1,3 +1,4 @@
+import copy
 import math
 
 import numpy as np
@@ -154,3 +155,20 @@ def test_only_a_recurrent_critics_penalty_goes_without_cudnn():
         critic.register_forward_hook(lambda *_: enabled.append(torch.backends.cudnn.enabled))
         Wasserstein().gradient_penalty(critic, REAL, FAKE).backward()
     assert enabled == [False, True] and torch.backends.cudnn.enabled
+
+
+@pytest.mark.parametrize("distance", [JensenShannon, Wasserstein])
+def test_a_function_is_checked_as_a_module_is_and_its_layers_stay(distance):
+    torch.manual_seed(0)
+    real, fake = torch.randn(2, 16, 2)
+    layers = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+    for squashed in (lambda x: layers(x).sigmoid(), lambda x: x.sum(1).sigmoid()):
+        with pytest.raises(ValueError, match="Remove that last layer"):
+            distance().critic_loss(squashed, real, fake)
+    once, twin = distance(), copy.deepcopy(layers)
+    for _ in range(2):
+        torch.manual_seed(0)
+        loss = once.critic_loss(lambda x: layers(x), real, fake)
+        torch.manual_seed(0)
+        assert loss == distance().critic_loss(twin, real, fake)
+    torch.testing.assert_close(layers.state_dict(), twin.state_dict())

@@ -23,6 +23,7 @@ class Schema:
     probed_shapes: list[tuple[int, ...]] = field(default_factory=list)
     activation_bytes: int | None = None  # per row, for arrays of `probed_shapes`
     casts: tuple[str, dict[Any, str]] | None = None  # the `Casts` that the module ran under
+    is_probed: bool = False  # whether the present module and criterion have been tried on rows
     row_wise_outputs: bool = False  # whether a row's output is known not to depend on its chunk
     row_wise_loss: bool = False  # the same of its loss
 

@@ -218,6 +218,8 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
+        if isinstance(state.get("_model"), Model):  # a subclass has stored its plain `__dict__`
+            return
         stored, released = self.__dict__.pop("_stored", None), self.__dict__.pop("_model", None)
         if stored := stored or (released and from_pickle_of_1(released)):
             params = stored["params"]

@@ -42,11 +42,13 @@ class View:
             model.features.known[self.attribute] = value
         elif self.name in ("history", "callbacks"):
             kind = type(getattr(model, self.name))
-            setattr(model, self.name, value if isinstance(value, kind) else kind(value))
+            setattr(model, self.name, value if isinstance(value, kind) else kind(value or ()))
         elif value is not self.__get__(owner):
             model.replace(self.name, value)
 
     def __delete__(self, owner: _Owner) -> None:
-        if self.attribute not in FEATURES:
+        model = owner._fitted()
+        if self.name in model.components:
             raise AttributeError(f"{self.attribute} is part of the model; assign another instead.")
-        owner._fitted().features.known.pop(self.attribute, None)
+        self.__set__(owner, None)
+        model.features.known.pop(self.attribute, None)

@@ -50,6 +50,11 @@ class Config:
     @classmethod
     def of(cls, params: Mapping[str, Any], **traits: Any) -> Self:
         """Read `params`; `traits` are the fields that describe the kind of estimator."""
+        if missing := [name for name in _PARAMETERS[:-1] if name not in params]:
+            raise TypeError(
+                f"{traits['estimator_type'].__name__}.__init__ must take **kwargs and pass them to "
+                f"super().__init__, or else it hides parameters such as {missing[0]}."
+            )
         return cls(params=params, **{k: params[k] for k in _PARAMETERS if k in params}, **traits)
 
     def overrides(self, *steps: str) -> bool:

@@ -139,16 +139,23 @@ class Model:
                 self.optimizers[optimizer] = self._new_optimizer(optimizer, self.config)
                 self._covered[optimizer] = self._parameters(optimizer)
 
-    def follow_modules(self) -> None:
-        """Let the optimizers train the layers that the user has put in since, and drop the old."""
-        for name, optimizer in self.optimizers.items():
+    def follow_modules(self, *, may_drop: bool = False) -> None:
+        """Let the optimizers train the layers that the user has put in since, and drop the old.
+
+        With `may_drop`, one that cannot, as of a quantized module, is left to `add_optimizers`.
+        """
+        for name, optimizer in list(self.optimizers.items()):
             before, now = self._covered[name], self._parameters(name)
             if now != before:
                 for key, module in self.trained_by(name).items():
                     self.runtime.adopt(key, module)
-                follow(
-                    optimizer, self._new_optimizer(name, self.config), before - now, now - before
-                )
+                try:
+                    fresh = self._new_optimizer(name, self.config)
+                    follow(optimizer, fresh, before - now, now - before)
+                except ValueError:
+                    if not may_drop:
+                        raise
+                    del self.optimizers[name]
                 self._covered[name] = now
 
     def retune(self, name: str, before: dict[str, Any], config: Config) -> None:
@@ -164,20 +171,22 @@ class Model:
         """Put the user's own component or optimizer in place of the one that was built."""
         if name not in self.config.recipes:
             self.optimizers[name], self._covered[name] = part, self._parameters(name)
+            self.optimizers = {k: each for k, each in self.optimizers.items() if each is not None}
             return
         self.components[name] = self.runtime.adopt(name, part)
         self.loss, self.task = Loss(self.components.get("criterion")), copy.copy(self.task)
         self.task.read_criterion(self.loss)
-        self._take(self.config, self.runtime)
-        self.schema = dataclasses.replace(self.schema, row_wise_loss=False)
+        self.schema = dataclasses.replace(self.schema, row_wise_loss=False, is_probed=False)
         if name == "module":  # its output may mean something else
             self.task.forget_output(self.config.params)
-            self.schema.row_wise_outputs = False
+            self.schema.row_wise_outputs, self.schema.casts = False, None
+        self._take(self.config, self.runtime)
         layers = set(layers_of(self.modules.values()))
         kept = {layer: mode for layer, mode in self.chosen_modes.items() if layer in layers}
         self.chosen_modes = kept | (chosen_modes(part) if isinstance(part, nn.Module) else {})
-        self.add_optimizers()
-        self.follow_modules()
+        with contextlib.suppress(ValueError):  # a continued fit says it
+            self.add_optimizers()
+        self.follow_modules(may_drop=True)
 
     def continue_with(self, config: Config, runtime: Runtime) -> None:
         """Take over the changed parameters that a continued fit can, and refuse the others."""
@@ -189,6 +198,7 @@ class Model:
                 "take over. Call fit with warm_start=False to start again."
             )
         self.follow_modules()
+        self.add_optimizers()
         for name in self.optimizers:
             self.retune(name, self.config.optimizer_settings(name), config)
         self.move(runtime.device)
@@ -295,6 +305,7 @@ class Model:
         self.resolve_casts(batch, step)
         batch = self.runtime.place(batch)
         if type(self.task) is Task and self.config.overrides("compute_loss", "train_step"):
+            self.schema.is_probed = True
             return batch, None  # the user's step may call the module in its own way
         module, task, default = self.components["module"], self.task, self.task.default_criterion()
         with self.runtime.autocast():
@@ -302,6 +313,7 @@ class Model:
         recipe = self.config.recipes["criterion"]
         if recipe.spec is None and task.default_criterion() is not default:
             self.replace("criterion", task.default_criterion()(**recipe.settings))
+        self.schema.is_probed = True
         if size is not None:
             input_bytes = (source.row_size or 0) * self.runtime.dtype.itemsize
             self.schema.activation_bytes = size // batch.n_rows + input_bytes
@@ -332,6 +344,9 @@ class Model:
         if not self.task.knows_output:  # the module has seen no rows yet
             with self.evaluating():
                 self.inspect(Source(inputs))
+        elif not self.schema.is_probed and self.schema.casts is None:
+            with self.evaluating():
+                self.resolve_casts(probing.first_rows(inputs, self.config.batch_size))
         return self.run(data, self.chunk_rows(inputs))
 
     def run(self, data: Inputs | Source, size: int | None) -> inference.Outputs:
@@ -382,6 +397,9 @@ class Model:
         observers: Sequence[Observer] = (),
     ) -> dict[str, float]:
         """Return the means and scores of one pass. Scorers get the `predictor` of a model."""
+        if not self.schema.is_probed:
+            with self.evaluating():
+                self.inspect(validation.source)
         size = self.chunk_rows(validation.source.inputs, for_loss=True)
         batches = validation.batches(size, self.runtime)
         with self.evaluating():

@@ -1,10 +1,13 @@
 """Running a module to see how it behaves, and leaving no trace."""
 
 import contextlib
+import copy
 import math
+import random
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -16,29 +19,64 @@ from netwrap._tasks.loss import main_output
 from netwrap._utils.nested import map_tensors
 
 _TRIALS = 16  # a tanh passes each for a probability with a chance of at most a half
+_MACHINERY = frozenset(vars(nn.Module()))
 
 
 @contextlib.contextmanager
-def undisturbed(modules: Iterable[nn.Module], device: torch.device) -> Iterator[None]:
-    """Give the modules their buffers and attributes back, and the generators their state.
+def undisturbed(
+    modules: Iterable[nn.Module], device: torch.device, *others: object
+) -> Iterator[None]:
+    """Give the modules, the generators and `others` their state back.
 
     Lazy layers are left to take their shapes, and to draw their weights as they otherwise would.
     """
     layers = [layer for module in modules for layer in module.modules()]
     is_lazy = any(nn.parameter.is_lazy(x) for m in layers for x in m.parameters(recurse=False))
-    states = [(layer, vars(layer).copy(), _buffers(layer)) for layer in layers]
-    buffers = [x for _, _, own in states for x in own.values() if not nn.parameter.is_lazy(x)]
+    states = [(layer, _buffers(layer)) for layer in layers]
+    buffers = [x for _, own in states for x in own.values() if not nn.parameter.is_lazy(x)]
+    owners = others if is_lazy else (*others, *layers)
     with contextlib.nullcontext() if is_lazy else preserved_generators(device):
         try:
-            with _holding(buffers, (buffer.detach().clone() for buffer in buffers)):
+            copies = (buffer.detach().clone() for buffer in buffers)
+            with preserved_attributes(*owners), _holding(buffers, copies):
                 yield
         finally:
-            for layer, attributes, own in () if is_lazy else states:
-                vars(layer).clear()
-                vars(layer).update(attributes)
+            for layer, own in () if is_lazy else states:
                 for name, now in _buffers(layer).items():
                     if now is not own.get(name):
                         setattr(layer, name, own.get(name))
+
+
+@contextlib.contextmanager
+def preserved_attributes(*owners: object) -> Iterator[None]:
+    """Give objects their attributes back, also those that change in place, as a list does."""
+    tables = [vars(owner) for owner in owners]
+    held = [x for table in tables for name, x in table.items() if name not in _MACHINERY]
+    tensors = [x for x in held if type(x) is torch.Tensor and x.layout is torch.strided]
+    tensors = [x for x in tensors if not (x.requires_grad or x.is_inference())]
+    with contextlib.ExitStack() as undo, _holding(tensors, map(torch.clone, tensors)):
+        for x in (*tables, *held):
+            if type(x) in (list, deque, dict, set):
+                undo.callback(_refill, x, copy.copy(x))
+            elif isinstance(x, torch.Generator | np.random.RandomState):
+                undo.callback(x.set_state, cast(Any, x.get_state()))
+            elif isinstance(x, np.random.Generator):
+                undo.callback(setattr, x.bit_generator, "state", x.bit_generator.state)
+            elif type(x) is random.Random:
+                undo.callback(x.setstate, x.getstate())
+        yield
+
+
+def _refill(container: Any, before: Any) -> None:
+    if isinstance(container, dict):  # other threads may read these two, so they are never emptied
+        for key in container.keys() - before.keys():
+            del container[key]
+        container.update(before)
+    elif isinstance(container, list):
+        container[:] = before
+    else:
+        container.clear()
+        (container.update if isinstance(container, set) else container.extend)(before)
 
 
 def _buffers(layer: nn.Module) -> dict[str, torch.Tensor]:

@@ -30,7 +30,7 @@ OTHER_ARCHITECTURE = "was saved for another architecture"
 _FACTS = ("task", "schema", "features", "dtype", "progress", "history")
 _STATES = ("layers", "components", "optimizers", "callbacks")  # a pickle has the objects instead
 _CHUNKS = ("probed_shapes", "activation_bytes", "row_wise_outputs", "row_wise_loss")
-_SCHEMA = ("row_shape", "frame_columns", "has_floats", "casts", *_CHUNKS)
+_SCHEMA = ("row_shape", "frame_columns", "has_floats", "casts", "is_probed", *_CHUNKS)
 _PROGRESS = ("seed", "step", "stopped", "restored_epoch", "scalers", "needs_cpu")
 _LABELS = ("classes", "multilabel", "exclusive", "label_dtype", "weight_of_class")
 _SCALE = ("scaled", "mean", "scale", "constant")
@@ -48,6 +48,10 @@ _NOT_ARCHITECTURE = ("Dropout", "Identity", "Sequential", "Module", "Parameter")
 def write(model: Model, path: PathLike) -> None:
     """Write a model's state to a file."""
     model.follow_modules()
+    model = model.view()
+    model.add_optimizers()
+    # The private wrapper of `torch.compile` renames the weights.
+    model.components = {k: getattr(x, "_orig_mod", x) for k, x in model.components.items()}
     described = {name: parts.describe(model, name) for name in model.components}
     stateful = [name for name, part in model.components.items() if hasattr(part, "state_dict")]
     state = {
@@ -79,7 +83,7 @@ def read(path: PathLike) -> State:
 
 def for_pickle(model: Model) -> State:
     """Describe a model by the facts of a file, and by the objects whose state a file holds."""
-    model.follow_modules()
+    model.follow_modules(may_drop=True)
     names = ("components", "optimizers", "callbacks", "chosen_modes")
     objects = {name: getattr(model, name) for name in names}
     more = {"params": model.config.params, "is_main": model.is_main, "objects": objects}

@@ -61,7 +61,7 @@ def migrate(state: dict[str, Any]) -> dict[str, Any]:
         task = {"kind": _KINDS_OF_1.get(kind, kind), **_TASK_OF_1, **fields}
         state = {**state, "task": task, "attributes": {}, "built": {}}
         unchecked = {"casts": None, "row_wise_outputs": False, "row_wise_loss": False}
-        state["schema"] = unchecked | state["schema"]
+        state["schema"] = unchecked | {"is_probed": state["progress"]["step"] > 0} | state["schema"]
         state["progress"] = {**state["progress"], "needs_cpu": False}
     return state
 

@@ -116,7 +116,7 @@ class Classification(Task):
         if self.multilabel:
             raise ValueError(
                 "class_weight does not apply to multilabel targets. Use sample_weight, or "
-                "criterion__pos_weight."
+                "criterion__pos_weight; if y is one-hot, pass y.argmax(1)."
             )
         if isinstance(class_weight, Mapping):
             weights = compute_class_weight(dict(class_weight), classes=self.classes, y=self.classes)

@@ -125,6 +125,7 @@ class Task:
 
     def forget_output(self, params: Mapping[str, Any]) -> None:
         """Expect the output of another module."""
+        self.output = "auto"
 
     def module_input(self, batch: Batch) -> Any:
         """Return what the module gets for a batch."""

@@ -169,7 +169,7 @@ def _beaten_in_trial(fit: FitState) -> tuple[float, float] | None:
         outputs = output, map_tensors(lambda x: same if x is main else x, output)
         return [float(as_output(fit.host.steps.get_loss(x, batch))["loss"]) for x in outputs]
 
-    with ignoring_faults(), undisturbed(model.modules.values(), runtime.device):
+    with ignoring_faults(), undisturbed(model.modules.values(), runtime.device, fit.host.steps):
         batches = (runtime.place(source.take(some)) for some in cut(rows, size))
         first = next(batches)
         y, totals = first.y, np.zeros(3)

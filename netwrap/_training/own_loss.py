@@ -27,7 +27,7 @@ def check_scaled_targets(steps: Steps, model: Model, output: Any, batch: Batch) 
     if is_default or type(task) is not Regression or not task.scaled:
         return
     is_unfit = False
-    with ignoring_faults(), undisturbed(model.modules.values(), y.device), torch.no_grad():
+    with ignoring_faults(), undisturbed(model.modules.values(), y.device, steps), torch.no_grad():
         y = torch.linspace(-2, -1, y.numel()).to(y).reshape(y.shape)
         batch, exact = replace(batch, y=y, weight=None), y.reshape(output.shape)
         near, far = (as_output(steps.get_loss(exact - d, batch))["loss"] for d in (0, 1000))

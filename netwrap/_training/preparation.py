@@ -24,6 +24,7 @@ from netwrap._model.model import Model, Progress, reader_for
 from netwrap._model.modes import EvalMode
 from netwrap._model.probing import first_rows
 from netwrap._model.runtime import Runtime
+from netwrap._model.trials import preserved_attributes
 from netwrap._model.validation import Validation, build_scorers
 from netwrap._tasks.general import Task
 from netwrap._training import diagnosis
@@ -89,7 +90,7 @@ def opened(
 def prepare(trainer: Trainer, first: Batch | None, more_callbacks: Sequence[Callback]) -> None:
     """Try the steps on a few rows, complete the model, and split the rows."""
     fit, model = trainer.fit, trainer.fit.model
-    if not (model.progress.step and model.task.knows_output):  # it may have seen no rows
+    if not (model.progress.step and model.schema.is_probed):
         in_eval_mode = EvalMode(model.modules.values(), model.lock)
         with in_eval_mode, _explaining_items(fit.source.inputs, model.config):
             _probe(fit, first)
@@ -115,7 +116,8 @@ def _probe(fit: FitState, first: Batch | None) -> None:
     model, steps = fit.model, fit.host.steps
     step = steps.compute_loss if model.config.overrides("compute_loss") else None
     step = step if type(model.task) is Task else None
-    batch, output = model.inspect(fit.source, first, step, steps.get_loss)
+    with preserved_attributes(steps):
+        batch, output = model.inspect(fit.source, first, step, steps.get_loss)
     if first is not None:
         warn_of_merged_integers(fit.source.inputs, first.X, model.runtime.casts)
     with model.runtime.autocast():

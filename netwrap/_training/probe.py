@@ -18,6 +18,7 @@ from netwrap._model import probing, seeds
 from netwrap._model.copying import copy_callback, copy_instance
 from netwrap._model.inference import call
 from netwrap._model.model import Model
+from netwrap._model.trials import preserved_attributes
 from netwrap._storage import form
 from netwrap._storage.file import PathLike
 from netwrap._storage.fingerprint import fingerprint
@@ -63,7 +64,8 @@ class Probe:
             every = (p for part in model.modules.values() for p in part.parameters())
             parameters = [p.requires_grad_() for p in every if p.is_floating_point()]
             steps = self.fit.host.predictor(model)
-            output = steps.compute_loss(model.runtime.place(fresh_rows()))
+            with preserved_attributes(steps):  # it shares the estimator's lists
+                output = steps.compute_loss(model.runtime.place(fresh_rows()))
             loss = output["loss"] if isinstance(output, dict) else output
             results["loss"] = _numbers(loss)
             gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)

@@ -10,7 +10,7 @@ import torch
 from sklearn.exceptions import NotFittedError
 from torch import nn
 
-from netwrap import Component, History, NeuralNetClassifier
+from netwrap import Component, History, NeuralNet, NeuralNetClassifier
 from netwrap.callbacks import Callback
 from tests.support import classifier, stack, weights
 
@@ -151,3 +151,109 @@ def test_an_assigned_optimizer_takes_the_steps(blobs):
     net.optimizer_ = torch.optim.SGD(net.module_[2].parameters(), lr=1.0)
     net.partial_fit(*blobs)
     assert net.module_[0].weight.equal(before[0]) and not net.module_[2].weight.equal(before[1])
+
+
+class Embedded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(8, 2)
+
+    def forward(self, ids):
+        return self.table(ids).sum(1)
+
+
+@pytest.mark.parametrize("via", [lambda net: net, copy.deepcopy], ids=["at once", "copied"])
+@pytest.mark.parametrize("dtype", [int, float])
+@pytest.mark.parametrize("kind", [NeuralNetClassifier, NeuralNet])
+def test_an_assigned_module_gets_whole_numbers_in_its_own_type(kind, dtype, via):
+    X, y = np.arange(24).reshape(8, 3).astype(dtype) % 8, np.arange(8) % 2
+    net = kind(nn.Linear(3, 2), max_epochs=1, device="cpu").fit(X, y)
+    for module, cast in ((Embedded(), torch.long), (nn.Linear(3, 2), torch.float)):
+        net.module_ = module
+        net = via(net)
+        torch.testing.assert_close(net.forward(X), module(torch.tensor(X).to(cast)))
+        net.partial_fit(X, y)
+
+
+def test_a_module_that_has_not_run_is_tried_before_it_is_measured(blobs):
+    X, y = blobs
+    expected = nn.CrossEntropyLoss()(stack()(torch.tensor(X).float()), torch.tensor(y)).item()
+    nets = [classifier(stack(nn.Softmax(1)), classes=[0, 1, 2]).initialize()]
+    for first, second in (([], [nn.Softmax(1)]), ([nn.Softmax(1)], [])):
+        nets.append(NeuralNet(stack(*first), max_epochs=1).fit(X, y))
+        nets[-1].module_ = stack(*second)
+    assert [net.evaluate(X, y)["loss"] for net in nets] == pytest.approx([expected] * 3, 1e-5)
+
+
+class Fixed(nn.Module):
+    """Has no parameters, like a quantized layer."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.register_buffer("weight", layer.weight.detach())
+        self.register_buffer("bias", layer.bias.detach())
+
+    def forward(self, x):
+        return x @ self.weight.T + self.bias
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_module_that_cannot_train_still_predicts_and_pickles(blobs, in_place):
+    net = classifier(stack()).fit(*blobs)
+    trained, expected = copy.deepcopy(net.module_), net.predict(blobs[0])
+    module = net.module_ if in_place else copy.deepcopy(trained)
+    module[0], module[2] = Fixed(module[0]), Fixed(module[2])
+    net.module_ = module
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(net)).predict(blobs[0]), expected)
+    with pytest.raises(ValueError, match="nothing to train"):
+        net.partial_fit(*blobs)
+    net.module_ = trained
+    assert net.partial_fit(*blobs).score(*blobs) > 0.95
+
+
+def test_a_module_in_a_compiled_wrapper_is_saved_under_its_own_names(blobs, tmp_path):
+    net = classifier(stack()).fit(*blobs)
+    expected = weights(net.module_)
+    net.module_ = torch.compile(net.module_, backend="eager")
+    net.save(tmp_path / "net.pt")
+    loaded = classifier(stack()).load(tmp_path / "net.pt")
+    np.testing.assert_array_equal(weights(loaded.module_), expected)
+
+
+@pytest.mark.parametrize("drop", [delattr, lambda net, name: setattr(net, name, None)])
+def test_the_training_state_can_be_dropped(blobs, drop, tmp_path):
+    net = classifier(stack()).fit(*blobs)
+    size, expected = len(pickle.dumps(net)), net.predict_proba(blobs[0])
+    for name in ("optimizer_", "callbacks_", "history_"):
+        drop(net, name)
+    net.save(tmp_path / "net.pt")
+    assert len(pickle.dumps(net)) < size and net.optimizer_ is None
+    for same in (pickle.loads(pickle.dumps(net)), classifier(stack()).load(tmp_path / "net.pt")):
+        np.testing.assert_allclose(same.predict_proba(blobs[0]), expected, atol=1e-6)
+        assert same.partial_fit(*blobs).n_iter_ == 1
+
+
+class OwnState(NeuralNetClassifier):
+    def __getstate__(self):
+        return {name: value for name, value in vars(self).items() if name != "connection"}
+
+
+def test_a_subclass_may_pickle_its_plain_attributes(blobs):
+    net = OwnState(max_epochs=1).fit(*blobs)
+    net.connection = lambda: None
+    for same in (copy.deepcopy(net), pickle.loads(pickle.dumps(net))):
+        assert same.evaluate(*blobs) == net.evaluate(*blobs) and not hasattr(same, "connection")
+
+
+def test_a_subclass_that_hides_the_parameters_is_told_to_pass_them_on(blobs):
+    class Narrow(NeuralNetClassifier):
+        def __init__(self, lr=0.1):
+            super().__init__(lr=lr)
+
+    class Wide(NeuralNetClassifier):
+        def __init__(self, lr=0.1, **kwargs):
+            super().__init__(lr=lr, **kwargs)
+
+    with pytest.raises(TypeError, match=r"Narrow.__init__ must take \*\*kwargs"):
+        Narrow().fit(*blobs)
+    assert Wide(max_epochs=1).fit(*blobs).n_iter_ == 1
