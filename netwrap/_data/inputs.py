@@ -181,6 +181,7 @@ class Stream:
         self._started: Iterator[Batch] | None = None  # the rest of a pass
         self._peeked = False  # whether that rest is still a whole pass
         self._ordered: Ordered | None = None  # kept for its workers, if they persist
+        self._ahead: Iterator[Batch] | None = None  # a pass `in_order` that was looked at
 
     def n_batches(self, batch_size: int | None) -> int | None:
         """Count the batches of one pass, if the stream knows its length."""
@@ -216,8 +217,19 @@ class Stream:
             self._started, self._peeked = itertools.chain([first], batches), True
         return first
 
+    def peek_in_order(self, batch_size: int | None, *, any_order: bool) -> Batch | None:
+        """Read the first batch of `in_order`, and keep it for its next call."""
+        batches = self.in_order(batch_size, any_order=any_order)
+        first = next(batches, None)
+        self._ahead = None if first is None else itertools.chain([first], batches)
+        return first
+
     def in_order(self, batch_size: int | None, *, any_order: bool) -> Iterator[Batch]:
         """Yield every row once and in order, whatever the loader's settings."""
+        if ahead := self._ahead:
+            self._ahead = None
+            yield from ahead
+            return
         ordered = self._ordered or Ordered(self._loader(batch_size), batch_size)
         self._ordered = ordered if ordered.loader.persistent_workers else None
         yield from map(self.reader.unpack, ordered.batches(any_order=any_order))

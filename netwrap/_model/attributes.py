@@ -2,10 +2,12 @@
 
 Attributes are described by a tree. A leaf is a number, text or an array. A node is a pair of a
 kind and its content: a dict of children, a tensor, or for any other object a digest or `None`.
+The children of a long, flat container such as a vocabulary are one JSON text, which is much faster.
 """
 
 import copy
 import inspect
+import json
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType
@@ -21,6 +23,7 @@ ATTRIBUTES = "__attributes__"  # the tree's key among those of a `state_dict`
 UNKNOWN = ("other", None)  # a node that leaves an attribute as it is
 
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
+_FLAT, _LONG = _PLAIN - {complex, bytes}, 256
 _TENSORS = (torch.Tensor, nn.Parameter)
 _CONTAINERS = {"dict": dict, "list": list, "tuple": tuple, "set": set}
 _TABLES = {"_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"}
@@ -82,6 +85,8 @@ def outline(part: Any) -> Any:
 
 def differences(stored: Any, found: Any, path: str) -> Iterator[str]:
     """Name the numbers and objects of one tree that another lacks, outside torch's own layers."""
+    if _is_flat(stored) and _is_flat(found) and stored == found:
+        return
     items, others = _items(stored), _items(found)
     if items is not None and others is not None and stored[0] not in ("list", "tuple"):
         for key, item in items.items():
@@ -109,8 +114,10 @@ def _describe(part: Any, leaf: Callable[[Any, bool], Any]) -> Any:
         kind = _kind(node, node is part)
         if kind is None or id(node) in entered:
             return node.item() if isinstance(node, np.number | np.bool_) else leaf(node, is_torchs)
-        entered.add(id(node))
         children, is_layer = _children(node, kind), kind in ("torch", "object")
+        if len(children) > _LONG and _FLAT.issuperset(map(type, (*children, *children.values()))):
+            return kind, json.dumps([list(children), list(children.values())])
+        entered.add(id(node))
         if id(node) in registered:
             del children["_parameters"]
         is_torchs = kind == "torch" if is_layer else is_torchs
@@ -132,6 +139,8 @@ class _Filler:
 
     def fill(self, stored: Any, built: Any, now: Any, is_root: bool = False) -> Any:
         """Return what takes the place of `now`."""
+        if _is_flat(stored) and _same(stored, outline([now])[1][0]):
+            return now
         items, kind = _items(stored), _kind(now, is_root)
         if (
             items is None
@@ -218,11 +227,19 @@ def _children(node: Any, kind: str | None) -> dict[Any, Any]:
 
 
 def _items(tree: Any) -> dict[Any, Any] | None:
+    if _is_flat(tree):
+        return dict(zip(*json.loads(tree[1]), strict=True))
     return tree[1] if isinstance(tree, tuple) and isinstance(tree[1], dict) else None
+
+
+def _is_flat(tree: Any) -> bool:
+    return isinstance(tree, tuple) and tree[0] in _CONTAINERS and isinstance(tree[1], str)
 
 
 def _outlined(tree: Any) -> Any:
     """Reduce a tree to its `outline`."""
+    if _is_flat(tree):
+        return tree
     if (items := _items(tree)) is not None:
         return tree[0], {key: _outlined(item) for key, item in items.items()}
     return tree if type(tree) in _PLAIN else _shape(tree[1] if isinstance(tree, tuple) else tree)

@@ -15,7 +15,7 @@ from torch.optim import Adam, Optimizer
 from netwrap._data.batch import Batch
 from netwrap._data.casts import Casts
 from netwrap._data.features import Features
-from netwrap._data.inputs import Arrays, Inputs, Reader
+from netwrap._data.inputs import Arrays, Inputs, Reader, Stream
 from netwrap._data.schema import Schema
 from netwrap._data.source import Source, as_weights
 from netwrap._history.history import History
@@ -341,13 +341,21 @@ class Model:
             return self.known[1]
         data = X if isinstance(X, Source) else self.read(X)
         inputs = data.inputs if isinstance(data, Source) else data
-        if not self.task.knows_output:  # the module has seen no rows yet
+        if not (self.task.knows_output and (self.schema.is_probed or self.schema.casts)):
+            first = self._peek(inputs, any_order=False)  # the module has seen no rows yet
             with self.evaluating():
-                self.inspect(Source(inputs))
-        elif not self.schema.is_probed and self.schema.casts is None:
-            with self.evaluating():
-                self.resolve_casts(probing.first_rows(inputs, self.config.batch_size))
+                if self.task.knows_output:
+                    self.resolve_casts(first)
+                else:
+                    self.inspect(Source(inputs), first)
         return self.run(data, self.chunk_rows(inputs))
+
+    def _peek(self, inputs: Inputs, *, any_order: bool) -> Batch:
+        """Return a few rows, of which the coming pass loses none."""
+        size, first = self.chunk_rows(inputs), None
+        if isinstance(inputs, Stream):
+            first = inputs.peek_in_order(size, any_order=any_order)
+        return first or probing.first_rows(inputs, self.config.batch_size)
 
     def run(self, data: Inputs | Source, size: int | None) -> inference.Outputs:
         """Run the module on rows that are read and checked."""
@@ -397,9 +405,10 @@ class Model:
         observers: Sequence[Observer] = (),
     ) -> dict[str, float]:
         """Return the means and scores of one pass. Scorers get the `predictor` of a model."""
-        if not self.schema.is_probed:
+        if not (self.schema.is_probed or self.config.overrides("valid_step", "valid_epoch")):
+            source = validation.source
             with self.evaluating():
-                self.inspect(validation.source)
+                self.inspect(source, self._peek(source.inputs, any_order=True))
         size = self.chunk_rows(validation.source.inputs, for_loss=True)
         batches = validation.batches(size, self.runtime)
         with self.evaluating():

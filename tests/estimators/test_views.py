@@ -9,6 +9,7 @@ import pytest
 import torch
 from sklearn.exceptions import NotFittedError
 from torch import nn
+from torch.utils.data import IterableDataset
 
 from netwrap import Component, History, NeuralNet, NeuralNetClassifier
 from netwrap.callbacks import Callback
@@ -257,3 +258,28 @@ def test_a_subclass_that_hides_the_parameters_is_told_to_pass_them_on(blobs):
     with pytest.raises(TypeError, match=r"Narrow.__init__ must take \*\*kwargs"):
         Narrow().fit(*blobs)
     assert Wide(max_epochs=1).fit(*blobs).n_iter_ == 1
+
+
+@pytest.mark.parametrize("kind", [NeuralNetClassifier, NeuralNet])
+def test_trying_a_module_takes_no_rows_from_a_stream(blobs, kind):
+    class Once(IterableDataset):
+        def __init__(self):
+            self.rows = zip(torch.tensor(blobs[0]).float(), torch.tensor(blobs[1]), strict=True)
+
+        def __iter__(self):
+            return self.rows
+
+    def net():
+        return kind(stack(), batch_size=32).initialize(y=blobs[1])
+
+    np.testing.assert_allclose(net().predict(Once()), net().predict(blobs[0]), atol=1e-5)
+    assert net().evaluate(Once()) == pytest.approx(net().evaluate(*blobs))
+
+
+def test_a_validation_step_of_ones_own_may_be_all_that_can_call_the_module(blobs):
+    class Own(NeuralNet):
+        def valid_step(self, batch):
+            return {"loss": self.module_["inner"](batch.X).mean()}
+
+    loss = Own(nn.ModuleDict({"inner": stack()})).initialize().evaluate(blobs[0])["loss"]
+    assert loss == pytest.approx(stack()(torch.tensor(blobs[0]).float()).mean().item(), abs=1e-6)

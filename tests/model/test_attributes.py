@@ -1,6 +1,7 @@
 """What a module holds outside its state_dict comes back, or the user is told."""
 
 import collections
+import copy
 import pickle
 import warnings
 
@@ -256,3 +257,21 @@ def test_torch_s_own_layers_load_without_a_warning(blobs, path):
     loaded = classifier(of_torch(0.5)).load(path)
     assert np.array_equal(loaded.predict_proba(blobs[0]), net.predict_proba(blobs[0]))
     assert loaded.module_[0].p == 0.5
+
+
+@pytest.mark.parametrize("lengths", [(1000, 1000), (1000, 1200), (3, 1000), (1000, 3)])
+@pytest.mark.parametrize("kind", [list, tuple, set, lambda keys: dict.fromkeys(keys, 0.1)])
+def test_a_long_vocabulary_is_stored_as_one_text_and_comes_back(blobs, tmp_path, kind, lengths):
+    first, last = (kind([7, None, *map(str, range(n))]) for n in lengths)
+
+    class Words(nn.Linear):
+        def __init__(self):
+            super().__init__(5, 3)
+            self.words = copy.copy(first)
+
+    net = classifier(Words).initialize(*blobs)
+    net.module_.words = last
+    net.save(tmp_path / "net.pt")
+    assert classifier(Words).load(tmp_path / "net.pt").module_.words == last
+    stored = torch.load(tmp_path / "net.pt")["attributes"]["module"]["tree"][1]["words"][1]
+    assert isinstance(stored, str) == (lengths[1] > 3)
