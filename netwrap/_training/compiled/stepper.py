@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from netwrap._data.batch import Batch
 from netwrap._training.callback import Hooks
@@ -13,6 +14,7 @@ from netwrap._training.compiled.program import program_for
 from netwrap._training.compiled.recording import Recording
 from netwrap._training.compiled.tape import Recorder
 from netwrap._training.compiled.update import OPTIMIZERS, Update
+from netwrap._training.distributed import AveragingStepper
 from netwrap._training.guard import Guard
 from netwrap._training.state import FitState
 from netwrap._training.step import LossFunction, Stepper, Updater
@@ -50,6 +52,33 @@ class CompiledStepper(Stepper):
         self._sizes: list[int] = []  # of the batches; the first is the one that is compiled
         self._updated = False  # whether the program has already clipped and updated
         self._warned: set[str] = set()
+        self._replayed: tuple[Recording, Call] | None = None  # in the last step, with its update
+
+    def for_epoch(self, train_step: LossFunction) -> LossFunction:
+        """Where none of the user's code runs between steps, one check serves a run of them."""
+        hooks, config = self.hooks, self.model.config
+        has_hooks = hooks.batch_begin or hooks.batch_end or hooks.step_end
+        is_stock = not config.overrides("train_step", "train_epoch", "optimize")
+        if has_hooks or not is_stock or config.validate_every_steps or len(self.updaters) > 1:
+            return train_step
+        if not self.fit.source.row_size:  # a dataset or a collate function makes the batches
+            return train_step
+        self._replayed = None
+
+        def step(batch: Batch) -> Any:
+            if self._replayed is not None and batch.n_rows == self._sizes[0]:
+                recording, call = self._replayed
+                tensors = [x for x in (batch.X, batch.y, batch.weight) if x is not None]
+                is_flat = len(tensors) == len(call.tensors) and set(map(type, tensors)) == {Tensor}
+                if is_flat and recording.steps_left > 1:
+                    recording.steps_left, call.tensors = recording.steps_left - 1, tensors
+                    output = recording.run(call)
+                    self.count_step("optimizer")
+                    return output
+            self._replayed = None
+            return train_step(batch)
+
+        return step
 
     def _backward(self, updater: Updater, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
         self._updated, track, parameters = False, self._tracks[updater.name], updater.parameters()
@@ -69,7 +98,7 @@ class CompiledStepper(Stepper):
         ):
             recording.steps_left -= 1
             track.recordings, self._updated = 0, whole
-            output = recording.run(call)
+            output, self._replayed = recording.run(call), (recording, call) if whole else None
         else:
             output = self._record(updater, loss_fn, batch, call, whole)
         if self.combines:
@@ -105,6 +134,8 @@ class CompiledStepper(Stepper):
 
     def _can_update(self, updater: Updater) -> bool:
         """Tell whether clipping and the update can be part of the program."""
+        if self.model.config.distributed:  # the workers exchange gradients in between
+            return False
         if type(updater.optimizer) not in OPTIMIZERS:
             reason = f"{type(updater.optimizer).__name__} is not SGD, Adam or AdamW"
         elif self.combines:
@@ -213,6 +244,10 @@ class CompiledStepper(Stepper):
         if outcome not in self._warned:
             self._warned.add(outcome)
             warn(f"compile=True {outcome}: {reason}.")
+
+
+class CompiledWorkerStepper(AveragingStepper, CompiledStepper):
+    """Runs each worker's forward and backward passes through compiled code."""
 
 
 _requires_grad = operator.attrgetter("requires_grad")
