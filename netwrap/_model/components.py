@@ -1,5 +1,6 @@
 """The one way to build a component from a class, a factory or an instance."""
 
+import contextlib
 import enum
 import functools
 import inspect
@@ -121,9 +122,11 @@ def _is_shared(built: nn.Module, build_again: Callable[[], nn.Module]) -> bool:
 
     if not memory(built):
         return False
-    with preserved_generators(torch.device("cpu")):
+    # A class that can be built only once shares nothing with a second build.
+    with contextlib.suppress(Exception), preserved_generators(torch.device("cpu")):
         again = build_again()
-    return not memory(built).isdisjoint(memory(again))
+        return not memory(built).isdisjoint(memory(again))
+    return False
 
 
 def _uncompiled(name: str, part: Any) -> Any:

@@ -1,7 +1,6 @@
 """Training and eval mode: which layer is in which, and who may switch them."""
 
 import contextlib
-import operator
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,7 +9,7 @@ from typing import Any
 from torch import nn
 
 Modes = dict[nn.Module, bool]  # whether each is in training mode; parents come first
-_is_training = operator.attrgetter("training")
+_LONGEST_WAIT = 60  # seconds; the fit may itself be waiting for the thread that predicts
 
 
 def layers_of(modules: Iterable[nn.Module]) -> list[nn.Module]:
@@ -24,10 +23,14 @@ def layers_of(modules: Iterable[nn.Module]) -> list[nn.Module]:
     return layers
 
 
+def _is_training(layer: nn.Module) -> bool:
+    return getattr(layer, "training", False)  # a frozen TorchScript module has no mode
+
+
 def set_modes(modes: Mapping[nn.Module, bool]) -> None:
     """Switch layers by their own `train`, which a class may have overridden."""
     for layer, training in modes.items():
-        if layer.training != training:
+        if _is_training(layer) != training:
             layer.train(training)
 
 
@@ -41,9 +44,11 @@ def chosen_modes(module: nn.Module) -> Modes:
     layers = layers_of([module])
     if all(map(_is_training, layers)) and all(p.requires_grad for p in module.parameters()):
         return {}
-    singled_out = {c for p in layers if p.training for c in p.children() if not c.training}
+    singled_out = {
+        c for p in layers if _is_training(p) for c in p.children() if not _is_training(c)
+    }
     kept = (each for each in layers if each in singled_out or any(True for _ in each.parameters()))
-    return {layer: layer.training for layer in kept if is_frozen(layer)}
+    return {layer: _is_training(layer) for layer in kept if is_frozen(layer)}
 
 
 class ModeLock:
@@ -75,17 +80,28 @@ class EvalMode:
         self._undo: contextlib.ExitStack[Any] | None = None
 
     def __enter__(self) -> None:
-        with self._gate.lock:
+        if not self._gate.lock.acquire(timeout=_LONGEST_WAIT):
+            raise RuntimeError(
+                f"Another thread has been fitting this net for {_LONGEST_WAIT} s. Predict after "
+                "the fit, with a copy made before it, or in a callback with ctx.forward."
+            )
+        try:
             layers = layers_of(self._modules)
-            if not any(map(_is_training, layers)):
+            if any(map(_is_training, layers)):
+                self._switch(layers)
+            else:
                 self._gate.readers.append(threading.get_ident())
-                return
-            with contextlib.ExitStack() as undo:
-                undo.enter_context(self._gate.exclusive())
-                undo.callback(set_modes, {layer: layer.training for layer in layers})
-                for module in self._modules:
+        finally:
+            self._gate.lock.release()
+
+    def _switch(self, layers: list[nn.Module]) -> None:
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(self._gate.exclusive())
+            undo.callback(set_modes, {layer: _is_training(layer) for layer in layers})
+            for module in self._modules:
+                with contextlib.suppress(NotImplementedError):  # an exported graph has one mode
                     module.eval()
-                self._undo = undo.pop_all()
+            self._undo = undo.pop_all()
 
     def __exit__(self, *error: object) -> None:
         if self._undo is None:

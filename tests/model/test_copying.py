@@ -187,3 +187,13 @@ def test_a_callbacks_data_is_copied_and_what_is_outside_is_shared(blobs):
     assert not any(a is b for a, b in zip(now["data"], data, strict=True))
     assert now["put"].__self__ is outside[0] and now["own"].sink is outside[1]
     assert now["own"].count is not held["own"].count
+
+
+def test_a_class_that_can_be_built_only_once_trains(blobs):
+    layers = iter([nn.Linear(5, 3)])
+
+    class Once(nn.Sequential):
+        def __init__(self):
+            super().__init__(next(layers))
+
+    assert classifier(Once).fit(*blobs).score(*blobs) > 0.9

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -190,3 +191,31 @@ def test_a_lasting_freeze_outlasts_one_that_thaws(blobs, order):
     assert trained.backbone[0].weight.equal(module.backbone[0].weight)
     assert not trained.backbone[1].weight.equal(module.backbone[1].weight)
     assert all(p.requires_grad for p in trained.parameters())
+
+
+def test_a_fit_that_waits_for_a_predicting_thread_does_not_hang(blobs, monkeypatch):
+    monkeypatch.setattr("netwrap._model.modes._LONGEST_WAIT", 0.05)
+
+    class Asking(Callback):
+        def on_epoch_end(self, ctx):
+            with ThreadPoolExecutor(1) as pool:
+                with pytest.raises(RuntimeError, match="in a callback with ctx.forward"):
+                    pool.submit(net.predict, blobs[0]).result()
+                ctx.history.record("rows", len(ctx.forward(blobs[0])))
+
+    net = classifier(Headed, callbacks=[Asking()], max_epochs=1)
+    assert net.fit(*blobs).history_[0, "rows"] == 300
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("form", ["frozen", "exported"])
+def test_an_assigned_module_without_modes_predicts(blobs, form):
+    net, X = classifier(Headed, max_epochs=1).fit(*blobs), torch.tensor(blobs[0])
+    expected = net.predict_proba(X)
+    if form == "frozen":
+        net.module_ = torch.jit.freeze(torch.jit.script(net.module_))
+    else:
+        rows = [{0: torch.export.Dim.AUTO}]
+        net.module_ = torch.export.export(net.module_, (X,), dynamic_shapes=rows).module()
+    np.testing.assert_allclose(net.predict_proba(X), expected, atol=1e-5)
