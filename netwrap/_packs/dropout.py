@@ -24,18 +24,17 @@ def draw_factors(
 ) -> Tensor:
     """Draw dropout's factors from each generator, and stack them."""
     device, kept = generators[0].device, [1 - p for p in rates]
-    column = (-1, *[1] * len(shape))
     if device.type == "cpu" and _compares_uniform_draws() and all(0 < k < 1 for k in kept):
-        stays = _uniforms(shape, generators).numpy() < np.reshape(kept, column)
-        masks = torch.from_numpy(stays.view(np.uint8)).to(dtype)  # far faster than from bool
-    else:
-        masks = torch.empty(len(kept), *shape, dtype=dtype, device=device)
-        for own, k, generator in zip(masks, kept, generators, strict=True):
-            if k in (0, 1):  # torch's dropout draws nothing then
-                own.fill_(k)
-            else:
-                own.bernoulli_(k, generator=generator)
-    return masks.div_(masks.new_tensor([k or 1 for k in kept]).view(column))
+        limits = np.reshape(kept, (-1, *[1] * len(shape)))
+        masks = (_uniforms(shape, generators).numpy() < limits).view(np.uint8)  # bool casts slowly
+        return torch.from_numpy(masks).to(dtype).div_(torch.from_numpy(limits).to(dtype))
+    factors = torch.empty(len(kept), *shape, dtype=dtype, device=device)
+    for own, k, generator in zip(factors, kept, generators, strict=True):
+        if k in (0, 1):  # torch's dropout draws nothing then
+            own.fill_(k)
+        else:
+            own.bernoulli_(k, generator=generator).div_(k)
+    return factors
 
 
 def _uniforms(shape: Sequence[int], generators: Generators) -> Tensor:
