@@ -239,6 +239,7 @@ class OwnState(NeuralNetClassifier):
         return {name: value for name, value in vars(self).items() if name != "connection"}
 
 
+@pytest.mark.cpu
 def test_a_subclass_may_pickle_its_plain_attributes(blobs):
     net = OwnState(max_epochs=1).fit(*blobs)
     net.connection = lambda: None

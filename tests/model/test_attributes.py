@@ -269,6 +269,7 @@ def test_torch_s_own_layers_load_without_a_warning(blobs, path):
 
 @pytest.mark.parametrize("lengths", [(1000, 1000), (1000, 1200), (3, 1000), (1000, 3)])
 @pytest.mark.parametrize("kind", [list, tuple, set, lambda keys: dict.fromkeys(keys, 0.1)])
+@pytest.mark.cpu
 def test_a_long_vocabulary_is_stored_as_one_text_and_comes_back(blobs, tmp_path, kind, lengths):
     first, last = (kind([7, None, *map(str, range(n))]) for n in lengths)
 
