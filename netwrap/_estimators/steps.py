@@ -50,7 +50,7 @@ class StockSteps:
         """
         model = self._fitted()
         y_pred = inference.call(model.components["module"], model.task.module_input(batch))
-        if self._trainer is not None:
+        if self._trainer is not None and self._trainer.hooks.forward_end:
             batch = self._trainer.forward_ended(batch, y_pred)
         return {**as_output(self.get_loss(y_pred, batch)), "y_pred": y_pred}
 

@@ -58,6 +58,8 @@ class ChannelsLast(TorchFunctionMode):
         for tensor in filter(self._is_changed, list(self._changed) if values is None else values):
             del self._changed[tensor]
             tensor.data = tensor.data.contiguous()
+            if values is not None and tensor.grad_fn is not None:  # mixed layouts are slow
+                tensor.grad_fn.register_prehook(_channels_last)
 
     def _is_changed(self, value: Any) -> bool:
         return type(value) is Tensor and value in self._changed
@@ -69,6 +71,13 @@ class ChannelsLast(TorchFunctionMode):
         is_usual = weight.is_contiguous() and (images.is_contiguous() or self._is_changed(images))
         size = len(weight) * images.shape[2] * images.shape[3]
         return is_usual and images.dtype == torch.float32 and size >= _SMALLEST
+
+
+def _channels_last(grads: tuple[Any, ...]) -> tuple[Any, ...]:
+    layout = torch.channels_last
+    return tuple(
+        g if g is None or g.ndim != 4 else g.contiguous(memory_format=layout) for g in grads
+    )
 
 
 def channels_last_for(fit: FitState) -> ChannelsLast | None:

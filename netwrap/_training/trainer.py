@@ -137,7 +137,7 @@ class Trainer:
 
     def forward_ended(self, batch: Batch, y_pred: Any) -> Batch:
         """Offer a training forward pass to the callbacks."""
-        if self.hooks.forward_end and self.stepper.in_loss:
+        if self.stepper.in_loss:
             for hook in self.hooks.forward_end:
                 batch = hook(batch, y_pred) or batch
             self.fit.replacement, self._unseen_forward = batch, []
