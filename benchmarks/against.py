@@ -10,7 +10,9 @@ import functools
 import importlib
 import multiprocessing
 import os
+import re
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
@@ -53,6 +55,7 @@ def main():
     parser.add_argument("checkout", type=Path)
     parser.add_argument("families", nargs="+")
     parser.add_argument("--seconds", type=float, default=4, help="to spend on each row, at least")
+    parser.add_argument("--only", default="", help="a regular expression for the rows")
     arguments = parser.parse_args()
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, "1"))
     spawn, here = multiprocessing.get_context("spawn"), Path(__file__).parents[1]
@@ -60,8 +63,11 @@ def main():
     print("| row | there | here | time, here over there |\n|---|--:|--:|--:|")
     for family in arguments.families:
         for index, title, name in pools[1].submit(rows, family).result():
+            if not re.search(arguments.only, f"{title}: {name}"):
+                continue
+            end = time.monotonic() + arguments.seconds
             pairs = []  # the first is a warm-up
-            while len(pairs) < 3 or sum(map(sum, pairs[1:])) < arguments.seconds:
+            while len(pairs) < 3 or time.monotonic() < end:
                 turns = pools[:: (-1) ** len(pairs)]
                 times = {
                     p: p.submit(seconds, family, index, name, len(pairs)).result() for p in turns
