@@ -1,6 +1,7 @@
 """scikit-learn's searches and cross-validation, with nets of one shape trained together."""
 
 from netwrap._utils.exports import export as _export
+from netwrap.model_selection import _search
 from netwrap.model_selection._search import (
     GridSearchCV,
     HalvingGridSearchCV,
@@ -20,3 +21,5 @@ __all__ = [
 ]
 
 _export(globals())
+# Pickles of format 1 name these two in their first home.
+vars(_search).update(cross_validate=cross_validate, cross_val_score=cross_val_score)
