@@ -32,7 +32,7 @@ test-devices: $(VENV)/.with-test
 	SIMULATED_DEVICE=cuda $(ON_DEVICE) -n 2 -m cuda tests
 	SIMULATED_DEVICE=cuda $(ON_DEVICE) -n 2 -m "not slow and not cuda" $(ON_CUDA)
 
-test-slow: $(VENV)/.with-test $(VENV)/.with-pretrained
+test-slow: $(VENV)/.with-test
 	$(BIN)/pytest -q -m slow
 
 lint: $(VENV)/.with-test

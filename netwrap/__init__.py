@@ -8,17 +8,23 @@ from netwrap._data.batch import Batch
 from netwrap._data.rows import Rows
 from netwrap._data.sequences import pack_sequences, pad_sequences
 from netwrap._ensembles.checkpoints import CheckpointEnsemble
+from netwrap._ensembles.ensemble import NeuralNetEnsemble
 from netwrap._estimators.classifier import NeuralNetClassifier
 from netwrap._estimators.gan import NeuralNetGAN
 from netwrap._estimators.net import NeuralNet
 from netwrap._estimators.regressor import NeuralNetRegressor
 from netwrap._history.history import History
+from netwrap._loading.load import load
 from netwrap._model.components import Component, Infer
 from netwrap._modules.mlp import MLP
+from netwrap._modules.tabular import TabularMLP
 from netwrap._storage.migrations import install_first_homes as _install_first_homes
+from netwrap._tabular.estimators import TabularClassifier, TabularRegressor
 from netwrap._utils.errors import NonFiniteLossError
 from netwrap._utils.exports import export as _export
 from netwrap._utils.nested import to_device
+from netwrap._wrappers.range_test import find_lr
+from netwrap._wrappers.transformer import NeuralNetTransformer
 
 if TYPE_CHECKING:
     from netwrap import model_selection
@@ -34,12 +40,19 @@ __all__ = [
     "Infer",
     "NeuralNet",
     "NeuralNetClassifier",
+    "NeuralNetEnsemble",
     "NeuralNetGAN",
     "NeuralNetRegressor",
+    "NeuralNetTransformer",
     "NonFiniteLossError",
     "Rows",
+    "TabularClassifier",
+    "TabularMLP",
+    "TabularRegressor",
     "callbacks",
     "distances",
+    "find_lr",
+    "load",
     "metrics",
     "model_selection",
     "pack_sequences",

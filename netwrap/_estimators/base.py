@@ -1,25 +1,24 @@
 """The public methods and the parameters that all estimators share."""
 
-import os
 from collections.abc import Iterator
 from typing import Any, Self
 
 from torch import nn
 
 from netwrap._data.schema import Schema
-from netwrap._estimators.bridge import Bridge
+from netwrap._estimators.exporting import Exporting
+from netwrap._estimators.storing import Storing
 from netwrap._history.history import History
 from netwrap._model.model import Progress
 from netwrap._model.seeds import draw_seed
 from netwrap._model.validation import build_scorers
-from netwrap._storage import form
 from netwrap._training import preparation
 from netwrap._training.state import FitCall
 
 _ROUTED = {"X_val": True, "y_val": True, "sample_weight_val": True, "groups": True}
 
 
-class BaseNet(Bridge):
+class BaseNet(Exporting, Storing):
     """What every netwrap estimator has. Its docstring completes theirs.
 
     Parameters
@@ -234,47 +233,6 @@ class BaseNet(Bridge):
             ``"loss"``, the other entries of `get_loss`, and each score by its name.
         """
         return self._evaluate(X, y, sample_weight, build_scorers(self.scoring))
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the fitted state to one file, which is replaced only once the new one is whole.
-
-        In a distributed fit, only the main worker writes.
-
-        Parameters
-        ----------
-        path : str or path-like
-        """
-        model = self._fitted()
-        if model.is_main:
-            form.write(model, path)
-
-    def load(self, path: str | os.PathLike[str]) -> Self:
-        """Take the fitted state from a file that `save` or a checkpoint wrote.
-
-        No code from the file runs, so this estimator must describe the same architecture.
-
-        Parameters
-        ----------
-        path : str or path-like
-
-        Returns
-        -------
-        self
-
-        Raises
-        ------
-        ValueError
-            If the file is truncated, damaged, of a newer format or for another architecture.
-            The estimator is then unchanged.
-        """
-        state, config = form.read(path), self._configure()
-        task = self._new_task(config.params)
-        schema = form.read_data(state, task, config, path)
-        model = preparation.build_without_rows(config, task, schema, form.read_progress(state))
-        self._check_model(model)
-        form.restore(model, state, path)
-        self._model = model
-        return self
 
     @property
     def n_iter_(self) -> int:

@@ -1,7 +1,7 @@
 """Labels of any type, and outputs that are logits or probabilities."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -253,10 +253,21 @@ class Classification(Task):
 
     def probabilities(self, output: Any) -> torch.Tensor:
         """Turn a batch's output into one probability per class or label."""
-        values = widened(self._columns(without_nan(output)))
-        if self.multilabel and not self.exclusive:
+        return self._probabilities(without_nan(output), _softmax)
+
+    def head(self, output: Any, method: str) -> torch.Tensor:
+        shares = self._probabilities(output, lambda logits: logits.softmax(1))
+        if method == "predict_proba":
+            return shares
+        if self.exclusive:
+            return F.one_hot(shares.argmax(1), len(self.classes))
+        return (shares > 0.5).long() if self.multilabel else shares.argmax(1)
+
+    def _probabilities(self, output: Any, softmax: Callable[[Any], torch.Tensor]) -> torch.Tensor:
+        values = widened(self._columns(output))
+        if self._is_independent:
             return values.clamp(0, 1) if self.output == "probabilities" else values.sigmoid()
-        return _softmax(self._logits(values))
+        return softmax(self._logits(values))
 
     def logits(self, output: Any) -> torch.Tensor:
         """Turn a batch's output into one logit per class, without waiting for the device."""

@@ -135,6 +135,10 @@ class Task:
         """Turn a batch's output into what `predict` returns."""
         return map_tensors(to_numpy, output)
 
+    def head(self, output: Any, method: str) -> Any:
+        """Return what the estimator's `method` would, as tensors: pure and differentiable."""
+        return output
+
     def in_target_units(self, output: Any, target: Any) -> tuple[Any, Any]:
         """Return a batch's output and targets as a metric takes them."""
         return paired(output, target, self.reshaped)

@@ -125,6 +125,15 @@ class Regression(Task):
         is_partly_known = self.scaled and np.count_nonzero(self.constant)
         return np.where(self.constant, self.mean, rows) if is_partly_known else rows
 
+    def head(self, output: Any, method: str) -> torch.Tensor:
+        values = main_output(output)
+        values = (values.exp() if self.log_rates else values).reshape(-1, *self.row_shape)
+        if not self.scaled:
+            return values
+        return values * values.new_tensor(self.scale * ~self.constant) + values.new_tensor(
+            self.mean
+        )
+
     def _is_resized(self, shape: Sequence[int], fitted: tuple[int, ...] | None) -> bool:
         """Tell whether rows have the `fitted` axes in other lengths, as larger images do."""
         if shape == fitted or fitted is None or self.output_shape is None:

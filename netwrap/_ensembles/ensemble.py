@@ -1,0 +1,5 @@
+"""Nets that differ by seed or fold."""
+
+
+class NeuralNetEnsemble:
+    """Not written yet."""

@@ -1,0 +1,5 @@
+"""`to_module`, `encode` and `export`."""
+
+
+class Exporting:
+    """Not written yet."""

@@ -1,0 +1,1 @@
+"""Rebuilding an estimator from its file."""

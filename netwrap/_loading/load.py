@@ -1,0 +1,6 @@
+"""`netwrap.load`."""
+
+
+def load() -> None:
+    """Not written yet."""
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""The built-in module for tables."""
+
+
+class TabularMLP:
+    """Not written yet."""

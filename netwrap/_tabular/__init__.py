@@ -1,0 +1,1 @@
+"""Estimators for raw tables, with a tuned recipe."""

@@ -1,0 +1,5 @@
+"""Changing training batches."""
+
+
+class Augment:
+    """Not written yet."""

@@ -1,0 +1,5 @@
+"""Tracking with MLflow."""
+
+
+class MLflow:
+    """Not written yet."""

@@ -1,0 +1,5 @@
+"""Reporting to an Optuna trial."""
+
+
+class OptunaPruning:
+    """Not written yet."""
