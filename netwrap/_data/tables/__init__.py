@@ -1,0 +1,1 @@
+"""Raw tables, with text, gaps and dates, as scaled numbers and category codes."""

@@ -1,0 +1,97 @@
+"""A column of categories as codes, of which the training rows had every one."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from netwrap._data.tables.reading import GAP, Column
+from netwrap._utils.errors import warn
+
+MAX_CODES = 1000  # of one column
+_MANY = 20  # values; with fewer, a column is never taken for ids
+_LEAST_COVER = 0.05  # of the rows, by the values that have a code
+
+
+@dataclass(frozen=True)
+class CategoryEncoder:
+    """Gives frequent values, a gap among them, the codes from 1. The others share a code."""
+
+    name: str | int
+    cardinality: int
+    is_ids: bool = False  # then only a gap may have a code
+    labels: tuple[str, ...] = ()
+    other: int = 0  # 0, or the most frequent code where no training row had 0
+
+    @classmethod
+    def lay_out(cls, name: str | int, labels: list[str], positions: np.ndarray) -> Self:
+        """Decide on the number of codes, from all rows."""
+        frequent = _frequent(positions, MAX_CODES)
+        counts = np.bincount(positions) * [label != GAP for label in labels]
+        if len(labels) <= _MANY or counts[frequent].sum() >= _LEAST_COVER * counts.sum():
+            return cls(name, 1 + len(frequent))
+        warn(
+            f"The values of column {name!r} are ignored: with {np.count_nonzero(counts):,} "
+            f"distinct ones in {counts.sum():,} rows, as ids or free text have, they could only be "
+            "learned by heart. Drop the column, or derive coarser ones from it."
+        )
+        return cls(name, 1 + (labels[0] == GAP), is_ids=True)
+
+    def learn(self, column: Column, rows: np.ndarray | slice) -> Self:
+        """Give codes to the values that are frequent in the training `rows`."""
+        if self.cardinality == 1:
+            return self
+        labels, positions = column.labels()
+        positions = positions[rows]
+        counts = np.bincount(positions)
+        if self.is_ids:
+            coded = np.flatnonzero(counts[:1])  # the gap sorts first
+        else:
+            coded = _frequent(positions, self.cardinality)
+        other = 0 if counts[coded].sum() < len(positions) else 1 + int(counts[coded].argmax())
+        return replace(self, labels=tuple(labels[i] for i in coded), other=other)
+
+    def transform(self, column: Column) -> np.ndarray:
+        """Return the codes."""
+        if not self.labels:
+            return np.zeros(len(column.data), np.int64)
+        labels, positions = column.labels()
+        find, is_exact = self._codes.get, self.is_ids
+        codes = [find(x, 0) or (0 if is_exact else find(_respelled(x), 0)) for x in labels]
+        start = int(labels[0] == GAP)
+        if not (is_exact or any(codes[start:])) and len(positions) >= _MANY and labels[start + 1 :]:
+            warn(
+                f"Column {column.name!r} has only values that fit did not learn, such as "
+                f"{labels[-1][:50]!r}; it learned {self.labels[-1][:50]!r}, for one. Are they "
+                "written another way?"
+            )
+        return np.array([code or self.other for code in codes])[positions]
+
+    @cached_property
+    def _codes(self) -> dict[str, int]:
+        exact = {label: code for code, label in enumerate(self.labels, 1)}
+        return {_respelled(label): code for label, code in exact.items()} | exact
+
+
+def _frequent(positions: np.ndarray, cardinality: int) -> np.ndarray:
+    """Pick the values that get a code. The more there are, the more rows each must have."""
+    from sklearn.preprocessing import OrdinalEncoder
+
+    fewest = max(2, int(math.log2(np.count_nonzero(np.bincount(positions))) / 2))
+    # One rare value is added, so that a code is always kept for the others.
+    encoder = OrdinalEncoder(min_frequency=fewest, max_categories=cardinality)
+    encoder.fit(np.append(positions, -1)[:, None])
+    return np.setdiff1d(encoder.categories_[0], encoder.infrequent_categories_[0])
+
+
+def _respelled(label: str) -> str:
+    """Spell alike what a CSV reader may turn into one another: "007", 7.0 and 7; "TRUE", True."""
+    try:
+        number = float({"true": "1", "false": "0"}.get(label.lower(), label))
+    except ValueError:
+        return label
+    if not abs(number) < 2**53:
+        return label
+    return str(int(number)) if number.is_integer() else str(np.float32(number))
