@@ -30,7 +30,7 @@ def weighted_mean(outputs: Iterable[Any], weights: Sequence[float]) -> Any:
             continue
         shapes = [[getattr(x, "shape", None) for x in leaves(each)] for each in (mean, output)]
         if shapes[0] != shapes[1]:
-            raise ValueError("The checkpoints give outputs of shapes {} and {}.".format(*shapes))
+            raise ValueError("The members give outputs of shapes {} and {}.".format(*shapes))
         mean = map_leaves(lambda a, b, share=weight / so_far: _blend(a, b, share), mean, output)
     return mean
 
@@ -41,7 +41,7 @@ def _blend(mean: Any, value: Any, share: float) -> Any:
     if not _is_float(mean):
         raise ValueError(
             f"The module returns {getattr(mean, 'dtype', type(mean).__name__)} values that differ "
-            "between checkpoints, and only floats can be averaged. Use estimators_ one by one."
+            "between members, and only floats can be averaged. Use estimators_ one by one."
         )
     return (1 - share) * mean + share * value
 
