@@ -257,8 +257,10 @@ class Classification(Task):
 
     def head(self, output: Any, method: str) -> torch.Tensor:
         shares = self._probabilities(output, lambda logits: logits.softmax(1))
-        if method == "predict_proba":
-            return shares
+        return shares if method == "predict_proba" else self.positions(shares)
+
+    def positions(self, shares: torch.Tensor) -> torch.Tensor:
+        """Turn probabilities into positions in `classes`, or into 0 and 1 for each label."""
         if self.exclusive:
             return F.one_hot(shares.argmax(1), len(self.classes))
         return (shares > 0.5).long() if self.multilabel else shares.argmax(1)

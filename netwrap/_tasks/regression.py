@@ -130,6 +130,7 @@ class Regression(Task):
         values = (values.exp() if self.log_rates else values).reshape(-1, *self.row_shape)
         if not self.scaled:
             return values
+        values = values.double()  # as in `predict`: float32 would lose much beside a large mean
         return values * values.new_tensor(self.scale * ~self.constant) + values.new_tensor(
             self.mean
         )
