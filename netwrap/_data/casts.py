@@ -72,6 +72,8 @@ def are_whole(values: torch.Tensor) -> bool:
 
 def warn_of_merged_integers(inputs: Inputs, first: Any, casts: Casts) -> None:
     """Warn if floats merge the integers of arrays, or of the `first` input from a dataset."""
+    if inputs.reader.table:
+        return
     is_read = isinstance(inputs, Arrays) and not inputs.collate
     columns = inputs.columns if isinstance(inputs, Arrays) and is_read else first
     for key, part in fields(columns).items():

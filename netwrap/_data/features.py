@@ -24,7 +24,9 @@ class Features:
 
     def learn(self, inputs: Inputs, flattens: bool) -> None:
         """Record the first fit's features. A module that `flattens` its rows needs an axis."""
-        if _is_one_array(inputs):
+        if inputs.reader.table:
+            self._validate(inputs.original, reset=True)
+        elif _is_one_array(inputs):
             _check_shape(inputs, None if flattens else ())
             if inputs.row_shapes[0]:
                 self._validate(_named(inputs), reset=True)
@@ -36,7 +38,7 @@ class Features:
         try:
             inputs = reader.read(X)
         except ValueError:
-            if column_names(X):  # wrong columns are the likelier cause
+            if column_names(X) and not reader.table:  # wrong columns are the likelier cause
                 self._validate(X)
             raise
         has_names = "feature_names_in_" in self.known

@@ -12,9 +12,10 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
 from netwrap._data.batch import Batch
-from netwrap._data.columns import as_column, check_finite, column_names, take
+from netwrap._data.columns import NUMPY_FLOATS, as_column, check_finite, column_names, take
 from netwrap._data.ordered import Ordered
 from netwrap._data.rows import Rows, is_record, map_fields, same_count
+from netwrap._data.tables.encoding import TableEncoding
 from netwrap._utils.nested import leaves, map_leaves
 
 _TARGET_KEYS = ("y", "label", "labels")
@@ -28,6 +29,7 @@ class Reader:
     allow_nan: bool = False
     loader: Mapping[str, Any] = field(default_factory=dict)
     inputs_are_targets: bool = False  # as for a generative model
+    table: TableEncoding | None = None  # for a module that asks for a table
 
     @property
     def worker_options(self) -> dict[str, Any]:
@@ -37,7 +39,7 @@ class Reader:
 
     def read(self, X: Any) -> "Inputs":
         """Wrap `X` without copying it."""
-        if isinstance(X, np.ndarray):
+        if isinstance(X, np.ndarray) or self.table:
             return Arrays(X, self)
         if isinstance(X, Rows):
             X = X.data
@@ -97,9 +99,10 @@ class Arrays:
         self.row_shapes: list[tuple[int, ...]] = []
         self.on_disk = False
         self._counts: list[int] = []
-        self.columns = map_fields(self._read_field, X)
+        encoded = reader.table and reader.table.transform(X, NUMPY_FLOATS[reader.dtype])
+        self.columns = map_fields(self._read_field, encoded or X)
         self.n_rows = same_count(self._counts, "The fields of X")
-        self.frame_columns = {} if self.columns is X else dict(_frame_columns(X, ""))
+        self.frame_columns = {} if encoded or self.columns is X else dict(_frame_columns(X, ""))
         self.is_single = hasattr(self.columns, "shape")
 
     def _read_field(self, value: Any) -> Any:

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from netwrap._data.batch import Batch
 from netwrap._data.inputs import Arrays, Inputs
+from netwrap._data.tables.encoding import TableEncoding
 
 _ACTIVATION_BUDGET = 2**22  # bytes; more would be slower, as it leaves the processor's cache
 
@@ -26,6 +27,7 @@ class Schema:
     is_probed: bool = False  # whether the present module and criterion have been tried on rows
     row_wise_outputs: bool = False  # whether a row's output is known not to depend on its chunk
     row_wise_loss: bool = False  # the same of its loss
+    table: dict[str, Any] | None = None  # the state of a raw table's encoding
 
     @classmethod
     def of(cls, inputs: Inputs, first: Batch | None) -> "Schema":
@@ -36,10 +38,18 @@ class Schema:
         has_floats = isinstance(values, torch.Tensor) and values.is_floating_point()
         if not isinstance(inputs, Arrays):
             return cls(row_shape, {}, has_floats)
-        return cls(row_shape, inputs.frame_columns, has_floats, inputs.row_shapes)
+        table = inputs.reader.table.state() if inputs.reader.table else None
+        return cls(row_shape, inputs.frame_columns, has_floats, inputs.row_shapes, table=table)
+
+    @property
+    def encoding(self) -> TableEncoding | None:
+        """The encoding of raw tables, if the module asked for one."""
+        return TableEncoding.from_state(self.table) if self.table else None
 
     def in_features(self, flattened: bool) -> int | None:
         """Return the length of the last axis, or of the `flattened` row."""
+        if encoding := self.encoding:
+            return encoding.in_features
         if not self.row_shape:
             return None
         return math.prod(self.row_shape) if flattened else self.row_shape[-1]

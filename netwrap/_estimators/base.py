@@ -25,8 +25,9 @@ class BaseNet(Exporting, Storing):
     ----------
     module : class, function or torch.nn.Module, optional
         A class or function is called in ``fit`` with the ``module__*`` parameters, and with
-        ``in_features`` and ``out_features`` if it declares them. An instance is copied with its
-        weights. By default the built-in `MLP`.
+        ``in_features`` and ``out_features`` if it declares them. One that requires
+        ``cardinalities`` asks for a raw table, and is called as ``module(numbers, categories)``.
+        An instance is copied with its weights. By default the built-in `MLP`.
     criterion : class, instance or function, optional
         By default cross-entropy for class labels, binary cross-entropy for multilabel targets,
         and the mean squared error for others.
@@ -68,6 +69,9 @@ class BaseNet(Exporting, Storing):
     input_dtype : {"auto", "float", "keep"}, default="auto"
         Whether integer input becomes floats. ``"auto"`` tries the module on the first rows, and
         gives it whole numbers in the type that it takes.
+    categorical_features : list of str, int or bool, optional
+        For a module that asks for a table: the columns to treat as categories whatever their
+        type, by name, by position or as a mask.
     allow_nan : bool, default=False
         Let NaN through, and infinity in ``X``, for modules and losses that handle them.
     compile : bool, default=False
@@ -103,6 +107,7 @@ class BaseNet(Exporting, Storing):
 
     scoring: Any
     warm_start: bool
+    categorical_features: Any = None
     module_: nn.Module
     history_: History
 
@@ -191,33 +196,38 @@ class BaseNet(Exporting, Storing):
         self._model = model
         return self
 
-    def forward(self, X: Any) -> Any:
+    def forward(self, X: Any, *, dropout: bool = False) -> Any:
         """Return the module's raw outputs for all rows.
 
         Parameters
         ----------
         X : array-like, sparse matrix, frame, dict, tuple, Dataset or DataLoader
+        dropout : bool, default=False
+            Switch dropout on, and nothing else, so that each call draws another output.
+            ``torch.manual_seed`` fixes the draws.
 
         Returns
         -------
         tensor, or the module's tuple, dict or namedtuple of tensors
             On the CPU, with one entry per row.
         """
-        return self._outputs(X).join()
+        return self._outputs(X, dropout).join()
 
-    def forward_iter(self, X: Any) -> Iterator[Any]:
+    def forward_iter(self, X: Any, *, dropout: bool = False) -> Iterator[Any]:
         """Yield the module's raw outputs batch by batch, in the order of the rows.
 
         Parameters
         ----------
         X : array-like, sparse matrix, frame, dict, tuple, Dataset or DataLoader
+        dropout : bool, default=False
+            As for `forward`.
 
         Returns
         -------
         iterator
             What the module returns for each batch, on the CPU.
         """
-        return (output for output, _ in self._outputs(X).chunks)
+        return (output for output, _ in self._outputs(X, dropout).chunks)
 
     def evaluate(self, X: Any, y: Any = None, sample_weight: Any = None) -> dict[str, float]:
         """Measure the loss and the ``scoring`` scores in one pass.

@@ -12,7 +12,7 @@ from torch import nn
 
 from netwrap._data.columns import on_host
 from netwrap._data.features import FEATURES
-from netwrap._estimators.checks import check_params
+from netwrap._estimators.checks import check_later, check_params
 from netwrap._estimators.views import View
 from netwrap._estimators.watching import CallbackSupport, own_callbacks
 from netwrap._model.components import Component, Recipe
@@ -38,7 +38,7 @@ from netwrap._training.fallback import CPUFallback
 from netwrap._training.state import FitCall, Host
 from netwrap._training.trainer import Trainer
 from netwrap._utils.errors import warn
-from netwrap._utils.params import Parameters, with_prefix
+from netwrap._utils.params import LATER, Parameters, with_prefix
 from netwrap._utils.workers import ALONE
 
 
@@ -75,12 +75,14 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
             for name, component in _declared(type(self)).items()
         }
         kind = {"estimator_type": type(self), "overridden": self._overridden(), **self._traits}
+        kind["categorical_features"] = self._later(params, "categorical_features")
         return Config.of(params, recipes=recipes, **kind)
 
     def _configure(self) -> Config:
         """Check the parameters, and read them."""
         params, declared = self.get_params(), _declared(type(self))
         check_params(type(self), params, [*declared, *_optimizers(declared)])
+        check_later({name: self._later(params, name) for name in LATER})
         return self._config(params)
 
     def _check_model(self, model: Model) -> None:
@@ -162,8 +164,8 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
                 model.config = replace(model.config, device=self.device)
         return model
 
-    def _outputs(self, X: Any) -> Outputs:
-        return self._ready().outputs(X)
+    def _outputs(self, X: Any, dropout: bool = False) -> Outputs:
+        return self._ready().outputs(X, dropout)
 
     def _evaluate(self, X: Any, y: Any, sample_weight: Any, scorers: Scorers) -> dict[str, float]:
         model = self._ready()

@@ -77,6 +77,21 @@ _RULES: dict[str, Rule] = {
     "latent_dim": COUNT,
 }
 
+_LEVELS: Rule = (
+    "a rising list of numbers between 0 and 1",
+    lambda v: (
+        np.ndim(v) == 1 and len(v) and all(map(_is_number, v)) and min(np.diff([0, *v, 1])) > 0
+    ),
+)
+_LATER_RULES: dict[str, Rule] = {
+    "quantiles": _or(_LEVELS, None),
+    "ignore_label": _or(("a label", lambda v: isinstance(v, str) or _is_number(v)), None),
+    "class_axis": _or(("1 or -1", lambda v: _is_number(v) and v in (1, -1)), "auto"),
+    "loss_weights": _or(
+        ("a dict of numbers of 0 or more", lambda v: _all_values(v, _NOT_NEGATIVE)), None
+    ),
+}
+
 # The names of skorch, DataLoader and scikit-learn's MLP, for what is called otherwise here.
 _ELSEWHERE = {
     "train_split": "valid_split",
@@ -118,8 +133,7 @@ def check_params(cls: type, params: Mapping[str, Any], prefixes: Collection[str]
             if prefix in _ELSEWHERE:
                 raise ValueError(
                     f"Unknown parameter {name!r}. Use 'loader__{rest}', which also applies in "
-                    "validation and predict. To augment in training only, return the new batch "
-                    "from a Callback's on_batch_begin."
+                    "validation and predict. To augment in training only, use callbacks.Augment."
                 )
             choices = [f"{each}__{rest}" for each in (*prefixes, "loader", "callbacks")]
             raise ValueError(f"Unknown parameter {name!r}.{did_you_mean(name, choices)}")
@@ -138,6 +152,16 @@ def check_params(cls: type, params: Mapping[str, Any], prefixes: Collection[str]
             f"Both lr={params['lr']} and optimizer__lr={params['optimizer__lr']} are set, so one "
             "would do nothing. Give only one."
         )
+
+
+def check_later(params: Mapping[str, Any]) -> None:
+    """Check the parameters that a subclass may also use in a sense of its own."""
+    for name, rule in _LATER_RULES.items():
+        check_value(name, params[name], rule)
+
+
+def _all_values(value: Any, rule: Rule) -> bool:
+    return isinstance(value, Mapping) and all(map(rule[1], value.values()))
 
 
 def _owner_hint(name: str, params: Mapping[str, Any], prefixes: Collection[str]) -> str:

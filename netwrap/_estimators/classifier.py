@@ -77,6 +77,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         device: str | torch.device = "auto",
         precision: str = "auto",
         input_dtype: str = "auto",
+        categorical_features: Any = None,
         allow_nan: bool = False,
         compile: bool = False,
         distributed: bool = False,

@@ -50,6 +50,7 @@ class NeuralNet(AdversarialNet):
         device: str | torch.device = "auto",
         precision: str = "auto",
         input_dtype: str = "auto",
+        categorical_features: Any = None,
         allow_nan: bool = False,
         compile: bool = False,
         distributed: bool = False,

@@ -1,7 +1,7 @@
 """The regressor."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from torch.optim import Adam
 
 from netwrap._estimators.base import BaseNet
 from netwrap._estimators.docstrings import documented
+from netwrap._tasks.distributions import Gaussian, Quantiles
+from netwrap._tasks.loss import is_gaussian
 from netwrap._tasks.regression import Regression
 
 
@@ -21,10 +23,23 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
     Parameters
     ----------
     criterion : class, instance or function, optional
-        By default the mean squared error.
+        By default the mean squared error. With ``nn.GaussianNLLLoss`` the module gives all
+        targets' means and then their spreads, as one tensor or as a pair. A spread that is
+        positive whatever the weights are is the variance; the softplus of any other is the
+        standard deviation.
+    quantiles : list of float, optional
+        Learn these quantiles, and the median, by the pinball loss. The module gives one output
+        for each of them, per target.
     scale_target : bool or "auto", default="auto"
         Train on standardized targets. Predictions and scores are in the units of ``y``; losses
-        are not. ``"auto"`` standardizes when ``module`` and ``criterion`` are both ``None``.
+        are not. ``"auto"`` standardizes when ``module`` is ``None`` or asks for a table, and
+        ``criterion`` is ``None`` or Gaussian.
+
+    Attributes
+    ----------
+    target_mean_, target_scale_ : ndarray
+        The standardization, in the shape of a row of ``y``: a prediction is the module's output
+        times the scale, plus the mean. Without one they are 0 and 1.
 
     Examples
     --------
@@ -34,7 +49,8 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
     True
     """
 
-    _traits = {"fixed": ("scale_target",), "requires_y": True}
+    _traits = {"fixed": ("scale_target", "quantiles"), "requires_y": True}
+    quantiles: Sequence[float] | None = None
 
     def __init__(
         self,
@@ -43,6 +59,7 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
         criterion: Any = None,
         optimizer: Any = Adam,
         lr: float | None = None,
+        quantiles: Sequence[float] | None = None,
         scale_target: bool | str = "auto",
         param_groups: Sequence[tuple[str, dict[str, Any]]] | None = None,
         max_epochs: int | str = "auto",
@@ -59,6 +76,7 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
         device: str | torch.device = "auto",
         precision: str = "auto",
         input_dtype: str = "auto",
+        categorical_features: Any = None,
         allow_nan: bool = False,
         compile: bool = False,
         distributed: bool = False,
@@ -69,8 +87,33 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
     ) -> None:
         self._store(locals())
 
-    def predict(self, X: Any) -> np.ndarray:
-        """Predict targets.
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """Predict targets; with ``quantiles``, their medians.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, frame, dict, tuple, Dataset or DataLoader
+        return_std : bool, default=False
+            Also return the standard deviations, which needs ``criterion=nn.GaussianNLLLoss``.
+
+        Returns
+        -------
+        y : ndarray
+            One entry per row, in the shape of the rows of ``y``.
+        std : ndarray
+            Only with ``return_std``; in the same shape and units.
+        """
+        if not return_std:
+            return self._ready().predict(X)
+        if not isinstance(task := self._task, Gaussian):
+            raise ValueError(
+                "return_std needs a net that has learned its spread. Fit with "
+                "criterion=torch.nn.GaussianNLLLoss, or use a NeuralNetEnsemble."
+            )
+        return self._outputs(X).join(task.mean_and_std)
+
+    def predict_quantiles(self, X: Any) -> np.ndarray:
+        """Predict the ``quantiles`` of the targets. They never cross.
 
         Parameters
         ----------
@@ -78,10 +121,12 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
 
         Returns
         -------
-        ndarray
-            One entry per row, in the shape of the rows of ``y``.
+        ndarray of shape (n_samples, n_quantiles) or (n_samples, n_targets, n_quantiles)
+            In the units of ``y``.
         """
-        return self._ready().predict(X)
+        if not isinstance(task := self._task, Quantiles):
+            raise ValueError("This net has learned none. Fit with quantiles=[0.05, 0.5, 0.95].")
+        return self._outputs(X).join(task.predict_quantiles)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return the coefficient of determination, R².
@@ -99,10 +144,34 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
 
         return self._score(X, y, sample_weight, r2_score)
 
+    @property
+    def target_mean_(self) -> np.ndarray:
+        """What standardization subtracts from the targets."""
+        return np.array(np.broadcast_to(self._task.mean, self._task.row_shape))[()]
+
+    @property
+    def target_scale_(self) -> np.ndarray:
+        """What standardization divides the targets by."""
+        return np.array(np.broadcast_to(self._task.scale, self._task.row_shape))[()]
+
+    @property
+    def _task(self) -> Regression:
+        return cast(Regression, self._fitted().task)
+
     def _new_task(self, params: Mapping[str, Any]) -> Regression:
-        if params["scale_target"] == "auto":
-            return Regression(scaled=params["module"] is None and params["criterion"] is None)
-        return Regression(scaled=bool(params["scale_target"]))
+        quantiles, config = self._later(params, "quantiles"), self._config(params)
+        # A loss that the user's own step calls has outputs of the user's own meaning.
+        is_own = config.overrides("get_loss", "compute_loss", "train_step")
+        gaussian = is_gaussian(params["criterion"]) and not is_own
+        scaled = params["scale_target"]
+        if scaled == "auto":
+            is_new = params["module"] is None or config.recipes["module"].asks_for_table
+            scaled = is_new and (gaussian or params["criterion"] is None)
+        if quantiles is None:
+            return (Gaussian if gaussian else Regression)(bool(scaled))
+        if params["criterion"] is not None:
+            raise ValueError("quantiles are learned by the pinball loss, so leave criterion unset.")
+        return Quantiles(bool(scaled), quantiles)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

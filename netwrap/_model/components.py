@@ -63,6 +63,13 @@ class Recipe:
     optimizer: str | None
     sizes: Mapping[str, int | Infer] = field(default_factory=dict)  # where not the module's
 
+    @property
+    def asks_for_table(self) -> bool:
+        """Whether the constructor requires `cardinalities`, and the user has not given them."""
+        is_built = callable(self.spec) and not isinstance(self.spec, nn.Module)
+        is_open = is_built and "cardinalities" not in self.settings
+        return is_open and bool(_open_sizes(self.spec, {"cardinalities": None}))
+
 
 def build_all(recipes: Mapping[str, Recipe], schema: Schema, task: Task) -> dict[str, Any]:
     """Make each component that is not `None`, sized for the data."""
@@ -72,7 +79,8 @@ def build_all(recipes: Mapping[str, Recipe], schema: Schema, task: Task) -> dict
         if spec is None and recipe.settings:
             raise ValueError(f"{name}__{next(iter(recipe.settings))} is set, but {name} is None.")
         in_features = schema.in_features(flattened=getattr(spec, "func", spec) is MLP)
-        sizes = {"in_features": in_features, "out_features": task.out_features}
+        sizes: dict[str, Any] = {"in_features": in_features, "out_features": task.n_outputs}
+        sizes["cardinalities"] = schema.encoding.cardinalities if schema.encoding else None
         sizes |= {k: sizes[n.value] if isinstance(n, Infer) else n for k, n in recipe.sizes.items()}
         if spec is not None:
             components[name] = _uncompiled(name, _build(name, spec, recipe.settings, sizes))
@@ -99,12 +107,12 @@ def _build(name: str, spec: Any, settings: Mapping[str, Any], sizes: Mapping[str
     if name == "criterion" and not isinstance(getattr(spec, "func", spec), type | nn.Module):
         # A function is the loss itself, so it is bound to its settings and not called.
         return copy_instance(functools.partial(spec, **settings) if settings else spec)
-    wanted = {key: Infer(key) for key in _open_sizes(spec, sizes)} | dict(settings)
-    for key, value in wanted.items():
-        if isinstance(value, Infer):
-            if sizes[value.value] is None:
-                raise ValueError(f"{value.value} cannot be read from this data. Set {name}__{key}.")
-            wanted[key] = sizes[value.value]
+    inferred = {key: key for key in _open_sizes(spec, sizes) if key not in settings}
+    inferred |= {key: value.value for key, value in settings.items() if isinstance(value, Infer)}
+    for key, size in inferred.items():
+        if sizes[size] is None:
+            raise ValueError(f"{size} cannot be read from this data. Set {name}__{key}.")
+    wanted = {**settings, **{key: sizes[size] for key, size in inferred.items()}}
     built = spec(**copy_instance(wanted))
     if not isinstance(built, nn.Module) or spec is MLP:
         return built

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from netwrap._model.components import Recipe
-from netwrap._utils.params import with_prefix
+from netwrap._utils.params import LATER, with_prefix
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +25,7 @@ class Config:
     min_steps: int = 200  # for max_epochs="auto"
     train_entries: tuple[str, ...] = ("loss",)  # of the stock training step
     valid_entries: tuple[str, ...] = ("loss",)
+    categorical_features: Any = None
 
     lr: float | None
     param_groups: Sequence[tuple[str, Mapping[str, Any]]] | None
@@ -68,8 +69,8 @@ class Config:
     def refused_changes(self, earlier: "Config") -> list[str]:
         """Name the changed parameters that a continued fit cannot take over."""
         optimizers = (recipe.optimizer for recipe in self.recipes.values())
-        fixed = {*optimizers, "param_groups", "input_dtype", *self.fixed}
-        changed = differences(earlier.params, self.params)
+        fixed = {*optimizers, "param_groups", "input_dtype", "categorical_features", *self.fixed}
+        changed = differences({**LATER, **earlier.params}, {**LATER, **self.params})
         return [key for key in changed if key in fixed or key.partition("__")[0] in self.recipes]
 
 

@@ -18,12 +18,14 @@ from netwrap._data.features import Features
 from netwrap._data.inputs import Arrays, Inputs, Reader, Stream
 from netwrap._data.schema import Schema
 from netwrap._data.source import Source, as_weights
+from netwrap._data.tables.encoding import TableEncoding
 from netwrap._history.history import History
 from netwrap._model import attributes, inference, probing
 from netwrap._model.chunking import compare_chunks
 from netwrap._model.components import build_all
 from netwrap._model.config import Config, differences
 from netwrap._model.copying import copy_instance
+from netwrap._model.dropout import WithDropout
 from netwrap._model.integers import casts_for, find_casts
 from netwrap._model.means import Observer, Output, as_output, epoch_means
 from netwrap._model.modes import (
@@ -215,11 +217,17 @@ class Model:
             for optimizer in self.optimizers.values():
                 optimizer.load_state_dict(optimizer.state_dict())  # follows the parameters
 
+    def take_table(self, encoding: TableEncoding) -> None:
+        """Read tables with another encoding of the same layout."""
+        self.schema.table = encoding.state()
+        self._take(self.config, self.runtime)
+
     def _parameters(self, optimizer: str) -> set[nn.Parameter]:
         return {p for module in self.trained_by(optimizer).values() for p in module.parameters()}
 
     def _take(self, config: Config, runtime: Runtime) -> None:
-        self.config, self.reader = config, reader_for(config, runtime, self.task)
+        self.config = config
+        self.reader = reader_for(config, runtime, self.task, self.schema.encoding)
         casts = casts_for(self.components["module"], config.input_dtype, self.schema)
         self.runtime = dataclasses.replace(runtime, casts=casts)
 
@@ -335,9 +343,9 @@ class Model:
         self.schema.row_wise_outputs = outputs
         self.schema.row_wise_loss = outputs and (is_mean or losses) and is_stock
 
-    def outputs(self, X: Any) -> inference.Outputs:
+    def outputs(self, X: Any, dropout: bool = False) -> inference.Outputs:
         """Run the module on `X`, a chunk at a time."""
-        if self.known is not None and X is self.known[0]:
+        if self.known is not None and X is self.known[0] and not dropout:
             return self.known[1]
         data = X if isinstance(X, Source) else self.read(X)
         inputs = data.inputs if isinstance(data, Source) else data
@@ -348,7 +356,7 @@ class Model:
                     self.resolve_casts(first)
                 else:
                     self.inspect(Source(inputs), first)
-        return self.run(data, self.chunk_rows(inputs))
+        return self.run(data, self.chunk_rows(inputs), dropout)
 
     def _peek(self, inputs: Inputs, *, any_order: bool) -> Batch:
         """Return a few rows, of which the coming pass loses none."""
@@ -357,9 +365,12 @@ class Model:
             first = inputs.peek_in_order(size, any_order=any_order)
         return first or probing.first_rows(inputs, self.config.batch_size)
 
-    def run(self, data: Inputs | Source, size: int | None) -> inference.Outputs:
+    def run(
+        self, data: Inputs | Source, size: int | None, dropout: bool = False
+    ) -> inference.Outputs:
         """Run the module on rows that are read and checked."""
-        return inference.outputs(self.components["module"], data, size, self.runtime, self.lock)
+        module = WithDropout(self.components["module"]) if dropout else self.components["module"]
+        return inference.outputs(module, data, size, self.runtime, self.lock)
 
     def predict(self, X: Any) -> Any:
         """Return what the task makes of the module's outputs."""
@@ -417,7 +428,7 @@ class Model:
             return means | validation.scores(lambda known: predictor(self.lent(known)))
 
 
-def reader_for(config: Config, runtime: Runtime, task: Task) -> Reader:
+def reader_for(config: Config, runtime: Runtime, task: Task, table: TableEncoding | None) -> Reader:
     """Return the settings under which data is read."""
     loader = with_prefix(config.params, "loader")
-    return Reader(runtime.dtype, config.allow_nan, loader, task.kind == "generation")
+    return Reader(runtime.dtype, config.allow_nan, loader, task.kind == "generation", table)

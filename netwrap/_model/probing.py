@@ -16,7 +16,7 @@ from netwrap._model.inference import call
 from netwrap._model.trials import under_stress, undisturbed
 from netwrap._modules.mlp import MLP
 from netwrap._tasks.general import Task
-from netwrap._tasks.loss import Loss, main_output
+from netwrap._tasks.loss import Loss
 from netwrap._tasks.shapes import with_row_axis
 from netwrap._utils.nested import map_leaves
 
@@ -64,13 +64,13 @@ def inspect(
     def trials(training: bool) -> Iterator[torch.Tensor]:
         if is_plain_mlp(module):
             return
-        first = main_output(output)
+        first = task.main_output(output)
         if training:
             with _in_training(module), torch.enable_grad():
-                first = main_output(_with_rows(call(module, X), batch.n_rows))
+                first = task.main_output(_with_rows(call(module, X), batch.n_rows))
         if not first.isnan().any():
             yield first
-        others = under_stress(module, X)
+        others = under_stress(module, X, task.main_output)
         while True:
             with _in_training(module) if training else contextlib.nullcontext():
                 values = next(others, None)

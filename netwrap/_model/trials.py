@@ -6,7 +6,7 @@ import math
 import random
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -15,7 +15,6 @@ from torch import nn
 
 from netwrap._model.inference import call, with_gradients_if_needed
 from netwrap._model.seeds import preserved_generators
-from netwrap._tasks.loss import main_output
 from netwrap._utils.nested import map_tensors
 
 _TRIALS = 16  # a tanh passes each for a probability with a chance of at most a half
@@ -110,7 +109,9 @@ def shaken(
     return _holding(tensors, map(noisy, tensors))
 
 
-def under_stress(module: nn.Module, X: Any) -> Iterator[torch.Tensor]:
+def under_stress(
+    module: nn.Module, X: Any, main_output: Callable[[Any], torch.Tensor]
+) -> Iterator[torch.Tensor]:
     """Yield the module's main output for weights far from its own; if it has none, for inputs."""
     weights, rng, gain, share = float_parameters(module), np.random.default_rng(0), 100.0, 1.0
 

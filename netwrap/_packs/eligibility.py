@@ -29,7 +29,17 @@ _CACHE_BYTES = 12 * 2**20
 # Below this size a pack's own overhead is more than it saves.
 FEWEST_MEMBERS = 3
 _NEEDS = {"compile": False, "distributed": False, "accumulate_batches": 1}
-_LOSS_SETTINGS = ("out_features", "output", "one_vs_rest", "multilabel", "exclusive", "reshaped")
+_LOSS_SETTINGS = (
+    "out_features",
+    "output",
+    "one_vs_rest",
+    "multilabel",
+    "exclusive",
+    "reshaped",
+    "levels",
+    "gives_variance",
+    "class_axis",
+)
 _REGISTERED = ("_parameters", "_buffers", "_modules", "training")
 _GLOBAL_HOOKS = [v for k, v in vars(nn.modules.module).items() if re.match("_global.*ward.*s$", k)]
 _OWN: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
@@ -120,7 +130,7 @@ def kinds(trainer: Trainer) -> tuple[Any, Any]:
         trainer.fit.batching.size,
         source.weight is None,
         # The other attributes of a task only encode targets and weights.
-        tuple(task.get(name) for name in _LOSS_SETTINGS),
+        (type(model.task), describe([task.get(name) for name in _LOSS_SETTINGS])),
         len(task.get("classes", ())),
     )
     state, shapes = code_state(trainer), tuple(source.inputs.row_shapes)

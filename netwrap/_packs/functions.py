@@ -1,6 +1,7 @@
 """The torch functions that are known to act under `vmap` as they do on one member's tensors."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -93,4 +94,18 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return input @ weight.t() if bias is None else input @ weight.t() + bias
 
 
-_OWN_VERSIONS: dict[Any, Any] = {F.linear: _linear, F.embedding: _embedding, F.one_hot: _one_hot}
+def _gaussian_nll(
+    mean: Tensor, y: Tensor, var: Tensor, full: bool, eps: float, reduction: str
+) -> Tensor:
+    """Leave out torch's check for negative variances, which reads their values."""
+    var = var + (var.clamp(min=eps) - var).detach()
+    each = (var.log() + (mean - y).square() / var + full * math.log(2 * math.pi)) / 2
+    return each if reduction == "none" else getattr(each, reduction)()
+
+
+_OWN_VERSIONS: dict[Any, Any] = {
+    F.linear: _linear,
+    F.embedding: _embedding,
+    F.one_hot: _one_hot,
+    F.gaussian_nll_loss: _gaussian_nll,
+}

@@ -66,7 +66,7 @@ class _Table:
         starts: dict[Any, int] = {}
         self.start_of = {}
         for member in members:
-            key = id(member.data), describe(vars(member.model.task))
+            key = id(member.data), describe(vars(member.model.task)), member.model.reader.table
             if key not in starts:
                 source, starts[key] = member.trainer.fit.source, sum(part.n_rows for part in parts)
                 rows = np.arange(len(source.inputs))  # type: ignore[arg-type]

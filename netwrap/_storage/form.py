@@ -30,7 +30,7 @@ OTHER_ARCHITECTURE = "was saved for another architecture"
 _FACTS = ("task", "schema", "features", "dtype", "progress", "history")
 _STATES = ("layers", "components", "optimizers", "callbacks")  # a pickle has the objects instead
 _CHUNKS = ("probed_shapes", "activation_bytes", "row_wise_outputs", "row_wise_loss")
-_SCHEMA = ("row_shape", "frame_columns", "has_floats", "casts", "is_probed", *_CHUNKS)
+_SCHEMA = ("row_shape", "frame_columns", "has_floats", "casts", "is_probed", *_CHUNKS, "table")
 _PROGRESS = ("seed", "step", "stopped", "restored_epoch", "scalers", "needs_cpu")
 _LABELS = ("classes", "multilabel", "exclusive", "label_dtype", "weight_of_class")
 _SCALE = ("scaled", "mean", "scale", "constant")
@@ -39,6 +39,8 @@ _TASKS = {
     "general": ("out_features", "class_targets", "output", "reshaped"),
     "classification": ("out_features", *_LABELS, "output", "n_columns", "one_vs_rest"),
     "regression": _TARGETS,
+    "quantiles": (*_TARGETS, "levels"),
+    "gaussian": (*_TARGETS, "gives_variance"),
     "generation": _TARGETS,
 }
 _PLAIN = int | float | str | np.number
@@ -107,10 +109,12 @@ def from_pickle(state: State, config: Config, task: Task) -> Model:
 
 def read_data(state: State, task: Task, config: Config, path: PathLike) -> Schema:
     """Teach `task` the stored targets, and return the schema of the inputs."""
-    if task.kind != state["task"]["kind"]:
+    if task.form != state["task"]["kind"]:
         name = config.estimator_type.__name__
         raise _mismatch(path, f"it holds a {state['task']['kind']} model, unlike {name}")
-    vars(task).update(_pick(state["task"], _TASKS[task.kind]))
+    if state["task"].get("levels") != getattr(task, "levels", None):
+        raise _mismatch(path, f"it has learned the quantiles {state['task']['levels']}")
+    vars(task).update(_pick(state["task"], _TASKS[task.form]))
     return Schema(**_pick(state["schema"], _SCHEMA))
 
 
@@ -147,7 +151,7 @@ def restore(model: Model, state: State, path: PathLike, *, warns: bool = True) -
 def _facts(model: Model) -> State:
     task = model.task
     return {
-        "task": {name: getattr(task, name) for name in ("kind", *_TASKS[task.kind])},
+        "task": {"kind": task.form} | {name: getattr(task, name) for name in _TASKS[task.form]},
         "schema": _pick(vars(model.schema), _SCHEMA),
         "features": model.features.known,
         "dtype": str(model.runtime.dtype),

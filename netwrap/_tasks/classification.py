@@ -30,7 +30,7 @@ class Classification(Task):
     indicators, or soft labels.
     """
 
-    kind = "classification"
+    kind = form = "classification"
     plain_labels = True
     _is_one_hot = False  # whether the first fit's multilabel rows each had one label
 

@@ -26,7 +26,9 @@ _SHORT_ROWS = {(1, width) for width in range(1, 33)}
 class Task:
     """Leaves targets as they are. `_storage.form` lists the attributes that are stored."""
 
-    kind = "general"
+    kind = "general"  # as callbacks see it
+    form = "general"  # as files name it
+    outputs_per_target = 1
     plain_labels = False  # whether targets are never a criterion's `ignore_index`
     weight_of_class: np.ndarray | None = None
     output = "auto"  # or "logits" or "probabilities", where the criterion needs them converted
@@ -35,6 +37,19 @@ class Task:
     def __init__(self) -> None:
         self.out_features: int | None = None
         self.class_targets = False
+
+    @property
+    def n_outputs(self) -> Any:
+        """The module's `out_features`, if the targets tell them."""
+        return self.out_features and self.out_features * self.outputs_per_target
+
+    def in_form(self, form: str) -> "Task":
+        """Return the task that can hold a stored one of this `form`, if there is such a one."""
+        return self
+
+    def main_output(self, output: Any) -> torch.Tensor:
+        """Pick or join the tensor that predictions come from."""
+        return main_output(output)
 
     @property
     def needs_all_targets(self) -> bool:

@@ -17,7 +17,7 @@ _DIRECTIONS = 128
 class Generation(Regression):
     """The inputs as targets. There is no criterion unless the user gives one."""
 
-    kind = "generation"
+    kind = form = "generation"
 
     def __init__(self, scaled: bool, latent_dim: int) -> None:
         super().__init__(scaled)

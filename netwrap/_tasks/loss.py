@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -32,6 +32,20 @@ _KINDS: dict[Any, str] = {
         (F.mse_loss, F.l1_loss, F.huber_loss, F.smooth_l1_loss, F.poisson_nll_loss), "elementwise"
     ),
 }
+
+
+class Normal(NamedTuple):
+    """The output for a criterion that is called as `GaussianNLLLoss` is."""
+
+    mean: torch.Tensor
+    variance: torch.Tensor
+
+
+def is_gaussian(criterion: Any) -> bool:
+    """Tell whether a class, an instance or a function is torch's Gaussian loss."""
+    criterion = getattr(criterion, "func", criterion)
+    kind = criterion if isinstance(criterion, type) else type(criterion)
+    return criterion is F.gaussian_nll_loss or issubclass(kind, nn.GaussianNLLLoss)
 
 
 class Loss:
@@ -130,6 +144,8 @@ class Loss:
 
 
 def _apply(criterion: Any, output: Any, target: Any) -> Any:
+    if type(output) is Normal:
+        return criterion(output.mean, target, output.variance)
     try:
         return criterion(output, target)
     except TypeError as error:

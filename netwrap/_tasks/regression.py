@@ -19,7 +19,7 @@ from netwrap._tasks.shapes import paired, with_row_axis
 class Regression(Task):
     """Targets as floats, standardized if `scaled`."""
 
-    kind = "regression"
+    kind = form = "regression"
 
     def __init__(self, scaled: bool) -> None:
         super().__init__()
@@ -131,9 +131,8 @@ class Regression(Task):
         if not self.scaled:
             return values
         values = values.double()  # as in `predict`: float32 would lose much beside a large mean
-        return values * values.new_tensor(self.scale * ~self.constant) + values.new_tensor(
-            self.mean
-        )
+        scale, mean = map(values.new_tensor, (self.scale * ~self.constant, self.mean))
+        return values * scale + mean
 
     def _is_resized(self, shape: Sequence[int], fitted: tuple[int, ...] | None) -> bool:
         """Tell whether rows have the `fitted` axes in other lengths, as larger images do."""

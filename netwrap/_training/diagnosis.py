@@ -119,6 +119,7 @@ def check_result(fit: FitState) -> None:
         return
     recipe = config.recipes["criterion"]
     is_default = recipe.spec in (None, model.task.default_criterion()) and not recipe.settings
+    is_default = is_default and model.loss.criterion is not None
     is_known = is_default and not config.overrides("get_loss") and fit.own_rows.all_y is not None
     with ALONE.active():
         losses = _beaten_by_formula(fit) if is_known else _beaten_in_trial(fit)

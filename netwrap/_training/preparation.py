@@ -33,6 +33,7 @@ from netwrap._training.callback_list import build_callbacks
 from netwrap._training.own_loss import check_own_loss, check_scaled_targets
 from netwrap._training.state import FitCall, FitState, Host
 from netwrap._training.step import Stepper
+from netwrap._training.tables import encoded_for_training, first_encoding
 from netwrap._training.targets import learn_from_training_rows, learn_targets
 from netwrap._training.trainer import Trainer
 from netwrap._utils.errors import warn
@@ -61,7 +62,8 @@ def opened(
     seed = seed if earlier else workers.from_main(seed)
     with seeds.preserved_generators(runtime.device), workers.active(), torch.enable_grad():
         seeds.seed_globals(seed, runtime.device)
-        reader = reader_for(config, runtime, task)
+        table = earlier.reader.table if earlier else first_encoding(config, data.X)
+        reader = reader_for(config, runtime, task, table)
         if earlier is None:
             inputs, features = reader.read(data.X), Features(config.estimator_type.__name__)
             features.learn(inputs, flattens=config.params["module"] is None)
@@ -182,6 +184,9 @@ def _schedule(trainer: Trainer) -> None:
         diagnosis.check_weights(weight[source.rows()], config)
     if fit.continued:
         diagnosis.check_target_scale(source)
+    elif model.reader.table and len(source.rows()) < source.n_all():
+        source = encoded_for_training(model, source)
+        valid = valid if fit.data.X_val is None else _split(model, source, fit.data, needs)[1]
     layers = (layer for module in model.modules.values() for layer in module.modules())
     has_norm = any(isinstance(layer, _BATCH_NORMS) for layer in layers)
     fit.batching = Batching(

@@ -6,6 +6,14 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from netwrap._utils.errors import did_you_mean
+from netwrap._utils.exports import is_own
+
+# The estimators' parameters that came after the first release, with their defaults. Older pickles
+# and the names of checkpoint folders lack them, and a user's subclass may have one of its own.
+LATER: dict[str, Any] = {
+    **dict.fromkeys(("categorical_features", "quantiles", "ignore_label", "loss_weights")),
+    "class_axis": "auto",
+}
 
 
 class Parameters:
@@ -17,9 +25,23 @@ class Parameters:
     def _store(self, arguments: dict[str, Any]) -> None:
         """Store the `locals()` of an `__init__` that ends in `**kwargs`."""
         for name, value in arguments.items():
+            if name in LATER and value is LATER[name] and hasattr(self, name):
+                continue  # the class has that default, unless a subclass has set its own value
             if name not in ("self", "kwargs", "__class__"):
                 setattr(self, name, value)
         self._extra_params = dict(arguments["kwargs"])
+        self._stored_later = [k for k in LATER if arguments.get(k, LATER[k]) is not LATER[k]]
+
+    def _later(self, params: Mapping[str, Any], name: str) -> Any:
+        """Read one of the `LATER` parameters, unless a subclass keeps that name for itself."""
+        value, cls = params.get(name, LATER[name]), type(self)
+        users = [base for base in cls.__mro__[:-1] if not is_own(base)]
+        if value is LATER[name] or any(name in vars(base) for base in users):
+            return LATER[name]
+        is_declared = any(name in keywords(base.__init__)[0] for base in users)  # type: ignore
+        if is_declared:  # see whether it hands the value on
+            return value if name in cls(**params)._stored_later else LATER[name]
+        return value
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Get the parameters, the prefixed ones included.
