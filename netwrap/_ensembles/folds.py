@@ -1,5 +1,6 @@
 """Giving each row a fold, and putting the folds' predictions back in the order of the rows."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,9 @@ def assign_folds(net: BaseNet, data: Mapping[str, Any], count: int, seed: int) -
     """Return each row's fold, or -1 for a row without which a member would lack a class."""
     from sklearn.model_selection import GroupKFold, StratifiedGroupKFold  # slow to import
 
-    n_rows, strata = len(Rows(data["X"])), _strata(net, data["X"], data["y"])
+    n_rows, strata = len(Rows(data["X"])), None
+    with contextlib.suppress(ValueError):  # the members' fits say it, after what is wrong with X
+        strata = _strata(net, data["X"], data["y"])
     weight, groups = as_weights(data.get("sample_weight")), data.get("groups")
     given = [len(each) for each in (strata, weight, groups) if each is not None]
     same_count([n_rows, *given], "X, y, sample_weight and groups")

@@ -238,8 +238,15 @@ def test_what_cannot_work_is_refused(blobs, params, arguments, message):
         ensemble.predict(blobs[0])
 
 
-@pytest.mark.parametrize("kind", [NeuralNetClassifier, NeuralNetRegressor])
-@pytest.mark.parametrize("folds", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("kind", "folds"),
+    [
+        (NeuralNetClassifier, True),
+        pytest.param(NeuralNetClassifier, False, marks=pytest.mark.slow),
+        pytest.param(NeuralNetRegressor, True, marks=pytest.mark.slow),
+        (NeuralNetRegressor, False),
+    ],
+)
 def test_the_checks_of_scikit_learn(kind, folds):
     net = kind(precision="64", module__hidden=16, lr=0.05, max_epochs=12)
     ensemble = NeuralNetEnsemble(net, 2, folds=folds)
