@@ -1,6 +1,7 @@
 """A column of categories as codes, of which the training rows had every one."""
 
 import math
+import unicodedata
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -45,29 +46,40 @@ class CategoryEncoder:
             return self
         labels, positions = column.labels()
         positions = positions[rows]
-        counts = np.bincount(positions)
         if self.is_ids:
-            coded = np.flatnonzero(counts[:1])  # the gap sorts first
+            coded = positions[positions == 0][:1]  # the gap sorts first
         else:
             coded = _frequent(positions, self.cardinality)
-        other = 0 if counts[coded].sum() < len(positions) else 1 + int(counts[coded].argmax())
-        return replace(self, labels=tuple(labels[i] for i in coded), other=other)
+        learned = replace(self, labels=tuple(labels[i] for i in coded))
+        counts = np.bincount(learned._look_up(labels)[positions])
+        return replace(learned, other=0 if counts[0] else int(counts.argmax()))
 
     def transform(self, column: Column) -> np.ndarray:
         """Return the codes."""
         if not self.labels:
             return np.zeros(len(column.data), np.int64)
         labels, positions = column.labels()
-        find, is_exact = self._codes.get, self.is_ids
-        codes = [find(x, 0) or (0 if is_exact else find(_respelled(x), 0)) for x in labels]
-        start = int(labels[0] == GAP)
-        if not (is_exact or any(codes[start:])) and len(positions) >= _MANY and labels[start + 1 :]:
+        codes = self._look_up(labels)
+        if self.labels[-1] != GAP and not any(codes[labels[0] == GAP :]):
+            self._warn_if_foreign(column, labels, positions)
+        return np.where(codes, codes, self.other)[positions]
+
+    def _look_up(self, labels: list[str]) -> np.ndarray:
+        find = self._codes.get
+        if self.is_ids:
+            return np.array([find(label, 0) for label in labels])
+        return np.array([find(label) or find(_respelled(label), 0) for label in labels])
+
+    def _warn_if_foreign(self, column: Column, labels: list[str], positions: np.ndarray) -> None:
+        """One new value is ordinary. Many rows of several are not, nor are numbers for words."""
+        has_gaps = labels[0] == GAP
+        are_many = len(labels) - has_gaps > 1 and np.sum(positions >= has_gaps) >= _MANY
+        if are_many or (labels[-1].isdigit() and not any(map(str.isdigit, self._codes))):
             warn(
                 f"Column {column.name!r} has only values that fit did not learn, such as "
                 f"{labels[-1][:50]!r}; it learned {self.labels[-1][:50]!r}, for one. Are they "
                 "written another way?"
             )
-        return np.array([code or self.other for code in codes])[positions]
 
     @cached_property
     def _codes(self) -> dict[str, int]:
@@ -79,10 +91,11 @@ def _frequent(positions: np.ndarray, cardinality: int) -> np.ndarray:
     """Pick the values that get a code. The more there are, the more rows each must have."""
     from sklearn.preprocessing import OrdinalEncoder
 
-    fewest = max(2, int(math.log2(np.count_nonzero(np.bincount(positions))) / 2))
-    # One rare value is added, so that a code is always kept for the others.
+    counts = np.bincount(positions)
+    fewest = max(2, int(math.log2(np.count_nonzero(counts)) / 2))
+    # One row of -1 stands for the rare values: it saves time, and always keeps a code for them.
     encoder = OrdinalEncoder(min_frequency=fewest, max_categories=cardinality)
-    encoder.fit(np.append(positions, -1)[:, None])
+    encoder.fit(np.append(positions[counts[positions] >= fewest], -1)[:, None])
     return np.setdiff1d(encoder.categories_[0], encoder.infrequent_categories_[0])
 
 
@@ -91,7 +104,7 @@ def _respelled(label: str) -> str:
     try:
         number = float({"true": "1", "false": "0"}.get(label.lower(), label))
     except ValueError:
-        return label
+        return unicodedata.normalize("NFC", label)
     if not abs(number) < 2**53:
         return label
     return str(int(number)) if number.is_integer() else str(np.float32(number))

@@ -37,6 +37,7 @@ class TableEncoding:
         `like`, an encoding of the same `X`, lends its layout, which is not examined again.
         """
         columns = read_columns(X) if like is None else like._match(X)
+        _refuse_unsplit(columns)
         declared = _declared(categorical_features, columns) if like is None else set()
         taken = slice(None) if rows is None else np.asarray(rows)
         encoders, codes = [], 0
@@ -120,6 +121,15 @@ class TableEncoding:
             else "X has feature names, but the net was fitted without feature names"
         )
         return columns
+
+
+def _refuse_unsplit(columns: list[Column]) -> None:
+    name = str(columns[0].name)
+    if len(columns) == 1 and (separators := [x for x in ";\t|" if name.count(x) > 1]):
+        raise ValueError(
+            f"X has the one column {name[:100]!r}, as a file has whose lines were not split. Read "
+            f"it with sep={separators[0]!r}, or rename the column."
+        )
 
 
 def _fresh(column: Column) -> Column:

@@ -6,7 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from netwrap._data.tables.reading import AWARE, GAP, NAIVE, NOTHING, TEXT, TIMES, Column
+from netwrap._data.tables.reading import AWARE, GAP, NAIVE, NOTHING, NUMBERS, TEXT, TIMES, Column
+from netwrap._data.tables.text import PLAIN_NUMBER
 from netwrap._utils.errors import warn
 
 _PERIODS = {"day": 86_400, "week": 604_800, "year": 31_556_952}  # seconds
@@ -34,7 +35,7 @@ class NumberEncoder:
         present = values[~np.isnan(values)]
         if kind == NOTHING:
             return cls(name, NOTHING)
-        if _ID.fullmatch(str(name)) and _are_ids(values) and kind not in (NAIVE, AWARE):
+        if _ID.fullmatch(str(name)) and kind == NUMBERS and _are_ids(values):
             warn(
                 f"Column {name!r} is ignored: by its name and its distinct whole numbers, it holds "
                 "row ids. Drop it, or rename it if it is a quantity."
@@ -96,7 +97,7 @@ class NumberEncoder:
             sample, remedy = "", f"Convert it to {self.kind}."
             if kind == TEXT:
                 labels = [label for label in column.labels()[0] if label != GAP]
-                odd = (x for x in labels if not re.fullmatch(r"-?\d+(\.\d+)?", x))
+                odd = (label for label in labels if not PLAIN_NUMBER.fullmatch(label))
                 sample = f", such as {next(odd, labels[0])[:50]!r}"
             elif {kind, self.kind} == {NAIVE, AWARE}:
                 remedy = "Add or remove the zone, as with pandas' dt.tz_localize."

@@ -104,6 +104,8 @@ class Column:
         return NOTHING if number != number else kind, number
 
     def _label(self, value: Any) -> str:
+        if type(value) is int:
+            return str(value)
         kind, number = self._quantity(value)
         if kind == NOTHING:
             return GAP
@@ -131,13 +133,11 @@ class _PandasColumn(Column):
             return NUMBERS, self.data.to_numpy(float, na_value=np.nan)
         if getattr(dtype, "tz", None):
             return AWARE, self.data.dt.tz_convert(None).to_numpy()
-        if dtype.name.startswith("period"):
-            return NAIVE, self.data.dt.to_timestamp().to_numpy()
         return super()._typed()
 
     def _factorized(self) -> tuple[list[Any], np.ndarray]:
-        if self.data.dtype == object:  # pandas would cut text at a NUL character
-            return super()._factorized()
+        if len(self.data) < 100:  # quicker
+            return _factorize(self.data.tolist())
         positions, distinct = self.data.array.factorize()
         return distinct.tolist() + [None] * bool((positions < 0).any()), positions
 
@@ -179,7 +179,7 @@ class _ArrowColumn(Column):
 
 def read_columns(X: Any) -> list[Column]:
     """List the columns of a table. Those of an array are named by their positions."""
-    is_arrow = hasattr(X, "column_names") and hasattr(X, "schema")
+    is_arrow = hasattr(type(X), "column_names") and hasattr(type(X), "schema")
     if is_arrow:  # where pyarrow keeps the index of a pandas frame
         X = X.drop_columns([x for x in X.column_names if x.startswith("__index_level_")])
     elif not is_frame(X):
@@ -213,7 +213,8 @@ _KINDS = dict.fromkeys("biuf", NUMBERS) | {"M": NAIVE, "m": DURATIONS}
 def _from_pandas(name: str | int, series: Any) -> Column:
     if hasattr(series.dtype, "pyarrow_dtype"):
         return _ArrowColumn(name, sys.modules["pyarrow"].array(series))
-    return _PandasColumn(name, series)
+    is_period = isinstance(series.dtype, sys.modules["pandas"].PeriodDtype)
+    return _PandasColumn(name, series.dt.to_timestamp() if is_period else series)
 
 
 def _as_array(X: Any) -> np.ndarray:
@@ -224,7 +225,7 @@ def _as_array(X: Any) -> np.ndarray:
     if isinstance(X, torch.Tensor):
         X = to_numpy(X)
     elif isinstance(X, np.ma.MaskedArray):
-        X = np.where(np.ma.getmaskarray(X), None, X.data)
+        X = X.astype(object).filled(np.nan)
     elif isinstance(X, list | tuple):
         X = np.array(X, dtype=object)  # or one text would turn all numbers into text
     return check_array(X, dtype=None, ensure_all_finite=False, input_name="X")

@@ -1,6 +1,9 @@
 """Refusing numbers and dates that arrive as text, which would pass for categories."""
 
 import re
+from itertools import filterfalse
+
+PLAIN_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
 _CURRENCY = r"(?:[a-z]{0,2}[$€£¥₹₩₽]|usd|eur|gbp|chf)"
 _DIGITS = r"(?:(?:\d{1,3}(?:[\s,.'’_]\d{2,3})*[\s,.'’_]\d{3}|\d+)(?:[.,]\d*)?|[.,]\d+)"
@@ -10,17 +13,19 @@ _WITH_UNIT = re.compile(rf"{_SIGNED}\s?([^\W\d][\w/]{{0,7}}|°[cf]?)", re.I)
 
 _MONTH = r"(?:jan|feb|m[aä]r|apr|ma[yi]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-z]{0,6}\.?"
 _DAY = r"\d\d?(?:st|nd|rd|th|\.)?"
-_CLOCK = r"\d+:\d\d(?::\d\d)?(?:[.,]\d+)?\s?(?:[ap]m)?\s?(?:[a-z]{1,4})?(?:[-+]\d\d:?\d*)?"
+_CLOCK = r"\d+:[0-5]\d(?::\d\d)?(?:[.,]\d+)?\s?(?:[ap]m)?\s?(?:[a-z]{1,4})?(?:[-+]\d\d:?\d*)?"
 _CALENDAR = "|".join([
     r"\d{4}[-/.]\d\d?[-/.]\d\d?",
     r"\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|[0-3]\d[-.][0-3]\d[-.]\d\d",
-    r"(?:19|20)\d\d[-/](?:0[1-9]|1[0-2])|(?:0?[1-9]|1[0-2])/(?:19|20)\d\d",
     rf"(?:{_DAY}[-\s/]?{_MONTH}|{_MONTH}[-\s/]{_DAY}),?[-\s/]?\d\d(?:\d\d)?",
-    rf"{_MONTH}[-\s]\d{{4}}",
 ])  # fmt: skip
 _DATE = re.compile(
     rf"(?:[a-z]{{3,9}},?\s)?(?:{_CALENDAR})(?:,?[t\s]+{_CLOCK})?|(?:-?\d+ days?,? \+?)?{_CLOCK}",
     re.I,
+)
+_MONTH_OR_QUARTER = rf"(?:0?[1-9]|1[0-2]|{_MONTH}|q[1-4])"
+_PERIOD = re.compile(
+    rf"[12]\d{{3}}[-\s/m]?{_MONTH_OR_QUARTER}|{_MONTH_OR_QUARTER}[-\s/][12]\d{{3}}", re.I
 )
 
 # How people and spreadsheets write that a value is missing.
@@ -32,38 +37,47 @@ _NO_VALUE = re.compile(
 _SAMPLE_SIZE = 1000
 _LONGEST = 50  # characters; longer text is no number and no date
 _FEW = 10  # so few numbers beside a word are grades, as in "1", "2", "3+"
+_MANY = 20  # fewer may well be categories, as "36 months" and "2024 Q1" are
+
+_REMEDIES = {
+    "numbers": "Convert it: remove any units and use pandas.to_numeric, or set decimal=, "
+    "thousands= and na_values= in read_csv.",
+    "dates or times": "Convert it, as with pandas.to_datetime(column, format=...) or "
+    "pandas.to_timedelta.",
+}
 
 
 def refuse_disguised(name: str | int, labels: list[str]) -> None:
     """Raise if the distinct `labels` of a text column are numbers or dates, but for a few."""
-    sample = labels[:: 1 + len(labels) // _SAMPLE_SIZE]
-    values = [label[:_LONGEST] for label in sample if not _NO_VALUE.fullmatch(label[:_LONGEST])]
-    numbers = [value for value in values if _NUMBER.fullmatch(value)]
-    if all(map(str.isdigit, numbers)) and _are_padded(numbers):
-        return
-    units = {match and match[1] for match in map(_WITH_UNIT.fullmatch, values)}
-    if len(values) > 2 * _FEW and len(units) == 1 and None not in units:
-        numbers = values
-    dates = [value for value in values if _DATE.fullmatch(value)]
-    for kind, found, remedy in ("numbers", numbers, _TO_NUMBERS), ("dates", dates, _TO_DATES):
-        strays = len(values) - len(found)
-        if found and strays <= (max(3, len(found) // 20) if len(found) > _FEW else 0):
-            pattern = _NUMBER if found is numbers else _DATE
-            odd = next((x for x in labels if x and not pattern.fullmatch(x[:_LONGEST])), None)
-            beside = f", beside {odd[:_LONGEST]!r}" if odd and odd not in found else ""
+    sample = [label[:_LONGEST] for label in labels[:: 1 + len(labels) // _SAMPLE_SIZE]]
+    values = list(filterfalse(_NO_VALUE.fullmatch, sample))
+    for kind, found in ("numbers", _numbers(values)), ("dates or times", _dates(values)):
+        allowed = max(3, len(found) // 20) if len(found) > _FEW else 0
+        if found and len(values) - len(found) <= allowed:
             raise ValueError(
-                f"Column {name!r} holds {kind} as text, such as {found[len(found) // 2]!r}{beside}."
-                f" {remedy} If they are categories, set categorical_features=[{name!r}]."
+                f"Column {name!r} holds {kind} as text, such as {_examples(found, labels)}. "
+                f"{_REMEDIES[kind]} If they are categories, set categorical_features=[{name!r}]."
             )
 
 
-_TO_NUMBERS = (
-    "Convert it to numbers: remove any units, and use pandas.to_numeric, or the decimal=, "
-    "thousands= and na_values= of read_csv."
-)
-_TO_DATES = "Convert it, as with pandas.to_datetime(column, format=..., errors='coerce')."
+def _examples(found: list[str], labels: list[str]) -> str:
+    """Show the values that kept a reader from converting the column, which a sample may miss."""
+    shown = next(filterfalse(PLAIN_NUMBER.fullmatch, found), found[0])
+    short = (label[:_LONGEST] for label in labels if label)
+    odd = (x for x in short if not any(p.fullmatch(x) for p in (_NUMBER, _DATE, _PERIOD)))
+    return " and ".join(map(repr, dict.fromkeys([shown, next(odd, shown)])))
 
 
-def _are_padded(digits: list[str]) -> bool:
-    """Tell whether leading zeros mark the values as codes, as in zip codes."""
-    return any(len(value) > 1 and value[0] == "0" for value in digits)
+def _numbers(values: list[str]) -> list[str]:
+    found = list(filter(_NUMBER.fullmatch, values))
+    if all(map(str.isdigit, found)) and any(len(x) > 1 and x[0] == "0" for x in found):
+        return []  # leading zeros mark codes, as in zip codes
+    measures = [match for match in map(_WITH_UNIT.fullmatch, values) if match]
+    if len(measures) > _MANY and len({match[1] for match in measures}) == 1:
+        found += [match[0] for match in measures]
+    return list(dict.fromkeys(found))
+
+
+def _dates(values: list[str]) -> list[str]:
+    periods = list(filter(_PERIOD.fullmatch, values))
+    return periods if len(periods) > _MANY else list(filter(_DATE.fullmatch, values))
