@@ -17,6 +17,7 @@ from netwrap._model.attributes import load_state
 from netwrap._model.means import batch_means
 from netwrap._storage import form
 from netwrap._tasks.classification import Classification
+from netwrap._tasks.regression import Regression
 from netwrap._training.extra_rows import ExtraRows
 from netwrap._training.probe import Probe
 from netwrap._training.state import STEPS, FitState
@@ -137,6 +138,15 @@ class Context:
         """The sorted labels, if each row has one of them."""
         task = self._model.task
         return task.classes if isinstance(task, Classification) and not task.multilabel else None
+
+    @property
+    def target_scaling(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """``(mean, scale)`` if ``batch.y`` is ``(y - mean) / scale``; ``None`` if it is ``y``."""
+        task = self._model.task
+        if not (isinstance(task, Regression) and task.scaled):
+            return None
+        mean, scale = (torch.tensor(x, dtype=self.dtype) for x in (task.mean, task.scale))
+        return mean.to(self.device), scale.to(self.device)
 
     def trained_by(self, optimizer_name: str) -> dict[str, nn.Module]:
         """Return the modules that one optimizer trains.
@@ -339,7 +349,10 @@ class Context:
 
     @property
     def history_entries(self) -> list[str] | None:
-        """The names that each epoch will record; ``None`` if only running it can tell."""
+        """The names that each epoch will record; ``None`` if only running it can tell.
+
+        ``"name_*"`` beside ``"name"`` says that several values may come in its place.
+        """
         config, validation = self._model.config, self._fit.validation
         added = [callback.history_entries(self) for callback in self._model.callbacks.values()]
         if config.overrides(*STEPS) or None in added:

@@ -1,0 +1,156 @@
+import copy
+import re
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.utils.data import DataLoader
+
+from netwrap import NeuralNet, NeuralNetGAN, NeuralNetRegressor
+from netwrap.callbacks import Augment, Checkpoint, Mixup
+from tests.callbacks.support import floats, in_order, plain_loop
+from tests.support import Interrupt, Spy, classifier, seen, stack, weights
+from tests.torchrun import torchrun
+
+
+def jitter(X):
+    return X + torch.randn_like(X) * np.random.rand()
+
+
+def rows_seen(net, part="X"):
+    return torch.cat([getattr(batch, part) for batch in seen(net)]).cpu().numpy()
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("per_row", [False, True])
+def test_training_equals_a_loop_on_changed_rows_and_the_rest_sees_them_as_given(blobs, per_row):
+    X, y = blobs
+    module, augment = stack(), Augment(lambda x: x.flip(-1), per_row=per_row)
+    net = in_order(module, augment).fit(X, y, X_val=X, y_val=y)
+    plain_loop(module, (X[:, ::-1].copy(), y), 4)
+    torch.testing.assert_close(floats(net.module_), floats(module))
+    logits = module(torch.tensor(X)).detach()
+    torch.testing.assert_close(net.forward(X), logits)
+    loss = nn.functional.cross_entropy(logits, torch.tensor(y))
+    assert net.history_[-1, "valid_loss"] == pytest.approx(float(loss), rel=1e-4)
+
+
+@given(n_rows=st.integers(3, 20), size=st.integers(1, 7), per_row=st.booleans())
+def test_one_draw_for_each_row_or_for_each_batch(n_rows, size, per_row):
+    shift = Augment(lambda x: x + np.random.rand(), per_row=per_row)
+    net = NeuralNet(nn.Linear(2, 1), callbacks=[Spy(), shift], batch_size=size, max_epochs=1)
+    net.fit(np.ones((n_rows, 2)), np.ones((n_rows, 1)))
+    assert len(np.unique(rows_seen(net))) == (n_rows if per_row else -(-n_rows // size))
+
+
+def test_a_resumed_fit_equals_an_unbroken_one(blobs, tmp_path):
+    def new(function, *more):
+        callbacks = [Augment(function, per_row=True), Checkpoint(tmp_path, resume=True), *more]
+        return classifier(callbacks=callbacks, max_epochs=3)
+
+    stop = type("Stop", (Interrupt,), {"run_stage": "report"})()
+    with pytest.raises(KeyboardInterrupt):
+        new(jitter, stop).fit(*blobs)
+    resumed = new(jitter).fit(*blobs)
+    assert resumed.callbacks_["Checkpoint"].resumed_from_.name == "epoch-000001.pt"
+    unbroken = classifier(callbacks=[Augment(jitter, per_row=True)], max_epochs=3).fit(*blobs)
+    np.testing.assert_array_equal(weights(resumed.module_), weights(unbroken.module_))
+    assert new(lambda x: -x).fit(*blobs).callbacks_["Checkpoint"].resumed_from_ is None
+
+
+def test_an_edit_in_place_spares_the_users_tensors(blobs):
+    X, y = map(torch.tensor, blobs)
+    before, batches = X.clone(), DataLoader([(X, y)], batch_size=None)
+    classifier(callbacks=[Augment(lambda x: x.neg_())], max_epochs=1).fit(batches)
+    assert torch.equal(X, before)
+
+
+def test_a_regressors_targets_come_in_their_own_units(blobs):
+    X, y = blobs[0], 100 + 5 * blobs[0][:, 0]
+    mirror = Augment(lambda X, y: (-X, -y), targets=True)
+    net = NeuralNetRegressor(callbacks=[mirror, Spy()], max_epochs=1, shuffle=False).fit(X, y)
+    np.testing.assert_allclose(rows_seen(net, "y") * y.std() + y.mean(), -y, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*constant")
+def test_a_gans_real_rows_are_changed(blobs):
+    X = blobs[0]
+    plain, mirrored = (
+        NeuralNetGAN(callbacks=[Augment(f), Spy()], max_epochs=1, random_state=0).fit(X)
+        for f in (lambda x: x, lambda x: 2 * x.new_tensor(X.mean(0)) - x)
+    )
+    assert np.corrcoef(rows_seen(plain, "y")[:, 0], rows_seen(mirrored, "y")[:, 0])[0, 1] < -0.999
+
+
+class TwoInputs(nn.Linear):
+    def forward(self, a, b):
+        return super().forward(a + b)
+
+
+@pytest.mark.parametrize("per_row", [False, True])
+def test_dicts_and_tuples_whole_or_by_field(blobs, per_row):
+    X, y = blobs
+    for data, key, augment in [
+        ({"a": X, "b": X}, ("a", "b"), Augment(torch.neg, field="b")),
+        ((X, X), (0, 1), Augment(torch.neg, field=1)),
+        ({"a": X, "b": X}, ("a", "b"), Augment(lambda x: {**x, "b": -x["b"]})),
+    ]:
+        callbacks = [augment.set_params(per_row=per_row), Spy()]
+        net = classifier(TwoInputs(5, 3), callbacks=callbacks, max_epochs=1, shuffle=False)
+        first = seen(net.fit(data, y))[0].X
+        np.testing.assert_array_equal(first[key[0]].cpu(), X[:128])
+        np.testing.assert_array_equal(first[key[1]].cpu(), -X[:128])
+
+
+def test_it_runs_before_mixup_wherever_it_is_listed(blobs):
+    def relabel(X, y):
+        assert y.dtype == torch.int64
+        return X, (y + 1) % 3
+
+    net = classifier(callbacks=[Mixup(), Augment(relabel, targets=True)]).fit(*blobs)
+    assert net.score(blobs[0], (blobs[1] + 1) % 3) > 0.9
+
+
+def test_masks_that_stay_behind_are_warned_of(recwarn):
+    X = torch.rand(8, 1, 6, 6)
+    net = NeuralNet(nn.Conv2d(1, 1, 1), callbacks=[Augment(lambda x: x.flip(-1))], max_epochs=1)
+    copy.deepcopy(net).set_params(callbacks__Augment__targets=False).fit(X, X)
+    assert not [each for each in recwarn if "Augment" in str(each.message)]
+    with pytest.warns(UserWarning, match="not their masks"):
+        net.fit(X, X)
+
+
+def test_scaling_that_prediction_would_miss_is_warned_of(blobs):
+    with pytest.warns(UserWarning, match="Scale X before fit"):
+        classifier(callbacks=[Augment(lambda x: x / 255)], max_epochs=1).fit(*blobs)
+
+
+@pytest.mark.parametrize(
+    ("augment", "message"),
+    [
+        (Augment(nn.Dropout), "transform instance"),
+        (Augment(lambda X, y: (X, y)), "with targets=True"),
+        (Augment(jitter, targets=True), "with targets=True"),
+        (Augment(lambda X, y: X, targets=True), "a pair"),
+        (Augment(lambda X: None), "also after an edit"),
+        (Augment(lambda X: torch.cat([X, X])), "128 rows that it got, but returned 256"),
+        (Augment(lambda X, y: (X, y[1:]), targets=True), "but returned 127"),
+        (Augment(lambda X: X.cpu().numpy()), "returned ndarray"),
+        (Augment(lambda x: x[x > 0], per_row=True), "one shape for all rows"),
+        (Augment(jitter, field="image"), "leave field unset"),
+    ],
+)
+def test_augment_refuses(blobs, augment, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        classifier(callbacks=[augment]).fit(*blobs)
+
+
+@pytest.mark.slow
+def test_workers_draw_differently_and_are_pruned_together():
+    done = torchrun(2, "-m", "tests.callbacks.distributed_workers")
+    assert done.returncode == 0, done.stderr
+    epochs, draws = zip(*re.findall(r"<(\d+) (\S+)>", done.stdout), strict=True)
+    assert epochs == ("1", "1") and len(set(draws)) == 2
