@@ -1,7 +1,8 @@
 """A metric of each epoch's outputs and targets."""
 
 import copy
-from collections.abc import Collection
+import reprlib
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from netwrap._utils.accumulators import Collector
 from netwrap._utils.nested import map_tensors, to_device
 from netwrap._utils.params import keywords
 
+_MOST_VALUES = 10_000
+
 
 class Metric(Callback):
     """Records a metric of each epoch's outputs and targets, as ``<on>_<name>``.
@@ -21,13 +24,16 @@ class Metric(Callback):
     a classifier, positions in ``classes_``). Where a regressor standardizes its targets, both are
     given back in the units of ``y``. Rows are not weighted.
 
+    A vector or a dict gives one entry per value, as ``<on>_<name>_<part>``. The part is the key,
+    or the class's label if there is a value per class, or else the position.
+
     Parameters
     ----------
     name : str
     fn_or_torchmetric : callable or torchmetrics.Metric
-        ``fn(y_pred, y)`` gets all rows of the epoch, on the CPU, and returns one number. A
-        torchmetrics metric is updated batch by batch. For scikit-learn's metrics, which take the
-        targets first, use the estimator's ``scoring``.
+        ``fn(y_pred, y)`` gets all rows of the epoch, on the CPU, and returns a number, a vector or
+        a dict. A torchmetrics metric or ``MetricCollection`` is updated batch by batch. For
+        scikit-learn's metrics, which take the targets first, use the estimator's ``scoring``.
     on : {"valid", "train"}, default="valid"
         ``"train"`` uses the outputs of the training steps, so it needs no further forward pass.
 
@@ -58,7 +64,7 @@ class Metric(Callback):
         return f"{self.on}_{self.name}"
 
     def history_entries(self, ctx: Context) -> Collection[str]:
-        return [self._key]
+        return [self._key, f"{self._key}_*"]
 
     def on_train_begin(self, ctx: Context) -> None:
         metric = self.fn_or_torchmetric
@@ -92,11 +98,12 @@ class Metric(Callback):
 
     def on_valid_end(self, ctx: Context, scores: dict[str, float]) -> None:
         if self.on == "valid":
-            scores[self._key] = self._finish(scores)
+            scores.update(self._finish(ctx, scores))
 
     def on_epoch_end(self, ctx: Context) -> None:
         if self.on == "train":
-            ctx.history.record(self._key, self._finish(ctx.history[-1]))
+            for name, value in self._finish(ctx, ctx.history[-1]).items():
+                ctx.history.record(name, value)
 
     def on_train_end(self, ctx: Context) -> None:
         del self._tally
@@ -108,19 +115,40 @@ class Metric(Callback):
         self._tally.update(y_pred, y, batch.n_rows)
         self._observed = True
 
-    def _finish(self, taken: Collection[str]) -> float:
-        if self._key in taken:
-            raise ValueError(f"The history has a {self._key!r} already: rename the Metric.")
+    def _finish(self, ctx: Context, taken: Collection[str]) -> dict[str, float]:
         if not self._observed:
             raise ValueError(
                 f'Metric {self.name!r} got no outputs: {self.on}_step must return them as "y_pred".'
             )
         value, self._observed = self._tally.finish(), False
-        number = value.tolist() if hasattr(value, "tolist") else value
-        if not isinstance(number, int | float):
-            got = f"shape {tuple(value.shape)}" if hasattr(value, "shape") else type(value).__name__
-            raise TypeError(f"Metric {self.name!r} must give one number, got {got}.")
-        return float(number)
+        entries: dict[str, float] = {}
+        for name, number in _named(self._key, value, () if ctx.classes is None else ctx.classes):
+            if name in taken or name in entries:
+                raise ValueError(f"The history has a {name!r} already: rename the Metric.")
+            if not isinstance(number, int | float):
+                raise TypeError(
+                    f"Metric {self.name!r} must give a number, or a vector or dict of numbers; got "
+                    f"{reprlib.repr(number)}."
+                )
+            if len(entries) == _MOST_VALUES:
+                raise ValueError(f"Metric {self.name!r} gives over {_MOST_VALUES:,} values.")
+            entries[name] = float(number)
+        return entries
+
+
+def _named(name: str, value: Any, classes: Collection[Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the single values of a result, each with its name."""
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()
+    if isinstance(value, Mapping) and value:
+        keys, parts = list(value), value.values()
+    elif (isinstance(value, list | tuple) or hasattr(value, "ndim")) and len(value):
+        keys, parts = list(classes if len(classes) == len(value) else range(len(value))), value
+    else:
+        yield name, value
+        return
+    for key, part in zip(keys, parts, strict=True):
+        yield from _named(f"{name}_{key}", part, classes)
 
 
 def _widened(values: torch.Tensor) -> torch.Tensor:
@@ -171,14 +199,18 @@ class _Stateful(_Function):
 
     def update(self, y_pred: Any, y: Any, n_rows: int) -> None:
         if self.alone:
-            self.metric.update(y_pred, y)
+            self._feed(y_pred, y)
         else:
             super().update(y_pred, y, n_rows)
 
     def finish(self) -> Any:
         rows, self.rows = self.rows, Collector()
         for pair, _ in () if self.alone else rows.batches():
-            self.metric.update(*pair)
+            self._feed(*pair)
         value = self.metric.compute()
         self.metric.reset()
         return value
+
+    def _feed(self, y_pred: Any, y: Any) -> None:
+        if not isinstance(y, torch.Tensor) or y.numel():  # else all its labels are ignored
+            self.metric.update(y_pred, y)

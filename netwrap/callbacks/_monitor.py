@@ -17,16 +17,19 @@ class Monitor:
             raise ValueError(f"{owner}'s mode must be 'auto', 'min' or 'max', got {mode!r}.")
         self.owner, self.name = owner, name
         names = ctx.history_entries
-        if names is not None and name not in names:
+        # Whether a metric gives one value or several shows only once it has run.
+        stems = [each[:-1] for each in names or () if each.endswith("_*")]
+        is_part = name.startswith(tuple(stems)) and name not in (names or ())
+        if names is not None and name not in names and not is_part:
             raise self._missing(names)
         if ctx.task == "generation" and name in ("train_loss", "valid_loss"):
             warn(
                 f"{owner} monitors {name!r}, which in a GAN moves with the critic and does not "
                 "measure the samples. Set scoring=NeuralNetGAN.score and monitor 'valid_score'."
             )
-        self.mode = self._direction(ctx) if mode == "auto" else mode
+        self.mode = self._direction(ctx, is_part) if mode == "auto" else mode
         self._validated_in = 0
-        self._seen = names is not None
+        self._seen = names is not None and not is_part and f"{name}_" not in stems
 
     def after_validation(self, ctx: Context, scores: dict[str, float]) -> float | None:
         """Return the value if this validation gave it."""
@@ -61,8 +64,8 @@ class Monitor:
                 f"{self.owner} monitors {self.name!r}, which must be a number; got {value!r}."
             ) from error
 
-    def _direction(self, ctx: Context) -> str:
-        if found := ctx.mode_of(self.name):
+    def _direction(self, ctx: Context, is_part: bool) -> str:
+        if not is_part and (found := ctx.mode_of(self.name)):  # a class may be called "loss"
             return found
         raise ValueError(
             f"{self.owner} cannot tell whether a lower or a higher {self.name!r} is better. "
@@ -70,6 +73,7 @@ class Monitor:
         )
 
     def _missing(self, names: list[str]) -> ValueError:
+        names = [name for name in names if not name.endswith("_*")]
         hint = did_you_mean(self.name, names)
         return ValueError(
             f"{self.owner} monitors {self.name!r}, which this fit does not record. It records "

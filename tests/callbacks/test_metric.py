@@ -3,10 +3,22 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import accuracy_score, f1_score, mean_absolute_error, r2_score
+from sklearn.metrics import (
+    accuracy_score,
+    confusion_matrix,
+    f1_score,
+    mean_absolute_error,
+    r2_score,
+)
 from torch import nn
 from torch.nn import functional as F
-from torchmetrics.classification import BinaryAccuracy, MulticlassF1Score
+from torchmetrics import MetricCollection
+from torchmetrics.classification import (
+    BinaryAccuracy,
+    MulticlassAccuracy,
+    MulticlassConfusionMatrix,
+    MulticlassF1Score,
+)
 
 from netwrap import NeuralNet, NeuralNetClassifier, NeuralNetRegressor
 from netwrap.callbacks import EarlyStopping, Metric, Mixup
@@ -28,6 +40,39 @@ def test_metrics_of_the_whole_validation_set(blobs):
         net = pickle.loads(pickle.dumps(net))
     assert len(set(net.history_[:, "valid_f1"])) == 3
     assert given.update_count == 1
+
+
+def test_a_column_for_each_value(blobs, capsys):
+    X, y = blobs[0], np.array(["win", "draw", "loss"])[blobs[1]]
+    parts = {"acc": MulticlassAccuracy(3, average="micro"), "n": MulticlassConfusionMatrix(3)}
+    callbacks = [
+        Metric("f1", MulticlassF1Score(3, average=None)),
+        Metric("all", MetricCollection(parts)),
+        Metric("own", lambda y_pred, y: {"rows": len(y), "ends": np.array([1, 2])}, on="train"),
+    ]
+    net = classifier(max_epochs=2, lr=0.003, predict_batch_size=7, callbacks=callbacks, verbose=1)
+    row, labels = net.fit(X, y, X_val=X[:99], y_val=y[:99]).history_[-1], net.classes_
+    both = y[:99], net.predict(X[:99])
+    assert [row[f"valid_f1_{k}"] for k in labels] == pytest.approx(f1_score(*both, average=None))
+    assert row["valid_all_acc"] == pytest.approx(accuracy_score(*both))
+    counts = [[row[f"valid_all_n_{true}_{said}"] for said in labels] for true in labels]
+    assert counts == confusion_matrix(*both).tolist()
+    assert [row[f"train_own_{k}"] for k in ("rows", "ends_0", "ends_1")] == [300, 1, 2]
+    assert "valid_f1_draw" in capsys.readouterr().out
+
+
+def test_one_of_several_values_can_be_monitored(blobs):
+    def fit(*monitor, **mode):
+        callbacks = [Metric("f", lambda y_pred, y: [1, 2, 3]), EarlyStopping(*monitor, 2, **mode)]
+        labels = np.array(["win", "draw", "loss"])[blobs[1]]
+        return classifier(callbacks=callbacks).fit(blobs[0], labels)
+
+    assert fit("valid_f_win", mode="max").n_iter_ == 3
+    for name in ("valid_f", "valid_f_won"):
+        with pytest.raises(ValueError, match=r"does not record.*valid_f_win"):
+            fit(name, mode="max")
+    with pytest.raises(ValueError, match="Pass mode="):
+        fit("valid_f_loss")
 
 
 def test_metrics_of_the_training_steps(blobs):
@@ -93,7 +138,9 @@ def test_early_stopping_sees_a_metric_listed_after_it(blobs):
         (Metric("a", r2_score), ValueError, "takes y_true first"),
         (Metric("loss", accuracy), ValueError, "'valid_loss' already"),
         (Metric("loss", accuracy, on="train"), ValueError, "'train_loss' already"),
-        (Metric("a", MulticlassF1Score(3, average=None)), TypeError, r"got shape \(3,\)"),
+        (Metric("a", lambda y_pred, y: {"note": "good"}), TypeError, "got 'good'"),
+        (Metric("a", lambda y_pred, y: []), TypeError, "must give a number"),
+        (Metric("a", lambda y_pred, y: torch.zeros(200, 200)), ValueError, "over 10,000"),
     ],
 )
 def test_metric_refuses(blobs, metric, error, message):
