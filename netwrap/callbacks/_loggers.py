@@ -1,25 +1,67 @@
 """Sending the history to experiment trackers."""
 
+import contextlib
 import os
 import time
 import uuid
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from netwrap._history.rendering import numbers
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
-from netwrap._utils.errors import import_extra
+from netwrap._utils.errors import import_extra, warn
 
 
-class _Logger(Callback):
-    """Gives each fit a run, which a continued or resumed fit goes on with."""
+class Logger(Callback):
+    """Gives each fit a run, which a continued or resumed fit goes on with.
+
+    A tracker that fails gets one warning and no further rows; the fit goes on.
+    """
 
     run_stage = "report"
+    _library: ClassVar[tuple[str, str]]  # the module and its extra
     _client: Any = None  # open only while the main worker trains
     _run_id: str | None = None
+    _has_failed = False
+
+    def on_train_begin(self, ctx: Context) -> None:
+        library, self._has_failed = import_extra(*self._library), False
+        if ctx.is_main:
+            with self._may_fail():
+                self._open(ctx, library)
+
+    def on_epoch_end(self, ctx: Context) -> None:
+        if self._client is not None and not self._has_failed:
+            with self._may_fail():
+                self._log(numbers(ctx.history[-1]), ctx.epoch)
+
+    def on_train_end(self, ctx: Context) -> None:
+        if self._client is not None:
+            with self._may_fail():
+                self._close(ctx)
+            del self._client
+
+    def _open(self, ctx: Context, library: Any) -> None:
+        """Start or reopen the run, and set `_client`."""
+
+    def _log(self, values: dict[str, float], epoch: int) -> None:
+        """Send an epoch's row."""
+
+    def _close(self, ctx: Context) -> None:
+        """End the run."""
+
+    @contextlib.contextmanager
+    def _may_fail(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # each client fails with errors of its own choice
+            if not self._has_failed:
+                self._has_failed = True
+                warn(f"{type(self).__name__} failed ({error!r}). The fit goes on without it.")
 
     def state_dict(self) -> dict[str, Any]:
         return {"run_id": self._run_id}
@@ -31,7 +73,7 @@ class _Logger(Callback):
         return {name: value for name, value in vars(self).items() if name != "_client"}
 
 
-class TensorBoard(_Logger):
+class TensorBoard(Logger):
     """Writes each number in the history to a TensorBoard event file, against the epoch.
 
     Needs the ``tensorboard`` extra. Each fit gets its own subfolder, so the folds of a search
@@ -60,6 +102,7 @@ class TensorBoard(_Logger):
     1
     """
 
+    _library = "torch.utils.tensorboard", "tensorboard"
     _loaded = False
 
     def __init__(self, dirname: str | os.PathLike[str] = "runs") -> None:
@@ -70,11 +113,11 @@ class TensorBoard(_Logger):
         self._loaded = True
 
     def on_train_begin(self, ctx: Context) -> None:
-        writer = import_extra("torch.utils.tensorboard", "tensorboard").SummaryWriter
         if not isinstance(self.dirname, str | os.PathLike):
             raise TypeError(f"TensorBoard's dirname must be a path, got {self.dirname!r}.")
-        if not ctx.is_main:
-            return
+        super().on_train_begin(ctx)
+
+    def _open(self, ctx: Context, library: Any) -> None:
         if self._run_id is None or not ctx.epoch:
             self._run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
         # The id may come from a file, and must not lead out of `dirname`.
@@ -82,22 +125,19 @@ class TensorBoard(_Logger):
         self.run_dir_ = f"{root.removesuffix('/')}/{name}" if "://" in root else Path(root, name)
         # Epochs that were logged after the stored one are about to be trained again.
         purge_step, self._loaded = ctx.epoch + 1 if self._loaded else None, False
-        self._client = writer(str(self.run_dir_), purge_step=purge_step)
+        self._client = library.SummaryWriter(str(self.run_dir_), purge_step=purge_step)
 
-    def on_epoch_end(self, ctx: Context) -> None:
-        if self._client is None:
-            return
-        for name, value in numbers(ctx.history[-1]).items():
+    def _log(self, values: dict[str, float], epoch: int) -> None:
+        for name, value in values.items():
             if name != "epoch":
-                self._client.add_scalar(name, value, ctx.epoch)
+                self._client.add_scalar(name, value, epoch)
         self._client.flush()
 
-    def on_train_end(self, ctx: Context) -> None:
-        if self._client is not None:
-            vars(self).pop("_client").close()
+    def _close(self, ctx: Context) -> None:
+        self._client.close()
 
 
-class WandB(_Logger):
+class WandB(Logger):
     """Logs each number in the history to Weights & Biases, against the epoch.
 
     Needs the ``wandb`` extra. Each fit starts and finishes its own run, with the estimator's
@@ -116,13 +156,12 @@ class WandB(_Logger):
     >>> net = NeuralNetClassifier(callbacks=[WandB("digits", mode="offline")])
     """
 
+    _library = "wandb", "wandb"
+
     def __init__(self, project: str | None = None, **kwargs: Any) -> None:
         self._store(locals())
 
-    def on_train_begin(self, ctx: Context) -> None:
-        wandb = import_extra("wandb", "wandb")
-        if not ctx.is_main:
-            return
+    def _open(self, ctx: Context, wandb: Any) -> None:
         given = {name: value for name, value in self.get_params().items() if value is not None}
         if "dir" in given:
             given["dir"] = os.path.expanduser(given["dir"])
@@ -130,29 +169,29 @@ class WandB(_Logger):
         if self._borrowed:
             self._client = wandb.run
             return
-        config = {name: _described(value) for name, value in ctx.params.items()}
+        config = {name: described(value) for name, value in ctx.params.items()}
         config.update(given.pop("config", {}))
         resumed = {"id": self._run_id, "resume": "allow"} if self._run_id and ctx.epoch else {}
         self._client = wandb.init(**{"reinit": "create_new", **resumed, **given}, config=config)
         self._run_id = self._client.id
         self._client.define_metric("*", step_metric="epoch")
 
-    def on_epoch_end(self, ctx: Context) -> None:
-        if self._client is not None:
-            self._client.log(numbers(ctx.history[-1]))
+    def _log(self, values: dict[str, float], epoch: int) -> None:
+        self._client.log(values)
 
-    def on_train_end(self, ctx: Context) -> None:
-        run = vars(self).pop("_client", None)
-        if run is not None and not self._borrowed:
-            run.finish(exit_code=int(ctx.interrupted))
+    def _close(self, ctx: Context) -> None:
+        if not self._borrowed:
+            self._client.finish(exit_code=int(ctx.interrupted))
 
 
-def _described(value: Any) -> Any:
+def described(value: Any) -> Any:
     """Keep plain settings. Other objects go by their names, since they may hold data."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, int | float | str):
         return value
     if isinstance(value, list | tuple):
-        return [_described(item) for item in value]
+        return [described(item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): described(item) for key, item in value.items()}
     return getattr(value, "__name__", type(value).__name__)

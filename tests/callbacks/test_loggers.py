@@ -11,7 +11,7 @@ import time
 import pytest
 from sklearn.model_selection import cross_val_score
 
-from netwrap.callbacks import Callback, Checkpoint, TensorBoard, WandB
+from netwrap.callbacks import Callback, Checkpoint, MLflow, TensorBoard, WandB
 from tests.support import classifier
 
 
@@ -152,8 +152,22 @@ def test_wandb_uses_an_active_run_only_without_arguments(blobs, wandb, tmp_path)
     assert (len(own["rows"]), own["exit"]) == (1, 1)
 
 
+def test_a_tracker_that_fails_costs_one_warning(blobs, wandb, tmp_path):
+    class Finishing(Callback):
+        def on_epoch_end(self, ctx):
+            wandb.finish()
+
+    (tmp_path / "file").touch()
+    wandb.init(dir=tmp_path)
+    for callbacks in ([TensorBoard(tmp_path / "file")], [WandB(), Finishing()]):
+        with pytest.warns(UserWarning, match="The fit goes on without it") as caught:
+            assert classifier(callbacks=callbacks).fit(*blobs).n_iter_ == 8
+        assert sum("goes on" in str(each.message) for each in caught) == 1
+
+
 @pytest.mark.parametrize(
-    ("logger", "module"), [(TensorBoard(), "torch.utils.tensorboard"), (WandB(), "wandb")]
+    ("logger", "module"),
+    [(TensorBoard(), "torch.utils.tensorboard"), (WandB(), "wandb"), (MLflow(), "mlflow")],
 )
 def test_a_missing_client_names_its_extra(blobs, monkeypatch, logger, module):
     monkeypatch.setitem(sys.modules, module, None)
