@@ -30,6 +30,7 @@ from netwrap._tasks.general import Task
 from netwrap._training import diagnosis
 from netwrap._training.callback import Callback
 from netwrap._training.callback_list import build_callbacks
+from netwrap._training.leaks import warn_of_leaks
 from netwrap._training.own_loss import check_own_loss, check_scaled_targets
 from netwrap._training.state import FitCall, FitState, Host
 from netwrap._training.step import Stepper
@@ -229,6 +230,7 @@ def _split(
         return source, None
     rng = seeds.enter_stream(model.progress.seed, seeds.SPLIT, model.runtime.device)
     strata = model.task.strata(source.all_y)
+    warn_of_leaks(model, source, data, strata)
     return hold_out(source, 0.2 if how == "auto" else how, strata, data.groups, rng)
 
 
