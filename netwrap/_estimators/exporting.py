@@ -1,5 +1,184 @@
 """`to_module`, `encode` and `export`."""
 
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
-class Exporting:
-    """Not written yet."""
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+from netwrap._estimators.bridge import Bridge
+from netwrap._export import file
+from netwrap._export.predictor import Predictor
+from netwrap._model.copying import copy_instance
+from netwrap._model.inference import call
+from netwrap._model.seeds import preserved_generators
+from netwrap._tasks.classification import Classification
+from netwrap._utils.errors import warn
+from netwrap._utils.nested import concatenate
+
+_CPU = torch.device("cpu")
+
+
+class Exports:
+    """The methods that take a net or an ensemble out of scikit-learn."""
+
+    _exported: ClassVar[tuple[str, ...]] = ("predict", "predict_proba", "predict_quantiles")
+
+    def to_module(self, method: str = "predict") -> nn.Module:
+        """Return a differentiable module that computes a method, from the tensors of `encode`.
+
+        Parameters
+        ----------
+        method : {"predict", "predict_proba", "predict_quantiles"}, default="predict"
+            A classifier's ``"predict"`` gives positions in ``classes_``. A GAN has ``"sample"``,
+            which takes the noise.
+
+        Returns
+        -------
+        torch.nn.Module
+            A copy in eval mode, on the CPU and without mixed precision, with the softmax or the
+            target's scale inside. It takes the arguments that the net's own module takes.
+        """
+        self._check_method(method)
+        if getattr(self, method).__module__.partition(".")[0] != "netwrap":
+            warn(f"The module leaves out what {type(self).__name__}'s own {method} adds.")
+        return self._predictor(method)
+
+    def encode(self, X: Any) -> Any:
+        """Return what the module gets for ``X``: all rows as one batch, collated and cast.
+
+        Parameters
+        ----------
+        X : array-like, sparse matrix, frame, dict, tuple, Dataset or DataLoader
+
+        Returns
+        -------
+        tensor, tuple or dict
+            On the CPU: one argument, positional arguments or keyword arguments. A raw table gives
+            ``(numbers, categories)``.
+        """
+        chunks = list(self._inputs(X, whole=not isinstance(X, DataLoader | IterableDataset)))
+        try:
+            return chunks[0] if len(chunks) == 1 else concatenate(chunks)
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(
+                f"The batches of X cannot be joined ({error}). Pass a Dataset, or a DataLoader "
+                "whose one batch has all rows."
+            ) from error
+
+    def export(self, path: str | os.PathLike[str], X: Any, method: str = "predict") -> None:
+        """Write `to_module` to one file that takes any number of rows, and runs without netwrap.
+
+        The file is checked against the estimator first. Its metadata has, as JSON under
+        ``"netwrap"``, the method, the classes and the names of the inputs and outputs.
+
+        Parameters
+        ----------
+        path : str or path-like
+            Ends in ``.onnx``, which needs the ``onnx`` extra, or in ``.pt2``.
+        X : array-like, sparse matrix, frame, dict, tuple, Dataset or DataLoader
+            An example. One row is enough; more rows make the check stricter.
+        method : str, default="predict"
+            As for `to_module`.
+
+        Raises
+        ------
+        ValueError
+            If the module cannot be exported, or the file's results differ. ``path`` is then left
+            as it was.
+        """
+        self._check_method(method)
+        target, twin = file.destination(path), self._in_full_precision()
+        with preserved_generators(_CPU):
+            expected, task = twin._expected(method, X), self._first()._fitted().task
+            if isinstance(task, Classification) and method == "predict" and not task.multilabel:
+                expected = np.searchsorted(task.classes, expected)
+            metadata = {"method": method, **self._metadata()}
+            file.export(
+                target, self._predictor(method), lambda: self._inputs(X), expected, metadata
+            )
+
+    def _check_method(self, method: str) -> None:
+        self._first()._fitted()
+        offered = [name for name in self._exported if hasattr(self, name)]
+        if method not in offered:
+            raise ValueError(
+                f"method must be one of {offered} for this {type(self).__name__}, got {method!r}."
+            )
+
+    def _metadata(self) -> dict[str, Any]:
+        net = self._first()
+        names = {"classes": "classes_", "feature_names": "feature_names_in_"}
+        known = {key: getattr(net, name) for key, name in names.items() if hasattr(net, name)}
+        # Dates would become whole numbers.
+        return {
+            k: (v.astype(str) if v.dtype.kind in "mMS" else v).tolist() for k, v in known.items()
+        }
+
+    def _expected(self, method: str, X: Any) -> Any:
+        return getattr(self, method)(X)
+
+    # What a net and an ensemble do differently.
+
+    def _first(self) -> Bridge:
+        """Return the net, or one that stands for all members."""
+        raise NotImplementedError
+
+    def _predictor(self, method: str) -> nn.Module:
+        raise NotImplementedError
+
+    def _inputs(self, X: Any, whole: bool = False) -> Iterator[Any]:
+        """Yield the module's input for each chunk that `predict` would run, or for all rows."""
+        raise NotImplementedError
+
+    def _in_full_precision(self) -> Self:
+        """Return a view that predicts as a file does: on the CPU, without autocast."""
+        raise NotImplementedError
+
+
+class Exporting(Exports, Bridge):
+    """A single net's part."""
+
+    def _first(self) -> Bridge:
+        return self
+
+    def _predictor(self, method: str) -> nn.Module:
+        if not self._fitted().task.knows_output:
+            raise ValueError(
+                "The net has seen no rows, so it does not know whether its module returns logits "
+                "or probabilities. Call predict once, or pass X to initialize."
+            )
+        return Predictor(self._fitted(), method)
+
+    def _inputs(self, X: Any, whole: bool = False) -> Iterator[Any]:
+        model = self._fitted()
+        if not (model.schema.is_probed and model.task.knows_output):
+            self._outputs(X)  # the real module settles the casts
+        twin = self._with(_Arguments().eval())
+        twin.predict_batch_size = None if whole else self.predict_batch_size
+        return (inputs for inputs, _ in twin._outputs(X).chunks)
+
+    def _in_full_precision(self) -> Self:
+        return self._with(copy_instance(self._fitted().components["module"], to_cpu=True))
+
+    def _with(self, module: nn.Module) -> Self:
+        model = self._ready().view()
+        model.components["module"] = module
+        model.runtime = replace(model.runtime, device=_CPU, mixed_dtype=None)
+        return self._on(model)
+
+
+class _Arguments(nn.Module):
+    """Returns its input, so that `encode` takes the very way of `predict`."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return kwargs or (args[0] if len(args) == 1 and not _is_spread(args[0]) else args)
+
+
+def _is_spread(X: Any) -> bool:
+    """Tell whether a lone argument must stay in its tuple, as it would be taken for several."""
+    return call(lambda *args, **_: [id(each) for each in args], X) != [id(X)]

@@ -75,6 +75,7 @@ class NeuralNetGAN(AdversarialNet):
 
     _traits = {"fixed": ("latent_dim",), "min_steps": 3000}
     _generates = True
+    _exported = ("sample",)
 
     def __init__(
         self,
@@ -208,6 +209,9 @@ class NeuralNetGAN(AdversarialNet):
         shape = n_rows, model.config.params["latent_dim"]
         noise = torch.randn(shape, generator=generator, dtype=model.runtime.dtype, device="cpu")
         return self._outputs(noise).join(lambda out: convert(model.task.predictions(out)))
+
+    def _expected(self, method: str, X: Any) -> Any:
+        return self._outputs(X).join(self._fitted().task.predictions)
 
     def _outputs(self, X: Any) -> Outputs:
         """Run the generator on noise, which is what `forward` takes here."""

@@ -1,0 +1,51 @@
+"""A module with its task's head, and the names of the tensors that go in and out."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from netwrap._model.copying import copy_instance
+from netwrap._model.model import Model
+from netwrap._tasks.shapes import with_row_axis
+from netwrap._utils.nested import leaves, map_tensors
+
+
+class Predictor(nn.Module):
+    """A copy of a model's `module`, followed by what `method` makes of its output."""
+
+    def __init__(self, model: Model, method: str) -> None:
+        super().__init__()
+        with model.lock.exclusive():  # the first copy shares the tensors on the CPU
+            self.module = copy_instance(copy_instance(model.components["module"], to_cpu=True))
+        self.task, self.method = copy.deepcopy(model.task), method
+        self.eval()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        output = self.module(*args, **kwargs)
+        first = next((x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)), None)
+        if first is not None and first.shape[:1] == (1,):
+            output = map_tensors(with_row_axis, output)
+        return self.task.head(output, self.method)
+
+
+def plain(data: Any) -> Any:
+    """Turn all containers into dicts and tuples, which a file holds without their library."""
+    if isinstance(data, Mapping):
+        return {key: plain(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return tuple(plain(value) for value in data)
+    return plain(vars(data)) if dataclasses.is_dataclass(data) else data
+
+
+def named(data: Any, stem: str, is_top: bool = True) -> dict[str, Any]:
+    """Name the leaves of `plain` data: `stem` alone, `stem_0`, `key`, `key_0` and so on."""
+    if not isinstance(data, dict | tuple):
+        return {} if data is None else {stem: data}
+    found: dict[str, Any] = {}
+    for key, value in data.items() if isinstance(data, dict) else enumerate(data):
+        found |= named(value, key if is_top and isinstance(key, str) else f"{stem}_{key}", False)
+    return found
