@@ -137,7 +137,7 @@ class CheckpointEnsemble(BaseEstimator):
         if is_regressor(self.estimator):
             return weighted_mean((net.predict(X) for net in nets), weights)
         if not _classifies(self):
-            return with_mean_output(nets, weights).predict(X)
+            return with_mean_output(nets, weights, X).predict(X)
         probabilities, task = self.predict_proba(X), nets[0]._task
         if task.multilabel:
             return task.labels(probabilities)
@@ -180,7 +180,7 @@ class CheckpointEnsemble(BaseEstimator):
         -------
         tensor or nested tensors
         """
-        return with_mean_output(*self._voters()).forward(X)
+        return with_mean_output(*self._voters(), X).forward(X)
 
     @available_if(_predicts)
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
@@ -199,7 +199,7 @@ class CheckpointEnsemble(BaseEstimator):
 
         nets, weights = self._voters()
         if not _classifies(self) and not is_regressor(self.estimator):
-            return float(with_mean_output(nets, weights).score(X, y, sample_weight))
+            return float(with_mean_output(nets, weights, X).score(X, y, sample_weight))
         if y is None:
             raise ValueError("The ensemble's score needs y, also beside a dataset.")
         metric = accuracy_score if _classifies(self) else r2_score

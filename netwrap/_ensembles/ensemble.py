@@ -22,6 +22,7 @@ from netwrap._estimators.base import _ROUTED, BaseNet
 from netwrap._model.seeds import draw_seed
 from netwrap._packs.fits import Fit
 from netwrap._packs.many import fit_many
+from netwrap._tasks.distributions import Gaussian
 from netwrap._training.callback_list import build_callbacks
 from netwrap._utils.errors import warn
 from netwrap._utils.nested import map_leaves
@@ -161,6 +162,9 @@ class BaseEnsemble(StoringEnsemble, ExportingEnsemble, BaseEstimator):
             return nets[0]._task.labels(self.predict_proba(X))
         if not return_std:
             return self._mean("predict", X)
+        if isinstance(nets[0]._fitted().task, Gaussian):
+            means, stds = np.stack([net.predict(X, return_std=True) for net in nets], 1)
+            return means.mean(0), np.sqrt(means.var(0) + np.square(stds).mean(0))
         each = [net.predict(X) for net in nets]
         std = map_leaves(lambda *same: None if same[0] is None else np.std(same, 0), *each)
         return weighted_mean(each, [1] * len(nets)), std
@@ -208,7 +212,7 @@ class BaseEnsemble(StoringEnsemble, ExportingEnsemble, BaseEstimator):
         """
         nets = self._members()
         if not is_classifier(nets[0]) and not is_regressor(nets[0]):
-            return float(with_mean_output(nets, [1] * len(nets)).score(X, y, sample_weight))
+            return float(with_mean_output(nets, [1] * len(nets), X).score(X, y, sample_weight))
         if y is None:
             raise ValueError("The ensemble's score needs y, also beside a dataset.")
         judge = copy.copy(nets[0])

@@ -15,8 +15,9 @@ from netwrap._estimators.base import BaseNet
 from netwrap._model import seeds
 from netwrap._model.inference import call
 from netwrap._model.model import Model
+from netwrap._storage.fingerprint import fingerprint
 from netwrap._utils.errors import warn
-from netwrap._utils.nested import leaves, map_leaves
+from netwrap._utils.nested import leaves, map_leaves, map_tensors
 from netwrap._utils.workers import ALONE
 
 
@@ -61,17 +62,38 @@ class _MeanModule(nn.Module):
         return weighted_mean((part(*args, **kwargs) for part in self.parts), self.weights)
 
 
-def with_mean_output(nets: Sequence[BaseNet], weights: Sequence[float]) -> Any:
-    """Return a view of the first net whose module gives the mean of all nets' raw outputs."""
+class _Replay(nn.Module):
+    """Hands out the outputs for a table, batch by batch."""
+
+    def __init__(self, outputs: Any) -> None:
+        super().__init__()
+        self.outputs, self.done = outputs, 0
+
+    def forward(self, numbers: torch.Tensor, categories: torch.Tensor) -> Any:
+        start, self.done = self.done, self.done + len(numbers)
+        return map_tensors(lambda x: x[start : self.done].to(numbers.device), self.outputs)
+
+
+def with_mean_output(nets: Sequence[BaseNet], weights: Sequence[float], X: Any) -> Any:
+    """Return a view of the first net that gives all nets' mean raw output, in one pass over `X`."""
     _check_same_targets(nets, "raw outputs")
     model = nets[0]._ready().view()
-    model.components["module"] = _MeanModule((net.module_ for net in nets), weights).eval()
+    model.components["module"] = (
+        _Replay(weighted_mean((net.forward(X) for net in nets), weights))
+        if model.schema.table  # which each net encodes in its own way
+        else _MeanModule((net.module_ for net in nets), weights)
+    ).eval()
     return nets[0]._on(model)
 
 
 def with_mean_parameters(nets: Sequence[BaseNet], weights: Sequence[float], X: Any) -> Any:
     """Return a copy of the longest-trained net with the mean of all nets' parameters."""
     _check_same_targets(nets, "weights")
+    if len({fingerprint(net._fitted().schema.table) for net in nets}) > 1:
+        raise ValueError(
+            "The checkpoints encode tables differently, so their weights cannot be averaged. Take "
+            "one fit's checkpoints, or use predict."
+        )
     if len({net._fitted().progress.seed for net in nets}) > 1:
         message = (
             "The checkpoints come from fits with different seeds, and weights can be averaged "

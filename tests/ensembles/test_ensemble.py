@@ -1,6 +1,7 @@
 """Nets that differ by seed or fold."""
 
 import pickle
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,14 @@ from sklearn.utils import estimator_checks
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from netwrap import NeuralNet, NeuralNetClassifier, NeuralNetEnsemble, NeuralNetRegressor, Rows
+from netwrap import (
+    CheckpointEnsemble,
+    NeuralNet,
+    NeuralNetClassifier,
+    NeuralNetEnsemble,
+    NeuralNetRegressor,
+    Rows,
+)
 from netwrap._ensembles import ensemble as source
 from netwrap._ensembles.folds import assign_folds
 from netwrap.callbacks import Checkpoint, EarlyStopping
@@ -42,6 +50,26 @@ class TwoHeads(nn.Module):
 class TwoHeaded(NeuralNet):
     def get_loss(self, y_pred, batch):
         return (y_pred["a"] + y_pred["b"] - batch.y).square().mean()
+
+
+class OnTables(nn.Module):
+    def __init__(self, in_features, cardinalities, out_features):
+        super().__init__()
+        self.embeddings = nn.ModuleList(nn.Embedding(count, 2) for count in cardinalities)
+        self.head = nn.Linear(in_features + 2 * len(cardinalities), out_features)
+
+    def forward(self, numbers, categories):
+        parts = [embed(categories[:, i]) for i, embed in enumerate(self.embeddings)]
+        return self.head(torch.cat([numbers, *parts], 1))
+
+
+@pytest.fixture
+def table():
+    rng = np.random.default_rng(0)
+    size, town = rng.lognormal(size=200), rng.zipf(1.5, 200) % 30
+    X = pd.DataFrame({"size": size, "town": [f"town {each}" for each in town]})
+    X["day"] = pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.integers(900, size=200), "D")
+    return X.mask(rng.random(X.shape) < 0.05), (size + town % 2)[:, None]
 
 
 def regressor(**params):
@@ -152,6 +180,56 @@ def test_the_spread_is_that_between_the_members(blobs):
     np.testing.assert_allclose([mean, std], [np.mean(each, 0), np.std(each, 0)], atol=1e-3)
     assert ensemble.score(X, y) == pytest.approx(r2_score(y, mean))
     assert is_regressor(ensemble) and not hasattr(ensemble, "predict_proba")
+
+
+def test_gaussian_members_give_the_spread_of_their_mixture(blobs, ways):
+    X, y = blobs[0], 100 * blobs[0][:, :2]
+    ensemble = NeuralNetEnsemble(regressor(criterion=nn.GaussianNLLLoss, max_epochs=2), 3).fit(X, y)
+    each = np.array([member.predict(X[:4], return_std=True) for member in ensemble.estimators_])
+    draws = np.random.default_rng(0).normal(each[:, 0], each[:, 1], (20_000, 3, 4, 2))
+    mean, std = ensemble.predict(X[:4], return_std=True)
+    np.testing.assert_allclose(std, draws.std((0, 1)), 0.015)
+    np.testing.assert_allclose(mean, ensemble.predict(X[:4]), atol=1e-3)
+    assert ways == ["packed"] * 3
+
+
+def test_quantiles_are_averaged(blobs, ways):
+    X, y = blobs[0], blobs[0][:, 0]
+    ensemble = NeuralNetEnsemble(regressor(quantiles=[0.1, 0.9]), 3, folds=True).fit(X, y)
+    each = [member.predict_quantiles(X) for member in ensemble.estimators_]
+    np.testing.assert_allclose(ensemble.predict_quantiles(X), np.mean(each, 0), atol=1e-5)
+    assert ways == ["packed"] * 3 and ensemble.oof_prediction_.shape == (300,)
+
+
+@pytest.mark.parametrize("kind", [NeuralNetRegressor, NeuralNet])
+def test_each_member_encodes_a_raw_table_by_its_own_rows(table, ways, kind):
+    X, y = table
+    net = kind(OnTables, max_epochs=3, lr=0.03, precision="64", random_state=0)
+    ensemble = NeuralNetEnsemble(net.set_params(predict_batch_size=70), 3, folds=True).fit(X, y)
+    each = [clone(member).fit(X, y).predict(X) for member in ensemble.estimators_]
+    assert ways == ["packed"] * 3 and ensemble.feature_names_in_.tolist() == list(X)
+    np.testing.assert_allclose(ensemble.predict(X), np.mean(each, 0), atol=1e-8)
+    for member, own in zip(ensemble.estimators_, each, strict=True):
+        rows = held_rows(member)
+        np.testing.assert_allclose(ensemble.oof_prediction_[rows], own[rows], atol=1e-8)
+    errors = np.square(np.mean(each, 0) - y).mean()
+    expected = -errors if kind is NeuralNet else 1 - errors / y.var()
+    assert ensemble.score(X, y) == pytest.approx(expected)
+
+
+def test_checkpoints_with_other_encodings_share_outputs_but_not_weights(table, tmp_path):
+    X, y = table
+    net, outputs = NeuralNet(OnTables, max_epochs=1, random_state=0), []
+    for number, factor in enumerate((1, 5)):
+        outputs.append(net.fit(X.assign(size=X["size"] * factor), y).predict(X))
+        net.save(tmp_path / f"{number}.pt")
+    ensemble = CheckpointEnsemble(net, tmp_path).fit()
+    np.testing.assert_allclose(ensemble.predict(X), np.mean(outputs, 0), atol=1e-5)
+    with pytest.raises(ValueError, match="encode tables differently"):
+        ensemble.average_weights()
+    CheckpointEnsemble(
+        net, [tmp_path / "0.pt", shutil.copy(tmp_path / "0.pt", tmp_path / "2.pt")]
+    ).fit().average_weights()
 
 
 def test_each_head_of_a_subclass_is_averaged(blobs):
