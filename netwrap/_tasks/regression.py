@@ -107,14 +107,7 @@ class Regression(Task):
         if self.out_features is None:  # built by `initialize`, without targets
             return to_numpy(values)
         if self._is_resized(values.shape[1:], self.output_shape):
-            lengths = (
-                n
-                for n, then in zip(values.shape[1:], self.output_shape or (), strict=True)
-                if then != 1
-            )
-            return to_numpy(values).reshape(
-                -1, *(1 if n == 1 else next(lengths) for n in self.row_shape)
-            )
+            return to_numpy(values).reshape(-1, *self._row_shape_of(values))
         if math.prod(values.shape[1:]) != self.out_features:
             raise ValueError(
                 f"The module returns rows of shape {tuple(values.shape[1:])}, but y had rows of "
@@ -127,12 +120,24 @@ class Regression(Task):
 
     def head(self, output: Any, method: str) -> torch.Tensor:
         values = main_output(output)
-        values = (values.exp() if self.log_rates else values).reshape(-1, *self.row_shape)
-        if not self.scaled:
+        values = values.exp() if self.log_rates else values
+        if self.out_features is None:
             return values
+        if not self.scaled:
+            return values.reshape(-1, *self._row_shape_of(values))
+        self._is_resized(values.shape[1:], self.output_shape)  # refuses other sizes
+        values = values.reshape(-1, *self.row_shape)
         values = values.double()  # as in `predict`: float32 would lose much beside a large mean
         scale, mean = map(values.new_tensor, (self.scale * ~self.constant, self.mean))
         return values * scale + mean
+
+    def _row_shape_of(self, values: torch.Tensor) -> tuple[int, ...]:
+        """Return the axes of a row of `y`, in the lengths that the output has now."""
+        fitted = self.output_shape
+        if fitted is None or len(fitted) != values.ndim - 1:
+            return self.row_shape
+        lengths = (n for n, then in zip(values.shape[1:], fitted, strict=True) if then != 1)
+        return tuple(1 if n == 1 else next(lengths) for n in self.row_shape)
 
     def _is_resized(self, shape: Sequence[int], fitted: tuple[int, ...] | None) -> bool:
         """Tell whether rows have the `fitted` axes in other lengths, as larger images do."""
