@@ -28,21 +28,24 @@ class ExportingEnsemble(Exports):
         first: Exporting = self._members()[0]
         return first
 
+    def _takes_tables(self) -> bool:
+        return bool(self._first()._fitted().schema.table)
+
     def _predictor(self, method: str) -> nn.Module:
         votes = method == "predict" and hasattr(self, "predict_proba")
         members = [net._predictor("predict_proba" if votes else method) for net in self._members()]
-        return MeanPredictor(members, votes, stacked="encoding" in super()._metadata()).eval()
+        return MeanPredictor(members, votes, stacked=self._takes_tables()).eval()
 
     def _inputs(self, X: Any, whole: bool = False) -> Iterator[Any]:
-        if "encoding" not in super()._metadata():
+        if not self._takes_tables():
             return self._first()._inputs(X, whole)
         each = [net.encode(X) for net in self._members()]
         return iter([map_leaves(lambda *same: torch.stack(same, 1), *each)])
 
     def _metadata(self) -> dict[str, Any]:
         metadata = super()._metadata()
-        if "encoding" in metadata:
-            metadata["encoding"] = [net._metadata()["encoding"] for net in self._members()]
+        if self._takes_tables():
+            metadata["encoding"] = [net._fitted().schema.table for net in self._members()]
         return metadata
 
     def _in_full_precision(self) -> Self:

@@ -17,6 +17,7 @@ from netwrap._model.copying import copy_instance
 from netwrap._model.inference import call
 from netwrap._model.seeds import preserved_generators
 from netwrap._tasks.classification import Classification
+from netwrap._tasks.distributions import Quantiles
 from netwrap._utils.errors import warn
 from netwrap._utils.nested import concatenate
 
@@ -26,7 +27,7 @@ _CPU = torch.device("cpu")
 class Exports:
     """The methods that take a net or an ensemble out of scikit-learn."""
 
-    _exported: ClassVar[tuple[str, ...]] = ("predict", "predict_proba", "predict_quantiles")
+    _exported: ClassVar[tuple[str, ...]] = ("predict", "predict_proba")
 
     def to_module(self, method: str = "predict") -> nn.Module:
         """Return a differentiable module that computes a method, from the tensors of `encode`.
@@ -97,27 +98,31 @@ class Exports:
             expected, task = twin._expected(method, X), self._first()._fitted().task
             if isinstance(task, Classification) and method == "predict" and not task.multilabel:
                 expected = np.searchsorted(task.classes, expected)
-            metadata = {"method": method, **self._metadata()}
-            file.export(
-                target, self._predictor(method), lambda: self._inputs(X), expected, metadata
-            )
+            module, metadata = self._predictor(method), {"method": method, **self._metadata()}
+            file.export(target, module, lambda: self._inputs(X), expected, metadata)
 
     def _check_method(self, method: str) -> None:
-        self._first()._fitted()
         offered = [name for name in self._exported if hasattr(self, name)]
+        if isinstance(self._first()._fitted().task, Quantiles):
+            offered.append("predict_quantiles")
         if method not in offered:
             raise ValueError(
                 f"method must be one of {offered} for this {type(self).__name__}, got {method!r}."
             )
 
     def _metadata(self) -> dict[str, Any]:
-        net = self._first()
-        names = {"classes": "classes_", "feature_names": "feature_names_in_"}
-        known = {key: getattr(net, name) for key, name in names.items() if hasattr(net, name)}
-        # Dates would become whole numbers.
-        return {
-            k: (v.astype(str) if v.dtype.kind in "mMS" else v).tolist() for k, v in known.items()
-        }
+        model, metadata = self._first()._fitted(), dict[str, Any]()
+        if (names := model.features.known.get("feature_names_in_")) is not None:
+            metadata["feature_names"] = names.tolist()
+        if isinstance(model.task, Classification):
+            classes = model.task.classes  # dates would become whole numbers
+            classes = classes.astype(str) if classes.dtype.kind in "mM" else classes
+            metadata["classes"] = classes.tolist()
+        if isinstance(model.task, Quantiles):
+            metadata["quantiles"] = model.task.quantiles
+        if model.schema.table:
+            metadata |= {"inputs": ["numbers", "categories"], "encoding": model.schema.table}
+        return metadata
 
     def _expected(self, method: str, X: Any) -> Any:
         return getattr(self, method)(X)
@@ -149,8 +154,8 @@ class Exporting(Exports, Bridge):
     def _predictor(self, method: str) -> nn.Module:
         if not self._fitted().task.knows_output:
             raise ValueError(
-                "The net has seen no rows, so it does not know whether its module returns logits "
-                "or probabilities. Call predict once, or pass X to initialize."
+                "The net has seen no rows, so it does not know what its module's output "
+                "means. Call predict once, or pass X to initialize."
             )
         return Predictor(self._fitted(), method)
 

@@ -80,9 +80,10 @@ def _if_valid(module: nn.Module, X: Any) -> list[torch.Tensor] | None:
 
 
 def _varied(x: torch.Tensor) -> torch.Tensor:
-    """Scale each float anew, and end every other row of whole numbers in zeros, as padding does."""
+    """Change each float, and end every other row of whole numbers in zeros, as padding does."""
     if x.is_floating_point():
-        return x * (0.5 + torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).to(x))
+        noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0)).to(x)
+        return torch.where(x == 0, noise, x * (0.5 + noise))
     if x.ndim > 1:
         x[::2, (x.shape[1] + 1) // 2 :] = 0
     return x

@@ -105,9 +105,7 @@ def _cause(error: BaseException, module: nn.Module, X: Any) -> str:
         elif any(getattr(layer, "use_nested_tensor", False) for layer in module.modules()):
             why = "Give nn.TransformerEncoder enable_nested_tensor=False, or it zeroes the padding."
         else:
-            why = (
-                "Look for an overridden method, a random dataset, or an operation in another form."
-            )
+            why = "Look for an overridden method, a random dataset, or a branch on a size."
         return f"the file's results differ from the estimator's {error}. {why}"
     text = f"{type(error).__name__}: {error}"
     known = (cause for sign, cause in _CAUSES.items() if re.search(sign, text))

@@ -4,6 +4,7 @@ import warnings
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from sklearn.exceptions import ConvergenceWarning
 from torch import nn
@@ -25,6 +26,14 @@ TOKENS = RNG.integers(1, 20, (60, 6))
 IMAGES = RNG.normal(size=(60, 1, 8, 8))
 LABELS = np.array(["ant", "bee", "cat"])[np.arange(60) % 3]
 MASK = (np.arange(6) < RNG.integers(2, 7, (60, 1))).astype(int)
+FRAME = pd.DataFrame(
+    {
+        "age": np.where(np.arange(60) % 7, 40 + 9 * TABLE[:, 0], np.nan),
+        "town": RNG.choice(["Rome", "Oslo", "Bern", None], 60),
+        "pay": np.exp(TABLE[:, 1]),
+        "job": RNG.choice(list("abcdefghijklmnop"), 60),
+    }
+)
 
 
 class Custom(nn.Module):
@@ -91,6 +100,17 @@ class TwoInputs(nn.Module):
         return {"logits": self.embedding(user) + self.linear(amounts), "size": amounts.sum(1)}
 
 
+class OnTables(nn.Module):
+    def __init__(self, in_features, cardinalities, out_features):
+        super().__init__()
+        self.embeddings = nn.ModuleList(nn.Embedding(n, 2) for n in cardinalities)
+        self.linear = nn.Linear(in_features + 2 * len(cardinalities), out_features)
+
+    def forward(self, numbers, categories):
+        parts = [each(categories[:, i]) for i, each in enumerate(self.embeddings)]
+        return self.linear(torch.cat([numbers, *parts], 1))
+
+
 class Heads(NamedTuple):
     value: torch.Tensor
     more: dict
@@ -147,7 +167,9 @@ def expected(net, X, method):
 
 
 def methods(net):
-    return [x for x in ("predict", "predict_proba", "predict_quantiles") if hasattr(net, x)]
+    quantiles = getattr(getattr(net, "estimators_", [net])[0], "quantiles", None)
+    more = ["predict_proba"] * hasattr(net, "predict_proba")
+    return ["predict", *more, *["predict_quantiles"] * bool(quantiles)]
 
 
 def called(module, inputs):
@@ -198,6 +220,17 @@ CASES = {
     "view": lambda: classifier(Convolutional, X=IMAGES, module__pooled=False),
     "pooled": lambda: classifier(Convolutional, X=IMAGES, module__pooled=True),
     "bert": lambda: classifier(bert, X={"input_ids": TOKENS, "attention_mask": MASK}),
+    "quantiles": lambda: regressor(y=500 + TABLE[:, :2], quantiles=[0.1, 0.9]),
+    "gaussian": lambda: regressor(y=500 + TABLE[:, 0], criterion=nn.GaussianNLLLoss),
+    "denoiser": lambda: regressor(nn.Conv2d(1, 1, 3, padding=1), X=IMAGES, y=IMAGES[:, 0]),
+    "table": lambda: classifier(OnTables, X=FRAME),
+    "only numbers": lambda: regressor(OnTables, X=FRAME[["age", "pay"]]),
+    "only categories": lambda: classifier(OnTables, X=FRAME[["town", "job"]]),
+    "table ensemble": lambda: ensemble(NeuralNetClassifier, FRAME, LABELS, module=OnTables),
+    "ensemble of quantiles": lambda: ensemble(
+        NeuralNetRegressor, TABLE, TABLE[:, 0], quantiles=[0.2, 0.5]
+    ),
+    "ensemble of multilabel": lambda: ensemble(NeuralNetClassifier, TABLE, TABLE[:, :3] > 0),
     "ensemble": lambda: ensemble(NeuralNetClassifier, TABLE, LABELS),
     "ensemble of regressors": lambda: ensemble(NeuralNetRegressor, TABLE, 1e6 + TABLE[:, :2]),
 }

@@ -21,8 +21,8 @@ from netwrap._utils.nested import leaves
 from tests.export import cases
 from tests.export.cases import CASES, IMAGES, LABELS, TABLE, TOKENS, assert_same, called
 
-QUICK_ONNX = {"one column", "large mean", "dict", "pooled", "table ensemble"}
-SLOW_PT2 = {"bert", "gru", "attention"}
+QUICK_ONNX = {"one column", "large mean", "dict", "table ensemble"}
+QUICK_PT2 = {"multilabel", "len", "general", "heads", "tuple", "quantiles", "only categories"}
 SERVER = """
 import json, sys
 sys.modules["torch"] = sys.modules["netwrap"] = sys.modules["sklearn"] = None
@@ -59,7 +59,7 @@ def opened(path):
 
 
 def formats(name):
-    yield pytest.param(name, "pt2", marks=[pytest.mark.slow] * (name in SLOW_PT2))
+    yield pytest.param(name, "pt2", marks=[pytest.mark.slow] * (name not in QUICK_PT2))
     yield pytest.param(name, "onnx", marks=[pytest.mark.slow] * (name not in QUICK_ONNX))
 
 
@@ -103,6 +103,7 @@ def test_a_file_from_one_row_serves_any_number(name, suffix, tmp_path):
 @pytest.mark.parametrize(
     ("name", "other"),
     [
+        ("denoiser", np.tile(IMAGES, (2, 3))),
         ("lstm", np.tile(TOKENS, 3)),
         ("pooled", np.tile(IMAGES, (2, 3))[..., :13, :]),
         pytest.param("gru", TOKENS[:, :1], marks=pytest.mark.slow),
@@ -117,8 +118,8 @@ def test_a_file_from_one_row_serves_any_number(name, suffix, tmp_path):
 )
 def test_lengths_and_image_sizes_may_vary(name, other, suffix, tmp_path):
     (net, X), path = CASES[name](), tmp_path / f"net.{suffix}"
-    net.export(path, cases.rows(X, [0]), "predict_proba")
-    assert_same(opened(path)[0](net.encode(other)), net.predict_proba(other))
+    net.export(path, cases.rows(X, [0]), method := cases.methods(net)[-1])
+    assert_same(opened(path)[0](net.encode(other)), getattr(net, method)(other))
 
 
 def test_without_torchs_private_loops_a_recurrent_net_has_one_length(pt2, monkeypatch):
@@ -159,6 +160,37 @@ def test_the_metadata_names_classes_columns_inputs_and_outputs(pt2):
         net, X = CASES[name]()
         net.export(pt2, X)
         assert opened(pt2)[1][key] == names
+
+
+def encoded_by_a_server(frame, encoding):
+    """The rules of the guide, for numbers and text."""
+    numbers, categories = [], []
+    for column in encoding["columns"]:
+        values = frame[column["name"]]
+        if "labels" in column:
+            codes = {label: code for code, label in enumerate(column["labels"], 1)}
+            categories.append([codes.get(x, column["other"]) for x in values.fillna("")])
+        else:
+            z = (values - column["center"]) / column["scale"]
+            numbers.append((z / np.sqrt(1 + (z / 3) ** 2)).fillna(0))
+            numbers += [values.isna() & column["learned_gaps"]] * column["has_gaps"]
+    return torch.tensor(np.array(numbers, np.float32).T), torch.tensor(categories).T
+
+
+@pytest.mark.parametrize("name", ["table", "table ensemble"])
+def test_a_server_can_encode_a_table_from_the_metadata(name, pt2):
+    net, X = CASES[name]()
+    net.export(pt2, X[:1], "predict_proba")
+    run, about = opened(pt2)
+    assert about["inputs"] == ["numbers", "categories"] and about["feature_names"] == list(X)
+    new = X.assign(town=X["town"].replace("Rome", "Kyiv"))
+    if name == "table":
+        inputs = encoded_by_a_server(new, about["encoding"])
+    else:
+        assert about["encoding"][0] != about["encoding"][1]
+        each = [encoded_by_a_server(new, encoding) for encoding in about["encoding"]]
+        inputs = tuple(torch.stack(same, 1) for same in zip(*each, strict=True))
+    assert_same(run(inputs), net.predict_proba(new))
 
 
 def test_mixed_precision_is_exported_in_float32(pt2):
@@ -275,7 +307,7 @@ class Packed(nn.Module):
 
 def test_input_that_is_no_tensor_is_refused(pt2):
     net, X = cases.classifier(Packed, X=TABLE[..., None], loader__collate_fn=pack_sequences)
-    assert_same(net.to_module("predict_proba").forward(net.encode(X)), net.predict_proba(X))
+    assert_same(net.to_module("predict_proba")(net.encode(X)), net.predict_proba(X))
     with pytest.raises(ValueError, match="only tensors.*PackedSequence"):
         net.export(pt2, X)
 

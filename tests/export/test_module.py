@@ -15,6 +15,8 @@ from netwrap import NeuralNetClassifier, NeuralNetEnsemble, NeuralNetGAN, pad_se
 from tests.export import cases
 from tests.export.cases import CASES, LABELS, TABLE, TOKENS, assert_same, called
 
+pytestmark = pytest.mark.filterwarnings("error:The module leaves out")
+
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_module_gives_what_the_method_gives(name):
@@ -24,6 +26,14 @@ def test_the_module_gives_what_the_method_gives(name):
         assert not any(layer.training for layer in module.modules())
         for some in (cases.rows(X, [0]), X):
             assert_same(called(module, net.encode(some)), cases.expected(net, some, method))
+
+
+def test_larger_images_keep_their_shape_or_are_refused_as_by_predict():
+    (net, X), larger = CASES["denoiser"](), np.tile(cases.IMAGES, (2, 2))
+    assert_same(net.to_module()(net.encode(larger)), net.predict(larger))
+    net.set_params(scale_target=True).fit(X, X[:, 0])
+    with pytest.raises(ValueError, match="scale_target"):
+        net.to_module()(net.encode(larger))
 
 
 def test_gradients_are_in_the_units_of_the_target():
@@ -90,6 +100,8 @@ def test_a_net_that_has_seen_no_rows_must_find_out_what_its_output_is():
 def test_a_method_that_the_estimator_lacks_is_refused():
     with pytest.raises(ValueError, match=r"one of \['predict'\].*got 'predict_proba'"):
         cases.regressor()[0].to_module("predict_proba")
+    with pytest.raises(ValueError, match="got 'predict_quantiles'"):
+        cases.regressor()[0].to_module("predict_quantiles")
     with pytest.raises(ValueError, match="got 'fit'"):
         CASES["ensemble"]()[0].to_module("fit")
     for unfitted in (NeuralNetClassifier(), NeuralNetEnsemble(NeuralNetClassifier())):
