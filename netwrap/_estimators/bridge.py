@@ -1,9 +1,10 @@
 """Between scikit-learn and the engine: parameters in, a model out, and copies of both."""
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, SupportsIndex
 
 import torch
 from sklearn.base import BaseEstimator
@@ -28,7 +29,7 @@ from netwrap._model.inference import Outputs
 from netwrap._model.model import Model
 from netwrap._model.runtime import resolve_device
 from netwrap._model.validation import Scorers, Validation
-from netwrap._storage import form
+from netwrap._storage import form, plain
 from netwrap._storage.file import PathLike
 from netwrap._storage.migrations import from_pickle_of_1
 from netwrap._tasks.general import Task
@@ -40,6 +41,8 @@ from netwrap._training.trainer import Trainer
 from netwrap._utils.errors import warn
 from netwrap._utils.params import LATER, Parameters, with_prefix
 from netwrap._utils.workers import ALONE
+
+_IS_PICKLING = contextvars.ContextVar("is_pickling", default=False)
 
 
 class Bridge(Parameters, CallbackSupport, BaseEstimator):
@@ -206,7 +209,19 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
         model = self._current()
         return self._on(model and model.view())
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        token = _IS_PICKLING.set(True)
+        try:
+            return super().__reduce_ex__(protocol)
+        finally:
+            _IS_PICKLING.reset(token)
+
     def __getstate__(self) -> dict[str, Any]:
+        # skops asks for the state directly, unlike pickle and copy, and cannot store a tensor.
+        state = self._state()
+        return state if _IS_PICKLING.get() else {"_plain": plain.for_skops(state)}
+
+    def _state(self) -> dict[str, Any]:
         state = {k: v for k, v in vars(self).items() if k not in ("_model", "_trainer")}
         if model := self._current():
             state["_stored"] = form.for_pickle(model)
@@ -219,6 +234,9 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
         return copy_instance(state, nets + outside_objects(state), to_cpu=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_plain" in state:
+            more = {name: value for name, value in state.items() if name != "_plain"}
+            state = plain.from_skops(*state["_plain"]) | more
         self.__dict__.update(state)
         if isinstance(state.get("_model"), Model):  # a subclass has stored its plain `__dict__`
             return

@@ -2,8 +2,10 @@
 
 import contextlib
 import errno
+import io
 import os
 import pickle
+import pickletools
 import shutil
 import uuid
 import zipfile
@@ -15,43 +17,43 @@ import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
+from netwrap._storage import entries, limits
 from netwrap._utils.nested import map_leaves
 
 PathLike = str | os.PathLike[str]
+File = PathLike | BinaryIO
 
 FORMAT_VERSION = 2
 TEMPORARY_SUFFIX = ".partial"
 _ARRAY = "__ndarray__"
 _ZIP_START = b"PK\x03\x04"
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
-_SIGNS_OF_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 
 
-def write(state: dict[str, Any], path: PathLike) -> None:
-    """Write `state`; whatever happens, `path` holds either the old file or the new one."""
+def write(state: dict[str, Any], path: File, *, small: bool = False) -> None:
+    """Write `state`; whatever happens, a path holds either the old file or the new one."""
+    content = {"netwrap_format": FORMAT_VERSION, **map_leaves(_encode, state)}
+    if not isinstance(path, str | os.PathLike):
+        _check_binary(path, "write")
+        _dump(content, whole := io.BytesIO(), name_of(path), small)  # the target may not seek
+        rest = whole.getbuffer()
+        while rest:  # a raw stream may take only a part
+            taken = path.write(bytes(rest[: 2**24]))
+            rest = rest[2**24 if taken is None else taken :]
+        return
     path = Path(os.path.expanduser(path)).resolve()  # writes through a link, as `open` does
     if not path.parent.exists():
         raise FileNotFoundError(f"Could not write {path}: the folder does not exist.")
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{TEMPORARY_SUFFIX}")
-    content = {"netwrap_format": FORMAT_VERSION, **map_leaves(_encode, state)}
     try:
-        with open(temporary, "wb") as file:
-            try:
-                torch.save(content, file)
-            except RuntimeError as error:  # torch's zip writer hides the disk's own error
-                raise OSError(f"Could not write {path}: {error.__context__ or error}") from error
+        with open(temporary, "w+b") as file:
+            _dump(content, file, str(path), small)
             file.flush()
             try:
                 os.fsync(file.fileno())
             except OSError as error:
                 if error.errno not in _CANNOT_SYNC:
                     raise
-        unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(temporary)
-        if unsafe:
-            raise TypeError(
-                f"Cannot save {sorted(unsafe)}: loading them would run code. A state_dict must "
-                "hold only tensors, arrays, numbers, text, lists and dicts."
-            )
         with contextlib.suppress(OSError):  # there may be no old file, or no modes on this disk
             shutil.copymode(path, temporary)
         os.replace(temporary, path)
@@ -65,27 +67,37 @@ def write(state: dict[str, Any], path: PathLike) -> None:
             os.close(folder)
 
 
-def read(path: PathLike) -> dict[str, Any]:
-    """Read what `write` wrote, onto the CPU."""
-    with open(os.path.expanduser(path), "rb") as file:
+def read(path: File) -> dict[str, Any]:
+    """Read what `write` wrote, onto the CPU. The entry `n_bytes` is the size of the content."""
+    name = name_of(path)
+    with _opened(path) as file:
         start = file.read(len(_ZIP_START))
         try:
             whole = zipfile.is_zipfile(file)
-            content = _load_checked(file) if whole else None
+            content, n_bytes = _load_checked(file) if whole else (None, 0)
         except pickle.UnpicklingError as error:
-            raise ValueError(f"{path} is not a netwrap file: loading it would run code.") from error
-        except _SIGNS_OF_DAMAGE as error:
-            raise ValueError(f"{path} is damaged: {error}.") from error
+            raise ValueError(f"{name} is not a netwrap file: loading it would run code.") from error
+        except _ForeignArchive:
+            content = None
+        except Exception as error:  # zipfile and torch have many ways to fail
+            raise ValueError(f"{name} is damaged: {error}.") from error
     if not whole and _ZIP_START.startswith(start):
-        raise ValueError(f"{path} is truncated: the end of the file is missing.")
+        hint = "" if isinstance(path, str | os.PathLike) else " If it was just written, seek(0)."
+        raise ValueError(f"{name} is truncated: the end of the file is missing.{hint}")
     version = content.get("netwrap_format") if isinstance(content, dict) else None
-    if not isinstance(version, int):
+    if not isinstance(version, int) or version < 1:
         raise ValueError(
-            f"{path} is not a netwrap file. For a state_dict, load it into the module."
+            f"{name} is not a netwrap file. For a state_dict, load it into the module."
         )
-    check_version(version, str(path))
-    decoded: dict[str, Any] = map_leaves(_decode, content, is_leaf=_is_array)
-    return decoded
+    check_version(version, name)
+    with entries.reading(name, ValueError, RuntimeError):
+        return {**map_leaves(_decode, content, is_leaf=_is_array), "n_bytes": n_bytes}
+
+
+def name_of(path: File) -> str:
+    """Name a path or a file object in a message."""
+    name = path if isinstance(path, str | os.PathLike) else getattr(path, "name", None)
+    return str(name) if isinstance(name, str | os.PathLike) else "The file"
 
 
 def check_version(version: int, what: str) -> None:
@@ -97,16 +109,70 @@ def check_version(version: int, what: str) -> None:
         )
 
 
-def _load_checked(file: BinaryIO) -> Any:
-    """Load after testing the zip's checksums, which torch does not."""
+class _ForeignArchive(Exception):
+    """A zip that `torch.save` did not write."""
+
+
+def _check_binary(file: Any, method: str) -> None:
+    if isinstance(file, io.TextIOBase) or not hasattr(file, method):
+        raise TypeError(f"path must be a path or a file opened in binary mode, got {type(file)}.")
+
+
+def _opened(path: File) -> BinaryIO:
+    if isinstance(path, str | os.PathLike):
+        return open(os.path.expanduser(path), "rb")
+    _check_binary(path, "read")
+    return io.BytesIO(path.read())  # a zip is read from its end, and the source may not seek
+
+
+def _dump(content: dict[str, Any], file: BinaryIO, name: str, small: bool) -> None:
+    archive = io.BytesIO() if small else file
+    try:
+        torch.save(content, archive)
+    except RuntimeError as error:  # torch's zip writer hides the disk's own error
+        raise OSError(f"Could not write {name}: {error.__context__ or error}") from error
+    archive.seek(0)
+    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(archive):
+        raise TypeError(
+            f"Cannot save {sorted(unsafe)}: loading them would run code. A state_dict must "
+            "hold only tensors, arrays, numbers, text, lists and dicts."
+        )
+    if small:
+        _shrink(archive, file)
+
+
+def _shrink(archive: BinaryIO, file: BinaryIO) -> None:
+    """Compress all but the tensors: beside a few adapters, a backbone's outline is large."""
+    with zipfile.ZipFile(archive) as source, zipfile.ZipFile(file, "w") as target:
+        for member in source.namelist():
+            data, method = source.read(member), zipfile.ZIP_STORED
+            if member.endswith("/data.pkl"):
+                data = pickletools.optimize(data)  # the numbers of its objects do not compress
+                if limits.may_inflate(len(zlib.compress(data, 9)), len(data)):
+                    method = zipfile.ZIP_DEFLATED
+            target.writestr(zipfile.ZipInfo("n/" + member.partition("/")[2]), data, method, 9)
+
+
+def _load_checked(file: BinaryIO) -> tuple[Any, int]:
+    """Load after testing the zip's size and checksums, which torch does not."""
     with zipfile.ZipFile(file) as archive:
+        n_bytes = sum(each.file_size for each in archive.infolist())
+        if not limits.may_inflate(file.seek(0, os.SEEK_END), n_bytes):
+            raise zipfile.BadZipFile(f"it would inflate to {n_bytes:,} bytes")
+        if any(each.compress_type > zipfile.ZIP_DEFLATED for each in archive.infolist()):
+            raise zipfile.BadZipFile("it is compressed in a way that torch does not read")
         # torch reads a member that is flagged as a folder as uninitialized memory.
         flagged = [each.filename for each in archive.infolist() if each.external_attr & 0x10]
         damaged = archive.testzip() or next(iter(flagged), None)
+        names = {name.partition("/")[2] for name in archive.namelist()}
     if damaged is not None:
         raise zipfile.BadZipFile(f"the checksum of {damaged} is wrong")
+    if "data.pkl" not in names or "constants.pkl" in names:  # the latter is TorchScript's
+        raise _ForeignArchive
     file.seek(0)
-    return torch.load(file, map_location="cpu", weights_only=True)
+    content = torch.load(file, map_location="cpu", weights_only=True)
+    limits.check_content(content, n_bytes)
+    return content, n_bytes
 
 
 def _encode(leaf: Any) -> Any:

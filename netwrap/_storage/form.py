@@ -4,7 +4,7 @@ Every stored name is listed here. To rename one, raise the format's version and 
 """
 
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,8 +17,8 @@ from netwrap._history.history import History
 from netwrap._model.config import Config
 from netwrap._model.model import Model, Progress
 from netwrap._model.runtime import PRECISIONS, Runtime
-from netwrap._storage import file, parts
-from netwrap._storage.file import PathLike
+from netwrap._storage import entries, file, frozen, known, parts
+from netwrap._storage.file import File, PathLike
 from netwrap._storage.migrations import migrate
 from netwrap._tasks.general import Task
 from netwrap._utils.errors import warn
@@ -47,11 +47,16 @@ _PLAIN = int | float | str | np.number
 _NOT_ARCHITECTURE = ("Dropout", "Identity", "Sequential", "Module", "Parameter")
 
 
-def write(model: Model, path: PathLike) -> None:
-    """Write a model's state to a file."""
+def describe(
+    model: Model, training_state: bool, held_still: Collection[nn.Parameter] | None
+) -> State:
+    """Return what a file holds of a model. With `held_still`, frozen weights are left out."""
     model.follow_modules()
     model = model.view()
-    model.add_optimizers()
+    if training_state:
+        model.add_optimizers()
+    else:
+        model.optimizers, model.callbacks = {}, {}
     # The private wrapper of `torch.compile` renames the weights.
     model.components = {k: getattr(x, "_orig_mod", x) for k, x in model.components.items()}
     described = {name: parts.describe(model, name) for name in model.components}
@@ -72,15 +77,27 @@ def write(model: Model, path: PathLike) -> None:
         },
         "callbacks": {name: callback.state_dict() for name, callback in model.callbacks.items()},
     }
-    file.write(state, path)
+    if held_still is not None:
+        parts.hash_large_settings(state)
+        frozen.leave_out(model, state, held_still)
+    return state
 
 
-def read(path: PathLike) -> State:
-    """Read a file of any format version."""
-    state = file.read(path)
+def read(path: File) -> State:
+    """Read the file of a net, of any format version."""
+    return checked(file.read(path), file.name_of(path))
+
+
+def checked(state: State, path: PathLike) -> State:
+    """Check what a file holds of a net, and bring it up to the current format."""
+    if "members" in state:
+        raise mismatch(path, "it holds an ensemble. Open it with netwrap.load")
     if missing := [name for name in (*_FACTS, *_STATES) if name not in state]:
         raise ValueError(f"{path} is damaged: it lacks the entries {missing}.")
-    return migrate(state)
+    with entries.reading(path):
+        state = migrate(state)
+        entries.check_types(state)
+    return state
 
 
 def for_pickle(model: Model) -> State:
@@ -101,7 +118,7 @@ def from_pickle(state: State, config: Config, task: Task) -> Model:
     """Put together, on the CPU, what `for_pickle` took apart."""
     file.check_version(state["netwrap_format"], "The pickle")
     state, mixed = migrate(state), PRECISIONS.get(str(config.precision), (None, None))[1]
-    runtime = Runtime(torch.device("cpu"), getattr(torch, state["dtype"][6:]), mixed)
+    runtime = Runtime(torch.device("cpu"), known.find(state["dtype"]), mixed)
     schema, features = read_data(state, task, config, "The pickle"), _features(state, config)
     rest = {**state["objects"], **_pick(state, ("history", "is_main", "built"))}
     return Model(config, runtime, task, schema, features, read_progress(state), **rest)
@@ -111,41 +128,56 @@ def read_data(state: State, task: Task, config: Config, path: PathLike) -> Schem
     """Teach `task` the stored targets, and return the schema of the inputs."""
     if task.form != state["task"]["kind"]:
         name = config.estimator_type.__name__
-        raise _mismatch(path, f"it holds a {state['task']['kind']} model, unlike {name}")
+        raise mismatch(path, f"it holds a {state['task']['kind']} model, unlike {name}")
     if state["task"].get("levels") != getattr(task, "levels", None):
-        raise _mismatch(path, f"it has learned the quantiles {state['task']['levels']}")
+        raise mismatch(path, f"it has learned the quantiles {state['task']['levels']}")
     vars(task).update(_pick(state["task"], _TASKS[task.form]))
     return Schema(**_pick(state["schema"], _SCHEMA))
 
 
 def restore(model: Model, state: State, path: PathLike, *, warns: bool = True) -> None:
     """Put a stored state into a model built for the same data."""
-    if state["dtype"] != str(model.runtime.dtype):
-        raise _mismatch(path, f"its weights are {state['dtype']}; set precision to match")
-    for name in state["layers"].keys() | _layers(model).keys():
-        stored, built = state["layers"].get(name), _layers(model).get(name)
-        if (stored or []) != (built or []):
-            raise _mismatch(path, f"its {name} has the layers {stored}, but this one has {built}")
-    lost = []
-    for name in model.components:
-        try:
-            lost += parts.restore(model, name, state)
-        except RuntimeError as error:
-            raise _mismatch(path, f"{name} differs. {error}") from error
-    model.add_optimizers()
-    _restore_optimizers(model, state["optimizers"], path)
-    for name, callback in model.callbacks.items():
-        if name in state["callbacks"]:
-            callback.load_state_dict(state["callbacks"][name])
-    read_data(state, model.task, model.config, path)
-    model.features, model.progress = _features(state, model.config), read_progress(state)
-    model.history[:] = History(state["history"])
+    with entries.reading(path):
+        lost = _restore(model, state, path)
     if lost and warns:
         warn(
             f"{', '.join(lost[:5])} differed when {path} was saved, and did not come back, so the "
             "model may compute something else. If that is state and no setting, return it from "
             "the module's get_extra_state, and take it back in set_extra_state."
         )
+
+
+def _restore(model: Model, state: State, path: PathLike) -> list[str]:
+    if state["dtype"] != str(model.runtime.dtype):
+        raise mismatch(path, f"its weights are {state['dtype']}; set precision to match")
+    for name in state["layers"].keys() | _layers(model).keys():
+        stored, built = state["layers"].get(name), _layers(model).get(name)
+        if (stored or []) != (built or []):
+            raise mismatch(path, f"its {name} has the layers {stored}, but this one has {built}")
+    if "frozen_bytes" in state:
+        state, wrong = frozen.take_back(model, state)
+        if wrong:
+            raise mismatch(
+                path,
+                f"its frozen weights were left out, and this net has others: {', '.join(wrong[:3])}"
+                f"{', ...' * (len(wrong) > 3)}. Pass the backbone that it was trained on",
+            )
+    lost = []
+    for name in model.components:
+        try:
+            lost += parts.restore(model, name, state)
+        except RuntimeError as error:
+            raise mismatch(path, f"{name} differs. {error}") from error
+    model.add_optimizers()
+    if state["optimizers"]:  # or else they start afresh
+        _restore_optimizers(model, state["optimizers"], path)
+    for name, callback in model.callbacks.items():
+        if name in state["callbacks"]:
+            callback.load_state_dict(state["callbacks"][name])
+    read_data(state, model.task, model.config, path)
+    model.features, model.progress = _features(state, model.config), read_progress(state)
+    model.history[:] = History(state["history"])
+    return lost
 
 
 def _facts(model: Model) -> State:
@@ -177,12 +209,12 @@ def _restore_optimizers(model: Model, stored: dict[str, Any], path: PathLike) ->
     kinds = {name: type(optimizer).__name__ for name, optimizer in model.optimizers.items()}
     stored_kinds = {name: entry["kind"] for name, entry in stored.items()}
     if kinds != stored_kinds:
-        raise _mismatch(path, f"it was trained with {stored_kinds}, but this net has {kinds}")
+        raise mismatch(path, f"it was trained with {stored_kinds}, but this net has {kinds}")
     for name, optimizer in model.optimizers.items():
         # torch goes by position, and would hand one parameter the moments of another.
         if stored[name]["groups"] != _groups(model, name):
             groups = reprlib.repr(stored[name]["groups"])
-            raise _mismatch(path, f"the parameters or param_groups of its {name} differ: {groups}")
+            raise mismatch(path, f"the parameters or param_groups of its {name} differ: {groups}")
         optimizer.load_state_dict(stored[name]["state"])
         # As in a continued fit, a setting that this estimator gives otherwise takes over.
         given = stored[name]["settings"]
@@ -219,5 +251,6 @@ def _layers(model: Model) -> dict[str, list[str]]:
     return {name: names(module) for name, module in model.modules.items() if name != "criterion"}
 
 
-def _mismatch(path: PathLike, reason: str) -> ValueError:
+def mismatch(path: PathLike, reason: str) -> ValueError:
+    """Return the error for a file that does not fit the estimator."""
     return ValueError(f"{path} {OTHER_ARCHITECTURE}: {reason}.")

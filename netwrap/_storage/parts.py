@@ -15,6 +15,8 @@ from netwrap._model.attributes import ATTRIBUTES
 from netwrap._model.config import differences
 from netwrap._model.model import Model
 from netwrap._storage.fingerprint import fingerprint
+from netwrap._storage.plain import SMALL_ARRAYS
+from netwrap._utils.nested import leaves
 
 State = dict[str, Any]
 Place = tuple[Any, ...]  # the keys that lead to a leaf of a tree
@@ -32,7 +34,7 @@ def restore(model: Model, name: str, state: State) -> list[str]:
     weights = copy.copy(state["components"].get(name, {}))
     changed = stored and differences(
         *(
-            {k: _digest(x) for k, x in each.items()}
+            {k: x if isinstance(x, str) else _digest(x) for k, x in each.items()}
             for each in (stored["settings"], _settings(model, name))
         )
     )
@@ -43,6 +45,14 @@ def restore(model: Model, name: str, state: State) -> list[str]:
     if changed or not stored:
         return []
     return list(attributes.differences(stored["tree"], describe(model, name)[1]["tree"], name))
+
+
+def hash_large_settings(state: State) -> None:
+    """Store a hash for each setting with many numbers, such as pretrained embeddings."""
+    for settings in (entry["settings"] for entry in state["attributes"].values()):
+        for name, value in settings.items():
+            if sum(getattr(x, "nbytes", 0) for x in leaves(value)) > SMALL_ARRAYS:
+                settings[name] = _digest(value)
 
 
 def _settings(model: Model, name: str) -> State:

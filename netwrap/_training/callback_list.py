@@ -33,7 +33,7 @@ def build_callbacks(params: Mapping[str, Any], model: Model | None = None) -> di
                     f"Unknown parameter callbacks__{name}__{key}: {type(spec).__name__} takes "
                     f"{list(names)}.{did_you_mean(key, names)}"
                 )
-        running = model.callbacks[name] if model and before.get(name) is spec else None
+        running = model.callbacks.get(name) if model and before.get(name) is spec else None
         built[name] = (running or copy_callback(spec)).set_params(**copy_callback(own))
     return built
 

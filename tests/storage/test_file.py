@@ -1,3 +1,4 @@
+import io
 import pickle
 
 import numpy as np
@@ -7,6 +8,7 @@ from hypothesis import given
 from hypothesis.extra import numpy as arrays
 from sklearn.exceptions import NotFittedError
 
+import netwrap
 from netwrap._storage import file as storage
 from tests.support import classifier, weights
 
@@ -88,3 +90,42 @@ def test_no_flipped_bit_gives_other_content(path, stride):
         else:  # padding, or a date
             assert state["weights"].equal(torch.arange(8.0)) and state["step"] == 3
     assert refused
+
+
+class Pipe(io.RawIOBase):
+    """Cannot seek, and takes or gives a few bytes at a time."""
+
+    def __init__(self):
+        self.content = bytearray()
+
+    def write(self, data):
+        self.content += data[:1000]
+        return len(data[:1000])
+
+    def readinto(self, target):
+        size = min(len(target), len(self.content), 1000)
+        target[:size], self.content = self.content[:size], self.content[size:]
+        return size
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_file_objects(blobs, path, frozen):
+    net, pipe = classifier(max_epochs=1).fit(*blobs), Pipe()
+    net.save(pipe, frozen=frozen)
+    with open(path, "wb") as file:
+        file.write(b"header")
+        net.save(file, frozen=frozen)
+    with open(path, "rb") as file:
+        file.read(6)
+        for loaded in (classifier().load(pipe), netwrap.load(file)):
+            assert np.array_equal(weights(loaded.module_), weights(net.module_))
+        with pytest.raises(ValueError, match=r"net.pt is truncated.*seek\(0\)"):
+            netwrap.load(file)
+    with open(path) as text, pytest.raises(TypeError, match="binary mode"):
+        netwrap.load(text)
+
+
+def test_other_archives_are_foreign(path):
+    np.savez(other := path.with_suffix(".npz"), a=np.ones(3))
+    with pytest.raises(ValueError, match="not a netwrap file"):
+        netwrap.load(other)

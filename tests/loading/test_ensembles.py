@@ -1,0 +1,63 @@
+"""All members of an ensemble in one file."""
+
+import io
+import pickle
+
+import numpy as np
+import pytest
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+
+import netwrap
+from netwrap import NeuralNetEnsemble
+from tests.loading.test_load import Own, load_quietly
+from tests.storage.test_frozen import BACKBONE, Tuned, saved
+from tests.support import classifier, weights
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+
+
+@pytest.mark.parametrize("folds", [False, True])
+def test_members_come_back_and_go_on_exactly(blobs, path, folds):
+    ensemble = NeuralNetEnsemble(classifier(max_epochs=2), 3, folds=folds).fit(*blobs)
+    ensemble.save(path)
+    twins = [load_quietly(path), clone(ensemble).load(path)]
+    for loaded in twins:
+        assert repr(loaded) == repr(ensemble) and hasattr(loaded, "oof_prediction_") == folds
+        assert not folds or np.array_equal(loaded.oof_prediction_, ensemble.oof_prediction_)
+        assert np.array_equal(loaded.predict_proba(blobs[0]), ensemble.predict_proba(blobs[0]))
+    a, b = (each.estimators_[1].partial_fit(*blobs) for each in (ensemble, twins[0]))
+    assert a.random_state == b.random_state
+    np.testing.assert_allclose(weights(a.module_), weights(b.module_), atol=1e-6)
+
+
+def test_the_net_s_own_classes_are_named_with_their_prefix(blobs, path):
+    ensemble = NeuralNetEnsemble(classifier(Own, max_epochs=1), 2).fit(*blobs)
+    ensemble.save(path)
+    with pytest.raises(ValueError, match=r"load\(path, estimator__module=\.\.\.\)"):
+        netwrap.load(path)
+    for params in ({"estimator__module": Own}, {"estimator": classifier(Own)}):
+        loaded = load_quietly(path, estimator__batch_size=7, **params)
+        assert loaded.score(*blobs) == ensemble.score(*blobs)
+        assert loaded.estimators_[0].batch_size == 7
+
+
+def test_small_files_and_pickles(blobs):
+    ensemble = NeuralNetEnsemble(classifier(Tuned, max_epochs=1), 2).fit(*blobs)
+    content = saved(ensemble, frozen=False, training_state=False)
+    assert len(content) < BACKBONE / 2
+    loaded = netwrap.load(io.BytesIO(content), estimator__module=Tuned)
+    assert len(pickle.dumps(ensemble)) > len(pickle.dumps(ensemble.trim())) + 10_000
+    assert np.array_equal(loaded.predict_proba(blobs[0]), ensemble.predict_proba(blobs[0]))
+
+
+def test_a_net_and_an_ensemble_refuse_each_other_s_files(blobs):
+    ensemble = NeuralNetEnsemble(classifier(max_epochs=1), 2)
+    with pytest.raises(NotFittedError):
+        saved(ensemble)
+    members = ensemble.fit(*blobs).estimators_
+    with pytest.raises(ValueError, match="holds an ensemble"):
+        classifier().load(io.BytesIO(saved(ensemble)))
+    with pytest.raises(ValueError, match="holds a single net"):
+        ensemble.load(io.BytesIO(saved(members[0])))
+    assert ensemble.estimators_ is members
