@@ -8,6 +8,7 @@ from torch import nn
 
 from netwrap._estimators.bridge import Bridge
 from netwrap._model.components import build_all
+from netwrap._model.config import Config
 from netwrap._model.model import Model
 from netwrap._model.optimizers import match_parameters
 from netwrap._storage import entries, file, form, limits, plain
@@ -87,7 +88,10 @@ class Storing(Bridge):
 
     def _describe(self, training_state: bool, frozen: bool) -> State:
         model = self._fitted()
-        return form.describe(model, training_state, None if frozen else _held_still(model))
+        state = form.describe(model, training_state, None if frozen else _held_still(model))
+        if state.get("frozen_bytes", 0) > limits.SLACK / 4 and not _has_own_code(model.config):
+            return form.describe(model, training_state, None)  # `load` would not believe it
+        return state
 
     def _stored_params(self) -> dict[str, Any]:
         """Return the parameters; those that made the components, as they were in the fit."""
@@ -111,9 +115,7 @@ class Storing(Bridge):
             return model
 
         # Only the user's own code can bring weights that the file has left out.
-        n_bytes = state["n_bytes"]
-        if "module" in plain.for_file({"module": self.module})["missing"]:
-            n_bytes += state.get("frozen_bytes", 0)
+        n_bytes = state["n_bytes"] + state.get("frozen_bytes", 0) * _has_own_code(config)
         model = limits.within(
             n_bytes, n_tensors, load, lambda: build_all(config.recipes, schema, task)
         )
@@ -123,6 +125,10 @@ class Storing(Bridge):
             )
         self._model = model
         return self
+
+
+def _has_own_code(config: Config) -> bool:
+    return bool(plain.for_file({name: x.spec for name, x in config.recipes.items()})["missing"])
 
 
 def _held_still(model: Model) -> set[nn.Parameter]:

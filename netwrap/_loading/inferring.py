@@ -11,7 +11,6 @@ from netwrap._storage.plain import TAG
 _CLASSES = {
     "general": "NeuralNet",
     "classification": "NeuralNetClassifier",
-    "regression": "NeuralNetRegressor",
     "generation": "NeuralNetGAN",
 }
 _ACTIVATIONS = ("ReLU", "GELU", "SiLU", "Tanh", "Sigmoid")
@@ -45,7 +44,10 @@ def infer_estimator(state: State, given: Mapping[str, Any]) -> State:
     if "optimizer__lr" in params:
         params["lr"] = params.pop("optimizer__lr")
     missing |= {"callbacks": ", ".join(state["callbacks"])} if state["callbacks"] else {}
-    entry = {"class": "your subclass" if others else _CLASSES[kind], "is_own": not others}
+    entry = {
+        "class": "your subclass" if others else _CLASSES.get(kind, "NeuralNetRegressor"),
+        "is_own": not others,
+    }
     return entry | {"params": params, "missing": missing}
 
 

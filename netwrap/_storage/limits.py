@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 _T = TypeVar("_T")
 
-_SLACK, _MORE_TENSORS = 2**26, 4096  # what any file may ask for
+SLACK, _MORE_TENSORS = 2**26, 4096  # what any file may ask for
 _UNMEASURED = 2**31  # more bytes for code that the meta device cannot run
 _MAKERS = {
     *(torch.empty, torch.zeros, torch.ones, torch.full, torch.eye, torch.arange, torch.linspace),
@@ -21,7 +21,7 @@ _MAKERS = {
 
 def may_inflate(packed: int, unpacked: int) -> bool:
     """Tell whether an archive's content is in proportion to it."""
-    return unpacked <= 2 * packed + min(100 * packed, _SLACK // 2)
+    return unpacked <= 2 * packed + min(100 * packed, SLACK // 2)
 
 
 def check_content(content: Any, n_bytes: int) -> None:
@@ -42,7 +42,7 @@ def check_content(content: Any, n_bytes: int) -> None:
             sizes[id(node)] = 64 + sum(map(size, children))
         return sizes[id(node)]
 
-    if size(content) > 128 * n_bytes + _SLACK:
+    if size(content) > 128 * n_bytes + SLACK:
         raise ValueError("its parts repeat far beyond the size of the file")
 
 
@@ -54,7 +54,7 @@ def within(
     A constructor may make more than it keeps, as when it cuts a pretrained net short. So once
     `load` passes the limit, `build` shows on the meta device what the components would hold.
     """
-    limit, n_tensors = 4 * n_bytes + _SLACK, 4 * n_tensors + _MORE_TENSORS
+    limit, n_tensors = 4 * n_bytes + SLACK, 4 * n_tensors + _MORE_TENSORS
     with contextlib.suppress(_Exceeded), _Budget(limit, n_tensors):
         return load()
     with contextlib.suppress(_Exceeded):
