@@ -94,7 +94,7 @@ class BaseEnsemble(StoringEnsemble, ExportingEnsemble, BaseEstimator):
         nets = [copy.copy(net).set_params(random_state=seed + i) for i in range(self.n_members)]
         if not self.folds:
             self.estimators_ = self._train(nets, data)
-            vars(self).pop("oof_prediction_", None)
+            self.__dict__.pop("oof_prediction_", None)
             return self
         fold = assign_folds(net, data, self.n_members, seed)
         data.pop("groups", None)  # the folds have used them

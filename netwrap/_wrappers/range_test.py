@@ -178,7 +178,7 @@ def _prepare(net: BaseNet, sweep: _Sweep) -> None:
     kept = [each for each in callbacks if isinstance(each, Augment | Freeze | Mixup)]
     net.set_params(**net.get_params())  # which gathers the prefixed ones in one place
     net._extra_params = {k: v for k, v in net._extra_params.items() if "callbacks__" not in k}
-    vars(net).pop("_skl_callbacks", None)
+    net.__dict__.pop("_skl_callbacks", None)
     net.set_params(callbacks=[*kept, sweep], max_epochs=len(sweep.lrs), **_OFF)
 
 

@@ -73,7 +73,7 @@ def row_losses(net: BaseNet, X: Any) -> np.ndarray:
         if at_once:
             return model.task.loss(loss, call(model.components["module"], batch.X), batch)
         output = as_output(net.valid_step(batch))
-        return output.get("task_loss", output["loss"])[None]  # without a critic's term
+        return output["task_loss" if "task_loss" in output else "loss"][None]  # no critic's term
 
     batches = in_order(
         source, model.chunk_rows(source.inputs) if at_once else 1, model.runtime.place
