@@ -36,16 +36,15 @@ def batch_means(output: Output, loss: Loss, weight: Any) -> dict[str, Any]:
 
 
 def epoch_means(
-    step: Callable[[Batch], Any],
-    batches: Iterable[Batch],
+    steps: Iterable[tuple[Batch, Any]],
     loss: Loss,
     weight_of: Callable[[Batch], Any],
     observers: Sequence[Observer],
 ) -> dict[str, float]:
-    """Run `step` on each batch. Return each entry's mean, by weight and over all workers."""
+    """Take batches with their results. Return each entry's mean, by weight and over all workers."""
     means: dict[str, WeightedMean] = collections.defaultdict(WeightedMean)
-    for batch in batches:
-        output, weight = as_output(step(batch)), weight_of(batch)
+    for batch, result in steps:
+        output, weight = as_output(result), weight_of(batch)
         for name, value in batch_means(output, loss, weight).items():
             means[name].update(value, weight)
         for observe in observers:

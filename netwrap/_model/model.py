@@ -406,7 +406,8 @@ class Model:
     ) -> dict[str, float]:
         """Return the means of `step`, by default of `compute_loss`."""
         step = functools.partial(inference.with_gradients_if_needed, step or self.compute_loss)
-        return epoch_means(step, batches, self.loss, self.total_weight, current_observers())
+        steps = ((batch, step(batch)) for batch in batches)
+        return epoch_means(steps, self.loss, self.total_weight, current_observers())
 
     def evaluate(
         self,

@@ -117,6 +117,10 @@ class Guard:
                 return "an array or a set"
         return None
 
+    def addresses(self) -> list[int]:
+        """List where the tensors are in memory, which an assignment to `.data` changes."""
+        return [x.data_ptr() for x in self.tensors.values() if x.layout is torch.strided]
+
     def _watch(self, read: Callable[[Any, Any], Any], holder: Any, keys: Iterable[Any]) -> None:
         holders, known, values = self._watched.setdefault(read, ([], [], []))
         for key in keys:

@@ -14,6 +14,12 @@ import torch
 _LIBRARIES = sys.stdlib_module_names | {"netwrap", "numpy", "torch"}
 # These read a tensor's values without an operation that a tape would see.
 _READERS = {"tolist", "numpy", "item", "apply_", "_pack_padded_sequence", "ctc_loss"}
+_STATELESS = {
+    *("torch", "netwrap", "math", "_operator", "builtins", "abc", "collections", "contextlib"),
+    *("copy", "dataclasses", "enum", "functools", "typing", "abs", "all", "any", "callable"),
+    *("divmod", "getattr", "hasattr", "isinstance", "iter", "len", "max", "min", "next", "pow"),
+    *("copyreg", "round", "sorted", "sum"),
+}
 READS_VALUES = "the loss reads a tensor's values in Python or has shapes that depend on them"
 DRAWS = "the loss uses random numbers that are not from torch's global generator, or reseeds it"
 
@@ -29,6 +35,7 @@ class Observer:
     def __init__(self) -> None:
         self.code: dict[CodeType, dict[str, Any]] = {}
         self.problem: str | None = None
+        self._called: set[str] = set()  # by the user's code: builtins, and others' packages
 
     def object(self, problem: str) -> None:
         """Keep the first reason why the step cannot be replayed."""
@@ -67,6 +74,18 @@ class Observer:
                 return
             elif function.__module__ == "time" or name in ("print", "write", "open"):
                 self.object(f"the loss calls {name}()")
+            else:
+                kind = owner if isinstance(owner, type) else type(owner)
+                home = function.__module__ or kind.__module__
+                is_builtin = function.__module__ == "builtins"
+                self._called.add(name if is_builtin else home.partition(".")[0])
+
+    def is_plain(self) -> bool:
+        """Tell whether all that ran, of libraries and of C, is known to keep no state."""
+        modules = {str(namespace.get("__name__")) for namespace in self.code.values()}
+        used = self._called | {name.partition(".")[0] for name in filter(is_library, modules)}
+        compiles = any(name.startswith("torch._dynamo") for name in modules)
+        return not (self.problem or compiles) and used <= _STATELESS
 
 
 def _numpy_state() -> bytes:

@@ -164,6 +164,10 @@ def _stepper(config: Config) -> type[Stepper]:
         from netwrap._training.distributed import DistributedStepper
 
         return DistributedStepper
+    with contextlib.suppress(ImportError, AttributeError):
+        from netwrap._training.compiled import ReplayingStepper
+
+        return ReplayingStepper
     return Stepper
 
 

@@ -1,7 +1,7 @@
 """The one impure call: backward, accumulation, clipping and the update."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -83,9 +83,11 @@ class Stepper:
         self.count_step(name)
         return output
 
-    def for_epoch(self, train_step: LossFunction) -> LossFunction:
-        """Return what takes the steps of one epoch."""
-        return train_step
+    def steps(
+        self, train_step: LossFunction, batches: Iterable[Batch]
+    ) -> Iterator[tuple[Batch, Any]]:
+        """Take an epoch's steps, and yield each batch with its output."""
+        return ((batch, train_step(batch)) for batch in batches)
 
     def count_step(self, name: str) -> None:
         """Record that the optimizer `name` has stepped."""
@@ -149,7 +151,7 @@ class Stepper:
             update.backward(loss, own)
         if self._layout:
             self._layout.restore()
-        return {key: map_tensors(torch.Tensor.detach, value) for key, value in output.items()}
+        return detached(output)
 
     def _share(self, batch: Batch) -> Any:
         """Return the factor of a batch's gradients among those that one step combines."""
@@ -196,6 +198,11 @@ class Stepper:
 
         updater.optimizer.step(closure)
         return outputs[0]
+
+
+def detached(output: dict[str, Any]) -> dict[str, Any]:
+    """Cut a loss's output from its graph."""
+    return {key: map_tensors(torch.Tensor.detach, value) for key, value in output.items()}
 
 
 class _WatchedBatch(Batch):

@@ -146,8 +146,8 @@ class Trainer:
 
     def train_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:
         """Run `train_step` over `batches`."""
-        step, weight_of = self.stepper.for_epoch(self.steps.train_step), self.fit.total_weight
-        return epoch_means(step, batches, self.model.loss, weight_of, self.hooks.batch_end)
+        steps = self.stepper.steps(self.steps.train_step, batches)
+        return epoch_means(steps, self.model.loss, self.fit.total_weight, self.hooks.batch_end)
 
     def _validate(self) -> dict[str, float]:
         """Pause the steps, and measure the validation rows if there are any."""

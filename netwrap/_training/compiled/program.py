@@ -4,12 +4,14 @@ import collections
 import threading
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from netwrap._model.seeds import preserved_generators
+from netwrap._training.compiled.rewrites import rewritten
 from netwrap._training.compiled.tape import Tape
 from netwrap._training.compiled.update import Rule
 
@@ -34,10 +36,11 @@ def program_for(
     """Return the compiled step, or why the compiler failed."""
 
     def step(tensors: list[Tensor]) -> list[Tensor]:
-        outputs, parameters, gradients = tape.replay(tensors)
+        results, n = tape.function(lambda op: partial(rewritten, op))(tensors), len(tape.outputs)
         if rule is not None:
-            gradients = rule.apply(parameters, gradients, tensors[len(tape.inputs) :])
-        return outputs + gradients
+            parameters = [tensors[parameter.index] for parameter, _ in tape.gradients]
+            results[n:] = rule.apply(parameters, results[n:], tensors[len(tape.inputs) :])
+        return results
 
     with _lock:
         if key not in _programs:

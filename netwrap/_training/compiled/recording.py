@@ -1,6 +1,7 @@
 """A recorded step, with what it takes to run it again on another batch."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -98,10 +99,35 @@ class Recording:
             results = self.program(self.inputs(call))
         if self.update:  # so that autograd refuses a graph that saved the old weights
             torch.autograd.graph.increment_version(self.trained)
+        self._leave_gradients(results)
+        return {name: _filled(value, results) for name, value in self._template.items()}
+
+    def run_many(
+        self, call: Call, batches: Iterator[Batch], update: Callable[[], None] | None
+    ) -> Iterator[tuple[Batch, dict[str, Any]]]:
+        """Take steps on batches like that of `call`, unchecked; yield what the history needs."""
+        program, places, results = self.program, self._from_call, None
+        entries = [(name, value) for name, value in self._template.items() if name != "y_pred"]
+        inputs: list[Any] = []
+        for batch in itertools.islice(batches, self.steps_left - 1):
+            inputs = inputs or [tensor.detach() for tensor in self.inputs(call)]
+            fields = batch.X, batch.y, batch.weight
+            tensors = fields if type(batch.X) is type(batch.y) is Tensor else leaves(fields)
+            for index, position in places:
+                inputs[index] = tensors[position]
+            results = program(inputs.copy())
+            self.steps_left -= 1
+            if update:
+                self._leave_gradients(results)
+                update()
+            yield batch, {name: _filled(value, results) for name, value in entries}
+        if results:
+            self._leave_gradients(results)
+
+    def _leave_gradients(self, results: Sequence[Tensor]) -> None:
         gradients = results[len(self.tape.outputs) :]
         for parameter, gradient in zip(self.trained, gradients, strict=True):
             parameter.grad = gradient
-        return {name: _filled(value, results) for name, value in self._template.items()}
 
     def _add_output(self, recorder: Recorder, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):

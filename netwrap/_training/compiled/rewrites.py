@@ -1,4 +1,4 @@
-"""Operations that reach the compiler in another form than they were recorded in."""
+"""Operations that are compiled or called in another form than they were recorded in."""
 
 from typing import Any
 
@@ -9,14 +9,24 @@ aten = torch.ops.aten
 
 _SMALL = 2**20  # multiplications up to which a product's bias is added by the next kernel
 _THIN, _TINY = 4, 2**17  # the shortest side and the multiplications of a product that is inlined
+# torch's Python functions of these names take the operators' arguments, and parse them faster.
+_BOUND = """mm addmm bmm add sub mul div sum cat view expand transpose relu tanh sigmoid ones_like
+    _log_softmax _log_softmax_backward_data native_batch_norm native_layer_norm"""
 
 
-def rewritten(operation: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+def bound(operation: Any) -> Any:
+    """Return the quickest way to call `operation` itself."""
+    name, kernel = operation.overloadpacket.__name__, getattr(operation, "_op", operation)
+    is_bound = operation.namespace == "aten" and name in _BOUND.split()
+    return getattr(torch, name, getattr(Tensor, name, kernel)) if is_bound else kernel
+
+
+def rewritten(operation: Any, *args: Any, **kwargs: Any) -> Any:
     """Run `operation`, or its equivalent."""
     if operation in (aten.mm.default, aten.addmm.default) and not kwargs and _is_small(*args[-2:]):
         product = _product(*args[-2:])
         return product + args[0] if len(args) == 3 else product
-    return operation(*_with_checked_indices(operation, args), **kwargs)
+    return operation(*_with_checked_indices(operation, list(args)), **kwargs)
 
 
 def _is_small(left: Tensor, right: Tensor) -> bool:

@@ -1,11 +1,10 @@
 """Deciding, step by step, between the compiled program, a new recording and an ordinary step."""
 
+import itertools
 import operator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from netwrap._data.batch import Batch
 from netwrap._training.callback import Hooks
@@ -17,10 +16,10 @@ from netwrap._training.compiled.update import OPTIMIZERS, Update
 from netwrap._training.distributed import AveragingStepper
 from netwrap._training.guard import Guard
 from netwrap._training.state import FitState
-from netwrap._training.step import LossFunction, Stepper, Updater
+from netwrap._training.step import LossFunction, Stepper, Updater, detached
 from netwrap._training.update import has_step_hooks
 from netwrap._utils.errors import warn
-from netwrap._utils.nested import map_tensors
+from netwrap._utils.nested import leaves
 
 _AUDIT_EVERY = 500  # steps between recordings that look for what the guard cannot see
 _MAX_RECORDINGS = 12  # in a row
@@ -30,7 +29,7 @@ _ADVICE = "keep a value that changes in a buffer, and change that in place"
 
 
 @dataclass
-class _Track:
+class Track:
     """What has been captured for one optimizer."""
 
     kept: dict[Any, Recording] = field(default_factory=dict)  # by the signature of the call
@@ -48,42 +47,61 @@ class CompiledStepper(Stepper):
 
     def __init__(self, fit: FitState, hooks: Hooks) -> None:
         super().__init__(fit, hooks)
-        self._tracks = {name: _Track() for name in self.updaters}
+        self._tracks = {name: Track() for name in self.updaters}
         self._sizes: list[int] = []  # of the batches; the first is the one that is compiled
         self._updated = False  # whether the program has already clipped and updated
         self._warned: set[str] = set()
-        self._replayed: tuple[Recording, Call] | None = None  # in the last step, with its update
+        self._replayed: tuple[Recording, Call] | None = None  # in the last step
 
-    def for_epoch(self, train_step: LossFunction) -> LossFunction:
-        """Where none of the user's code runs between steps, one check serves a run of them."""
+    def steps(
+        self, train_step: LossFunction, batches: Iterable[Batch]
+    ) -> Iterator[tuple[Batch, Any]]:
+        """Where no other code runs between steps, one check and one call serve a run of them."""
         hooks, config = self.hooks, self.model.config
-        has_hooks = hooks.batch_begin or hooks.batch_end or hooks.step_end
-        is_stock = not config.overrides("train_step", "train_epoch", "optimize")
-        if has_hooks or not is_stock or config.validate_every_steps or len(self.updaters) > 1:
-            return train_step
-        if not self.fit.source.row_size:  # a dataset or a collate function makes the batches
-            return train_step
-        self._replayed = None
+        has_hooks = hooks.batch_begin or hooks.batch_end or hooks.grad_computed or hooks.step_end
+        has_runs = self.fit.steps_per_epoch != 1 and not self._tracks["optimizer"].abandoned
+        if has_runs and not (has_hooks or config.validate_every_steps) and self._owns_the_steps():
+            return self._in_runs(train_step, batches)
+        return super().steps(train_step, batches)
 
-        def step(batch: Batch) -> Any:
-            if self._replayed is not None and batch.n_rows == self._sizes[0]:
-                recording, call = self._replayed
-                tensors = [x for x in (batch.X, batch.y, batch.weight) if x is not None]
-                is_flat = len(tensors) == len(call.tensors) and set(map(type, tensors)) == {Tensor}
-                if is_flat and recording.steps_left > 1:
-                    recording.steps_left, call.tensors = recording.steps_left - 1, tensors
-                    output = recording.run(call)
-                    self.count_step("optimizer")
-                    return output
-            self._replayed = None
-            return train_step(batch)
+    def _in_runs(
+        self, train_step: LossFunction, batches: Iterable[Batch]
+    ) -> Iterator[tuple[Batch, Any]]:
+        for _, alike in itertools.groupby(batches, operator.attrgetter("n_rows")):
+            for batch in alike:
+                self._replayed = None
+                yield batch, train_step(batch)
+                recording, call = self._replayed or (None, None)
+                if (
+                    recording
+                    and call
+                    and _are(call.tensors, leaves([batch.X, batch.y, batch.weight]))
+                ):
+                    update = None if recording.update else self._clip_and_update
+                    for step in recording.run_many(call, alike, update):
+                        self.model.progress.step += 1
+                        yield step
 
-        return step
+    def _owns_the_steps(self) -> bool:
+        """Tell whether netwrap and torch make the batches and take the steps, one for each."""
+        updater = self.updaters["optimizer"]
+        return (
+            bool(self.fit.source.row_size)  # else a dataset or a collate function makes them
+            and not self.model.config.overrides("train_step", "train_epoch", "optimize")
+            and not (len(self.updaters) > 1 or self.combines or updater.needs_closure)
+            and type(updater.optimizer).__module__.startswith("torch.optim.")
+            and not has_step_hooks(updater.optimizer)
+        )
+
+    def _clip_and_update(self) -> None:
+        self._finish_gradients(self.updaters["optimizer"])
+        self._update(self.updaters["optimizer"])
 
     def _backward(self, updater: Updater, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
-        self._updated, track, parameters = False, self._tracks[updater.name], updater.parameters()
-        if not self._applies(updater, track, batch, parameters):
+        self._updated, track = False, self._tracks[updater.name]
+        if not self._applies(updater, track, batch):
             return super()._backward(updater, loss_fn, batch)
+        parameters = updater.parameters()
         gathered = (
             None if updater.gathered is None else [parameter.grad for parameter in parameters]
         )
@@ -98,7 +116,7 @@ class CompiledStepper(Stepper):
         ):
             recording.steps_left -= 1
             track.recordings, self._updated = 0, whole
-            output, self._replayed = recording.run(call), (recording, call) if whole else None
+            output, self._replayed = recording.run(call), (recording, call)
         else:
             output = self._record(updater, loss_fn, batch, call, whole)
         if self.combines:
@@ -113,9 +131,7 @@ class CompiledStepper(Stepper):
         if not self._updated:
             super()._update(updater)
 
-    def _applies(
-        self, updater: Updater, track: _Track, batch: Batch, parameters: list[Any]
-    ) -> bool:
+    def _applies(self, updater: Updater, track: Track, batch: Batch) -> bool:
         if track.abandoned:
             return False
         if self.hooks.forward_end or self.hooks.loss_computed:
@@ -130,7 +146,7 @@ class CompiledStepper(Stepper):
             if len(self._sizes) == 3:
                 self._warn("compiles only batches of the first size", "the batch size varies")
         full = not track.abandoned and batch.n_rows == self._sizes[0]
-        return full and any(map(_requires_grad, parameters))
+        return full and any(map(_requires_grad, updater.parameters()))
 
     def _can_update(self, updater: Updater) -> bool:
         """Tell whether clipping and the update can be part of the program."""
@@ -161,7 +177,7 @@ class CompiledStepper(Stepper):
         before = None
         if last is not None:
             before = last.guard if unchanged else Guard(call.objects, last.code)
-        addresses = _addresses(before)
+        addresses = before.addresses() if before else []
         recorder = Recorder(self.model.runtime.device)
         with recorder.recording():
             output = self._evaluate(updater, loss_fn, batch)
@@ -171,7 +187,7 @@ class CompiledStepper(Stepper):
         if not output["loss"].requires_grad:
             return super()._backward(updater, lambda _: output, batch)  # which says what is wrong
         recording = Recording(recorder, call, output, parameters)
-        output = {key: map_tensors(torch.Tensor.detach, value) for key, value in output.items()}
+        output = detached(output)
 
         problem = recording.problem or _side_effect(before, addresses, call, Call(loss_fn, batch))
         familiar = last is not None and recording.code.keys() <= last.code.keys()
@@ -209,7 +225,7 @@ class CompiledStepper(Stepper):
             self._abandon(updater, problem)
         return output
 
-    def _compile(self, track: _Track, recording: Recording, call: Call) -> str | None:
+    def _compile(self, track: Track, recording: Recording, call: Call) -> str | None:
         """Give `recording` its program, or say why there is none."""
         key, rule = recording.key(), recording.update.rule if recording.update else None
         track.keys.add(key)
@@ -263,16 +279,11 @@ def _are(these: list[Any], those: list[Any]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
-def _addresses(guard: Guard | None) -> list[int]:
-    tensors = guard.tensors.values() if guard else ()
-    return [tensor.data_ptr() for tensor in tensors if tensor.layout is torch.strided]
-
-
 def _side_effect(before: Guard | None, addresses: list[int], call: Call, after: Call) -> str | None:
     """Say what the loss has done to Python state, which a program would leave undone."""
     change = before.change() if before else None
     if call.signature != after.signature or not _are(call.tensors, after.tensors):
         change = "its batch or a captured variable"
-    elif addresses != _addresses(before):
+    elif before and addresses != before.addresses():
         change = change or "a tensor's .data"
     return change and f"the loss has a side effect (it changes {change})"

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from netwrap._training.compiled.rewrites import rewritten
 from netwrap._training.guard import PLAIN
 from netwrap._training.observer import DRAWS, READS_VALUES, Observer
 from netwrap._utils.nested import leaves
@@ -24,6 +23,7 @@ _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tenso
 # Their backward pass needs a workspace that they only fill under autograd.
 _RECURRENT = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_lstm_mps")
 _MAX_OPERATIONS = 5000
+_FREE = {aten.detach.default: "", aten.t.default: ".t()"}
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -43,23 +43,42 @@ class Tape:
 
     inputs: list[tuple[Any, ...]] = field(default_factory=list)  # as `layout` describes them
     operations: list[tuple[Any, list[Any], dict[str, Any]]] = field(default_factory=list)
+    results: list[Any] = field(default_factory=list)  # how each operation's results are nested
     outputs: list[Ref] = field(default_factory=list)
     gradients: list[tuple[Ref, Ref]] = field(default_factory=list)  # parameter and gradient
 
-    def replay(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        """Run the operations. Return the outputs, the parameters and their gradients."""
-        results: list[Any] = []
+    def function(self, kernel_for: Callable[[Any], Any]) -> Callable[[list[Tensor]], list[Tensor]]:
+        """Write the operations as Python code, which returns the outputs, then the gradients."""
+        constants: dict[str, Any] = {}
+        results: list[str] = []  # the code that gives each
 
-        def read(value: Any) -> Any:
+        def text(value: Any) -> str:
             if isinstance(value, Ref):
-                return (inputs if value.is_input else results)[value.index]
-            return [read(each) for each in value] if isinstance(value, list) else value
+                return f"inputs[{value.index}]" if value.is_input else results[value.index]
+            if isinstance(value, list):
+                return f"[{', '.join(map(text, value))}]"
+            constants[name := f"c{len(constants)}"] = value
+            return name
 
-        for operation, args, kwargs in self.operations:
-            options = {name: read(value) for name, value in kwargs.items()}
-            results += _flat(rewritten(operation, read(args), options))
-        parameters = [read(parameter) for parameter, _ in self.gradients]
-        return read(self.outputs), parameters, [read(gradient) for _, gradient in self.gradients]
+        def targets(nesting: Any) -> str:
+            if nesting is not None:
+                return f"[{', '.join(map(targets, nesting))}]"
+            results.append(f"v{len(results)}")
+            return results[-1]
+
+        lines = ["def replay(inputs):"]
+        reshapes = any(torch.Tag.inplace_view in each[0].tags for each in self.operations)
+        for (operation, args, kwargs), nesting in zip(self.operations, self.results, strict=True):
+            arguments = [*map(text, args), *(f"{key}={text(x)}" for key, x in kwargs.items())]
+            if operation in _FREE and not reshapes:  # a third of a small step's operations
+                results.append((arguments[0] + _FREE[operation]).replace(".t().t()", ""))
+            else:
+                lines.append(
+                    f"{targets(nesting)} = {text(kernel_for(operation))}({','.join(arguments)})"
+                )
+        lines.append(f"return {text(self.outputs + [each for _, each in self.gradients])}")
+        exec("\n    ".join(lines), constants)
+        return constants.pop("replay")
 
 
 def layout(tensor: Tensor) -> tuple[Any, ...]:
@@ -146,6 +165,7 @@ class Recorder(TorchDispatchMode):
             factor = torch.tensor(args[1], dtype=result.dtype, device=result.device)
             refs[1] = self._add_constant(factor)
         self.tape.operations.append((written, refs, options))
+        self.tape.results.append(_nesting(result))
         for value in _flat(result):
             if isinstance(value, Tensor) and self._is_ordinary(value):
                 ref = Ref(False, self._n_results)
@@ -199,6 +219,10 @@ class _Conversions(TorchFunctionMode):
             if any(isinstance(x, Tensor) and x.numel() == 1 for x in leaves(lists)):
                 self.recorder.observer.object(f"{READS_VALUES} (a list of tensors)")
         return result
+
+
+def _nesting(result: Any) -> Any:
+    return list(map(_nesting, result)) if isinstance(result, list | tuple) else None
 
 
 def _flat(result: Any) -> list[Any]:

@@ -44,6 +44,7 @@ FULL_STEPS = 3 * 4  # of a fit on `blobs`; each epoch ends in a short batch
 def counting(monkeypatch, compile_function):
     counts = types.SimpleNamespace(compilations=0, runs=0, recordings=0)
     run, record = recording.Recording.run, stepper.CompiledStepper._record
+    run_many = recording.Recording.run_many
 
     def counted_compile(function, inputs):
         counts.compilations += 1
@@ -53,6 +54,11 @@ def counting(monkeypatch, compile_function):
         counts.runs += 1
         return run(self, call)
 
+    def counted_run_many(*args):
+        for step in run_many(*args):
+            counts.runs += 1
+            yield step
+
     def counted_record(*args):
         counts.recordings += 1
         return record(*args)
@@ -60,6 +66,7 @@ def counting(monkeypatch, compile_function):
     monkeypatch.setattr(stepper.CompiledStepper, "_record", counted_record)
     monkeypatch.setattr(program, "compile_function", counted_compile)
     monkeypatch.setattr(recording.Recording, "run", counted_run)
+    monkeypatch.setattr(recording.Recording, "run_many", counted_run_many)
     return counts
 
 

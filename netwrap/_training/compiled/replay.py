@@ -1,0 +1,153 @@
+"""Without `compile`: a small step's kernels, called again without its Python code and autograd.
+
+Nobody asked for it, so it must give an ordinary step's bits, and it steps aside without a word.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from netwrap._data.batch import Batch
+from netwrap._training.compiled.call import Call
+from netwrap._training.compiled.recording import Recording
+from netwrap._training.compiled.rewrites import bound
+from netwrap._training.compiled.stepper import CompiledStepper, Track
+from netwrap._training.compiled.tape import Recorder
+from netwrap._training.guard import Guard
+from netwrap._training.observer import Observer
+from netwrap._training.step import LossFunction, Stepper, Updater, detached
+from netwrap._utils.exports import is_own
+from netwrap._utils.nested import leaves
+
+_FEWEST_STEPS = 100  # that repay a recording
+_MAX_BYTES = 2**20  # of weights and activations; beyond it, the kernels are most of a step
+_MAX_RECORDINGS = 5  # in a fit
+
+
+class ReplayingStepper(CompiledStepper):
+    """Observes an ordinary step, looks for side effects in the next, and records in the third."""
+
+    def begin(self) -> None:
+        """Step aside wherever the user's code runs between steps, or a debugger may."""
+        super().begin()
+        runtime = self.model.runtime
+        self._observed: dict[Any, tuple[Guard, bool]] = {}  # and whether free of side effects
+        self._recordings = 0
+        applies = (
+            self._owns_the_steps()
+            and all(is_own(type(callback)) for callback in self.hooks.callbacks)
+            and not (self.hooks.forward_end or self.hooks.loss_computed or self._layout)
+            and not (runtime.mixed_dtype or sys.gettrace())
+            and runtime.device.type == "cpu"
+        )
+        for track in self._tracks.values():
+            track.abandoned = not applies
+
+    def _applies(self, updater: Updater, track: Track, batch: Batch) -> bool:
+        if track.abandoned:
+            return False
+        fit, model = self.fit, self.model
+        in_epoch = (fit.steps_per_epoch or 1) if batch.n_rows == fit.batching.size else 1
+        if batch.n_rows not in self._sizes:
+            size = batch.n_rows * (model.schema.activation_bytes or _MAX_BYTES)
+            steps = in_epoch * (fit.last_epoch - len(model.history) + 1)
+            if steps < _FEWEST_STEPS or size + _bytes(updater.parameters()) > _MAX_BYTES:
+                return False
+            self._sizes.append(batch.n_rows)
+        return True
+
+    def _can_update(self, updater: Updater) -> bool:
+        return False
+
+    def _record(
+        self, updater: Updater, loss_fn: LossFunction, batch: Batch, call: Call, whole: bool
+    ) -> dict[str, Any]:
+        track = self._tracks[updater.name]
+        ordinary = functools.partial(Stepper._backward, self, updater, loss_fn, batch)
+        track.kept.pop(call.signature, None)
+        guard, is_pure = self._observed.pop(call.signature, (None, False))
+        if guard is None or guard.change():
+            observer, self._recordings = Observer(), self._recordings + 1
+            with observer.active():
+                output = ordinary()
+            goes_on = observer.is_plain() and self._recordings <= _MAX_RECORDINGS
+            if goes_on:
+                self._observed[call.signature] = Guard(call.objects, observer.code), False
+        elif not is_pure:
+            addresses, output = guard.addresses(), ordinary()
+            is_small = _bytes(guard.tensors.values()) <= 4 * _MAX_BYTES
+            goes_on = is_small and not (guard.change() or addresses != guard.addresses())
+            goes_on = goes_on and not guard.problem
+            self._observed[call.signature] = guard, True
+        else:
+            output = self._compare(updater, loss_fn, batch, call, guard)
+            goes_on = call.signature in track.kept
+        track.abandoned = not goes_on
+        return output
+
+    def _compare(
+        self, updater: Updater, loss_fn: LossFunction, batch: Batch, call: Call, guard: Guard
+    ) -> dict[str, Any]:
+        """Record, replay, and take an ordinary step, all from one state. Keep what is equal."""
+        tensors, parameters = [*call.tensors, *guard.tensors.values()], updater.parameters()
+        restore, replayed = _restorer(tensors, parameters), None
+
+        def results(output: dict[str, Any]) -> list[Any]:
+            found = leaves([output, tensors, [p.grad for p in parameters], torch.get_rng_state()])
+            return [x.detach().clone() if isinstance(x, Tensor) else x for x in found]
+
+        with contextlib.suppress(Exception):  # the ordinary step raises what is not our doing
+            recorder = Recorder(self.model.runtime.device)
+            with recorder.recording():
+                output = self._evaluate(updater, loss_fn, batch)
+                output["loss"].backward()
+            if guard.change():  # a side effect of this batch's, which must not happen twice
+                return detached(output)
+            recording = Recording(recorder, call, output, parameters)
+            recording.protect(guard, call, batch)
+            if not recording.problem:
+                restore()
+                recording.program, recording.steps_left = (
+                    recording.tape.function(bound),
+                    sys.maxsize,
+                )
+                replayed = results(recording.run(call))
+        restore()
+        output = Stepper._backward(self, updater, loss_fn, batch)
+        if replayed is not None and _equal(replayed, results(output)):
+            self._tracks[updater.name].kept[call.signature] = recording
+        return output
+
+
+def _restorer(tensors: list[Tensor], parameters: list[Tensor]) -> Callable[[], None]:
+    """Return what puts back these tensors and torch's generator, and drops the gradients."""
+    saved, state = [tensor.detach().clone() for tensor in tensors], torch.get_rng_state()
+
+    def restore() -> None:
+        for tensor, old in zip(tensors, saved, strict=True):
+            if not _equal([tensor], [old]):
+                tensor.detach().copy_(old)
+        for parameter in parameters:
+            parameter.grad = None
+        torch.set_rng_state(state)
+
+    return restore
+
+
+def _equal(these: list[Any], those: list[Any]) -> bool:
+    return len(these) == len(those) and all(
+        a.equal(b) or (a.shape == b.shape and a.allclose(b, 0, 0, equal_nan=True))
+        if isinstance(a, Tensor)
+        else a == b
+        for a, b in zip(these, those, strict=True)
+    )
+
+
+def _bytes(tensors: Iterable[Tensor]) -> float:
+    is_dense = (torch.strided, False)
+    return sum(x.nbytes if (x.layout, x.is_nested) == is_dense else torch.inf for x in tensors)
