@@ -4,6 +4,7 @@ Each check reads a bounded sample, and looks for what ordinary tables do not hav
 """
 
 import itertools
+import re
 from numbers import Real
 from typing import Any
 
@@ -18,6 +19,7 @@ from netwrap._utils.nested import leaves
 
 _BUDGET = 2**19  # numbers in a sample
 _FEWEST_ROWS = 40
+_DATE = re.compile(r"(1[5-9]|20)\d\d(-[01]\d(-[0-3]\d\b|$)|Q[1-4]$)")  # as dates of any type print
 _PAIRS, _PLACES = 10, 3  # of neighbouring rows, in each of some stretches of the data
 
 
@@ -53,29 +55,24 @@ def _table(source: Source, rows: np.ndarray, *, with_y: bool = False) -> np.ndar
 
 
 def _sorted_dates(data: FitCall, n_rows: int) -> str | None:
-    dated: list[Any] = []
+    columns: list[Any] = []
 
     def visit(field: Any) -> None:
         if hasattr(field, "iloc"):
-            columns = field.dtypes.items() if field.ndim == 2 else ()
-            dated.extend(field.iloc[:, n] for n, (_, kind) in enumerate(columns) if _is_date(kind))
-            dated.extend([field.index] if _is_date(field.index.dtype) else [])
+            kinds = enumerate(field.dtypes if field.ndim == 2 else ())
+            columns.extend([field.index, *(field.iloc[:, n] for n, x in kinds if x.kind in "MO")])
         elif hasattr(field, "get_columns"):  # polars
-            dated.extend(x for x in field.get_columns() if _is_date(x.dtype))
+            columns.extend(x for x in field.get_columns() if not x.dtype.is_numeric())
 
     for given in (data.X, data.y):
         map_fields(visit, given.data if isinstance(given, Rows) else given)
     rows = np.linspace(0, n_rows - 1, _FEWEST_ROWS, dtype=int)
-    for column in dated:
-        sample = (column.take(rows) if hasattr(column, "take") else column[rows]).to_list()
-        dates = [date for date in sample if str(date) not in ("None", "NaT", "<NA>")]
+    for column in columns:
+        sample = column.take(rows) if hasattr(column, "take") else column[rows]
+        dates = [text for text in map(str, sample.to_list()) if _DATE.match(text)]
         if len(set(dates)) >= 10 and sorted(dates) in (dates, dates[::-1]):
             return f"by {column.name!r}" if column.name else "by their index"
     return None
-
-
-def _is_date(dtype: Any) -> bool:
-    return str(dtype).lower().startswith(("date", "period", "timestamp"))
 
 
 def _overlap(source: Source, n_rows: int) -> str | None:

@@ -73,9 +73,13 @@ class MLflow(Logger):
         is_sent = origin and origin["at"] != here and origin["at"][0] in (here[0], os.getppid())
         if is_sent and not active:
             return origin
-        return mlflow and {
+        if mlflow is None:
+            return None
+        uri = mlflow.get_tracking_uri()
+        return {
             "at": here,
-            "uri": mlflow.get_tracking_uri(),
+            # A password must not reach a pickle. Workers inherit the address in their environment.
+            "uri": None if re.search("[@?]", uri) else uri,
             "parent": active and active.info.run_id,
             "id": active.info.experiment_id if active else os.getenv("MLFLOW_EXPERIMENT_ID"),
             "name": os.getenv("MLFLOW_EXPERIMENT_NAME"),

@@ -108,6 +108,11 @@ def test_resumed_and_continued_fits_go_on_with_their_run(blobs, mlflow, tmp_path
     assert [curve(mlflow, run, "lr") for run in runs(mlflow)] == [[(4, 0.5)], [(5, 0.5)]]
 
 
+def test_a_pickle_holds_no_password(mlflow, monkeypatch):
+    monkeypatch.setattr(mlflow, "get_tracking_uri", lambda: "postgresql://me:secret@store/runs")
+    assert b"secret" not in pickle.dumps(classifier(callbacks=[MLflow()]))
+
+
 def test_a_store_that_fails_costs_one_warning(blobs, mlflow, store):
     def rename(old, new):
         connection = sqlite3.connect(store / "runs.db")

@@ -92,7 +92,11 @@ def test_sorted_dates(zone):
     assert "by their index" in said(regressor(), X.to_numpy()[::-1], y[::-1])
     assert not said(regressor(), *shuffle(X, y, random_state=0))
     raw = pd.DataFrame({"shop": "a", "day": days.where(np.arange(len(days)) > 0)})
-    for frame in (raw, pl.from_pandas(raw), {"table": raw}):
+    as_text, as_objects = raw.astype(str), raw.assign(day=days.date)
+    assert not leaks._sorted_dates(
+        FitCall(raw.assign(day=[f"2020-{n:04}" for n in raw.index])), 400
+    )
+    for frame in (raw, as_text, as_objects, pl.from_pandas(raw), {"table": raw}):
         assert leaks._sorted_dates(FitCall(frame), len(raw)) == "by 'day'"
 
 
