@@ -148,6 +148,12 @@ class Context:
         mean, scale = (torch.tensor(x, dtype=self.dtype) for x in (task.mean, task.scale))
         return mean.to(self.device), scale.to(self.device)
 
+    @property
+    def all_classes(self) -> np.ndarray | None:
+        """A classifier's ``classes_``, also with several labels a row, or one per position."""
+        task = self._model.task
+        return task.classes if isinstance(task, Classification) else None
+
     def trained_by(self, optimizer_name: str) -> dict[str, nn.Module]:
         """Return the modules that one optimizer trains.
 

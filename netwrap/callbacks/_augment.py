@@ -139,7 +139,7 @@ class Augment(Callback):
             # A second mask shows where the transform has padded.
             blank = _marked(torch.full_like(y[0], _IGNORED), X)
             X, labels, blank = self.function(X, *marked, blank)
-            result = X, labels.masked_fill(blank != _IGNORED, _IGNORED)
+            result: Any = X, labels.masked_fill(blank != _IGNORED, _IGNORED)
         else:
             result = self.function(X, *marked) if y else (self.function(X),)
         is_whole = isinstance(result, list | tuple) and len(result) == 1 + len(y)
@@ -215,7 +215,7 @@ def _is_list(data: Any) -> bool:
 
 
 def _count(data: Any) -> int | None:
-    first = next(iter(_columns(data)), None)
+    first: Any = next(iter(_columns(data)), None)
     return len(first) if _is_list(first) or (torch.is_tensor(first) and first.ndim) else None
 
 

@@ -122,7 +122,8 @@ class Metric(Callback):
             )
         value, self._observed = self._tally.finish(), False
         entries: dict[str, float] = {}
-        for name, number in _named(self._key, value, () if ctx.classes is None else ctx.classes):
+        classes = () if ctx.all_classes is None else ctx.all_classes
+        for name, number in _named(self._key, value, classes):
             if name in taken or name in entries:
                 raise ValueError(f"The history has a {name!r} already: rename the Metric.")
             if not isinstance(number, int | float):
