@@ -108,12 +108,7 @@ class Regression(Task):
             return to_numpy(values)
         if self._is_resized(values.shape[1:], self.output_shape):
             return to_numpy(values).reshape(-1, *self._row_shape_of(values))
-        if math.prod(values.shape[1:]) != self.out_features:
-            raise ValueError(
-                f"The module returns rows of shape {tuple(values.shape[1:])}, but y had rows of "
-                f"shape {self.row_shape}. Use `forward` for the raw output."
-            )
-        rows = self.decode(values.reshape(-1, *self.row_shape))
+        rows = self.decode(self._in_rows(values, self.row_shape))
         # A constant target has no scale that could shrink the module's error to its units.
         is_partly_known = self.scaled and np.count_nonzero(self.constant)
         return np.where(self.constant, self.mean, rows) if is_partly_known else rows
@@ -124,12 +119,20 @@ class Regression(Task):
         if self.out_features is None:
             return values
         if not self.scaled:
-            return values.reshape(-1, *self._row_shape_of(values))
+            return self._in_rows(values, self._row_shape_of(values))
         self._is_resized(values.shape[1:], self.output_shape)  # refuses other sizes
-        values = values.reshape(-1, *self.row_shape)
+        values = self._in_rows(values, self.row_shape)
         values = values.double()  # as in `predict`: float32 would lose much beside a large mean
         scale, mean = map(values.new_tensor, (self.scale * ~self.constant, self.mean))
         return values * scale + mean
+
+    def _in_rows(self, values: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+        if math.prod(values.shape[1:]) != math.prod(shape):
+            raise ValueError(
+                f"The module returns rows of shape {tuple(values.shape[1:])}, but y had rows of "
+                f"shape {self.row_shape}. Use `forward` for the raw output."
+            )
+        return values.reshape(-1, *shape)
 
     def _row_shape_of(self, values: torch.Tensor) -> tuple[int, ...]:
         """Return the axes of a row of `y`, in the lengths that the output has now."""
