@@ -19,7 +19,7 @@ from statistics import median
 
 from benchmarks.__main__ import THREAD_VARIABLES
 
-OTHERS = ("loop", "skorch", "Lightning", "scikit-learn", "bare torch")
+OTHERS = ("loop", "skorch", "Lightning", "scikit-learn", "bare torch", "onnxruntime")
 
 
 def use(checkout):

@@ -1,9 +1,12 @@
 """``predict_proba`` on many rows and on one."""
 
+import tempfile
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import torch
 
 from benchmarks.estimators import netwrap_net, sklearn_mlp, skorch_net
@@ -21,6 +24,15 @@ def bare_torch(module, X):
         return np.concatenate([bare_torch(module, X[i : i + CHUNK_ROWS]) for i in starts])
     with torch.no_grad():
         return module(torch.from_numpy(X)).softmax(1).numpy()
+
+
+def exported(net, X):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    with tempfile.TemporaryDirectory() as folder:
+        net.export(path := Path(folder, "net.onnx"), X[:1], "predict_proba")
+        session = onnxruntime.InferenceSession(path, options)
+    return lambda X: session.run(None, {"input": X})[0]
 
 
 def all_rows(predict_proba, task, seed, watch):
@@ -50,6 +62,8 @@ def workloads():
         "bare torch": partial(bare_torch, net.module_),
         "netwrap": net.predict_proba,
     }
+    if hasattr(net, "export"):  # `benchmarks.against` also runs this with earlier checkouts
+        predictors["onnxruntime, on netwrap's export"] = exported(net, task.X_test)
     few = first_test_rows(task, SINGLE_ROWS)
     no_slower = Target("netwrap", "scikit-learn's MLP", 1)
     yield Workload(

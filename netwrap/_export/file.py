@@ -24,15 +24,19 @@ from netwrap._utils.nested import leaves
 
 _FORMATS = {".onnx": as_onnx, ".pt2": as_pt2}
 _LARGEST_ONNX = 2**31  # bytes, the limit of one protobuf
-_CAUSES = {
+_LIBRARIES = tuple(f"{x}{os.sep}" for x in (Path(torch.__file__).parent, Path(__file__).parents[1]))
+_CAUSES = {  # by a sign in the error, or among the types of the variables on its way
+    "ONNX": "ONNX or onnxruntime lacks an operation of the module, or has it only for float32. "
+    "A .pt2 file takes all of torch's",
+    "PackedSequence": "the shape of a packed sequence depends on the values of its lengths. "
+    "Run the layer on the padded rows, and pick each row's last step by its length",
     "data-dependent|DataDependent": "the module's control flow, or a shape, depends on the values "
-    "in a tensor. Use torch.where, torch.cond or a mask in place of `if`, loops and packing",
+    "in a tensor. Use torch.where, torch.cond or a mask in place of `if` and loops",
     "(?i)numpy": "the module leaves torch for NumPy. Use torch's functions in forward",
     f"specialized it to be a constant|{FIXED_ROWS}": "the module's Python code depends on the "
     "number of rows, as a loop over them does. Work on all rows at once, and write x.shape[0] for "
     "len(x)",
-    "ONNX": "ONNX or onnxruntime lacks an operation of the module, or has it only for float32. "
-    "A .pt2 file takes all of torch's",
+    "not a valid parameter name": "the keys of X must be Python names. Rename them",
 }
 
 
@@ -107,14 +111,16 @@ def _cause(error: BaseException, module: nn.Module, X: Any) -> str:
         else:
             why = "Look for an overridden method, a random dataset, or a branch on a size."
         return f"the file's results differ from the estimator's {error}. {why}"
-    text = f"{type(error).__name__}: {error}"
+    if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
+        return "torch's exporters take no TorchScript. Give the net the module's Python form."
+    frames = traceback.extract_tb(error.__traceback__)
+    held = (
+        x for frame, _ in traceback.walk_tb(error.__traceback__) for x in frame.f_locals.values()
+    )
+    text = f"{type(error).__name__}: {error} {[type(x).__name__ for x in held]}"
     known = (cause for sign, cause in _CAUSES.items() if re.search(sign, text))
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if frame.name == "forward" and not re.search(r"[/\\](torch|netwrap)[/\\]", frame.filename)
-    ]
-    where = "".join(f"\n{x.filename}, line {x.lineno}: {x.line}" for x in frames[-1:])
+    own = [x for x in frames if x.name == "forward" and not x.filename.startswith(_LIBRARIES)]
+    where = "".join(f"\n{x.filename}, line {x.lineno}: {x.line}" for x in own[-1:])
     while error.__cause__:
         error = error.__cause__
     detail = f"{type(error).__name__}: {error}".splitlines()[0][:300]

@@ -23,10 +23,11 @@ def as_onnx(program: ExportedProgram, metadata: dict[str, Any]) -> tuple[bytes, 
         program, input_names=inputs, output_names=metadata["outputs"], verbose=False
     )
     assert converted is not None
-    for value in converted.model.graph.inputs:  # a size that was found fixed is left as a name
-        _, *sizes = map(str, value.shape or ())
+    graph = converted.model.graph
+    for value in (x for x in (*graph.inputs, *graph.outputs) if x.shape):
+        _, *sizes = map(str, value.shape or ())  # a size that was found fixed is left as a name
         value.shape = ir.Shape(["rows", *(int(n) if n.isdigit() else n for n in sizes)])
-    for node in converted.model.graph.all_nodes():
+    for node in graph.all_nodes():
         node.metadata_props.clear()  # paths and lines of the user's source
     converted.model.metadata_props["netwrap"] = json.dumps(metadata, default=str)
     content, options = converted.model_proto.SerializeToString(), runtime.SessionOptions()

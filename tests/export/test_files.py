@@ -312,6 +312,48 @@ def test_input_that_is_no_tensor_is_refused(pt2):
         net.export(pt2, X)
 
 
+class ByLength(cases.Recurrent):
+    def __init__(self, packs):
+        super().__init__()
+        self.packs = packs
+
+    def forward(self, tokens, lengths):
+        x = self.embedding(tokens)
+        if self.packs:
+            packed = nn.utils.rnn.pack_padded_sequence(x, lengths.cpu(), True, False)
+            return self.out(self.rnn(packed)[1][0][0])
+        return self.out(self.rnn(x)[0][torch.arange(len(x)), lengths - 1])
+
+
+@pytest.mark.slow
+def test_packing_is_named_and_its_remedy_gives_the_same_results(pt2):
+    X = {"tokens": TOKENS, "lengths": cases.MASK.sum(1)}
+    net, _ = cases.classifier(ByLength, X=X, module__packs=True)
+    before = net.predict_proba(X)
+    with pytest.raises(ValueError, match="packed sequence"):
+        net.export(pt2, X)
+    net.module_.packs = False
+    net.export(pt2.with_suffix(".onnx"), cases.rows(X, [0]), "predict_proba")
+    assert_same(opened(pt2.with_suffix(".onnx"))[0](net.encode(X)), before)
+
+
+class AnyKeys(nn.Linear):
+    def forward(self, **columns):
+        return super().forward(sum(columns.values()))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_torchscript_and_odd_keys_are_named(pt2):
+    net, X = cases.classifier(torch.jit.script(nn.Linear(5, 3)))
+    with pytest.raises(ValueError, match="TorchScript"):
+        net.export(pt2, X)
+    net, X = cases.classifier(AnyKeys(5, 3), X={"my column": TABLE})
+    with pytest.raises(ValueError, match="Python names"):
+        net.export(pt2, X)
+    net.export(pt2, {"my_column": TABLE})
+    assert_same(opened(pt2)[0](net.encode({"my_column": TABLE})), cases.expected(net, X, "predict"))
+
+
 def test_bad_arguments_are_refused_before_any_tracing(tmp_path, monkeypatch):
     net, X = cases.classifier()
     monkeypatch.delattr(torch.export, "export")

@@ -31,9 +31,15 @@ def test_the_module_gives_what_the_method_gives(name):
 def test_larger_images_keep_their_shape_or_are_refused_as_by_predict():
     (net, X), larger = CASES["denoiser"](), np.tile(cases.IMAGES, (2, 2))
     assert_same(net.to_module()(net.encode(larger)), net.predict(larger))
-    net.set_params(scale_target=True).fit(X, X[:, 0])
+    cases.quietly_fitted(net.set_params(scale_target=True), X, X[:, 0])
     with pytest.raises(ValueError, match="scale_target"):
         net.to_module()(net.encode(larger))
+
+
+def test_an_output_that_is_wider_than_the_targets_is_not_cut_into_rows():
+    net, X = cases.regressor(nn.Linear(5, 2), criterion=lambda out, y: out.square().mean())
+    with pytest.raises(ValueError, match=r"rows of shape \(2,\)"):
+        net.to_module()(net.encode(X))
 
 
 def test_gradients_are_in_the_units_of_the_target():
