@@ -1,5 +1,6 @@
 """`netwrap.load`."""
 
+import io
 import os
 from collections.abc import Mapping
 from typing import Any, BinaryIO
@@ -22,6 +23,7 @@ from netwrap._modules.tabular import TabularMLP
 from netwrap._storage import entries, file, form, known, plain
 from netwrap._tabular.estimators import TabularClassifier, TabularRegressor
 from netwrap._utils.errors import warn
+from netwrap._utils.exports import is_own
 from netwrap._utils.params import with_prefix
 
 _ESTIMATORS: dict[str, type] = {
@@ -85,7 +87,9 @@ def load(path: str | os.PathLike[str] | BinaryIO, **params: Any) -> Any:
     >>> load(io.BytesIO(buffer.getvalue()))
     NeuralNetClassifier(module__hidden=(8,))
     """
-    content, name = file.read(path), file.name_of(path)
+    is_path = isinstance(path, str | os.PathLike)
+    source: Any = path if is_path else file.in_memory(path)
+    content, name = file.read(source), file.name_of(path)
     lacking: dict[str, dict[str, str]] = {"needed": {}, "dropped": {}}
     with entries.reading(name):
         is_old = "estimator" not in content
@@ -103,7 +107,11 @@ def load(path: str | os.PathLike[str] | BinaryIO, **params: Any) -> Any:
             for state in content.get("members", [content]):
                 state["optimizers"], state["callbacks"] = {}, {}
     try:
-        estimator = _build(*plan)._restore(content, name)
+        estimator = _build(*plan)
+        if is_own(type(estimator).load):
+            estimator._restore(content, name)
+        else:  # a subclass's own method
+            estimator.load(source if is_path else io.BytesIO(source.getvalue()))
     except (ValueError, TypeError, RuntimeError, LookupError, ArithmeticError) as error:
         message = str(error) if str(error).startswith(name) else f"{name} cannot be loaded: {error}"
         hint = " This file holds no parameters: pass those of the saved net." * is_old

@@ -69,8 +69,8 @@ def write(state: dict[str, Any], path: File, *, small: bool = False) -> None:
 
 def read(path: File) -> dict[str, Any]:
     """Read what `write` wrote, onto the CPU. The entry `n_bytes` is the size of the content."""
-    name = name_of(path)
-    with _opened(path) as file:
+    name, is_path = name_of(path), isinstance(path, str | os.PathLike)
+    with open(os.path.expanduser(name), "rb") if is_path else in_memory(path) as file:
         start = file.read(len(_ZIP_START))
         try:
             whole = zipfile.is_zipfile(file)
@@ -82,7 +82,7 @@ def read(path: File) -> dict[str, Any]:
         except Exception as error:  # zipfile and torch have many ways to fail
             raise ValueError(f"{name} is damaged: {error}.") from error
     if not whole and _ZIP_START.startswith(start):
-        hint = "" if isinstance(path, str | os.PathLike) else " If it was just written, seek(0)."
+        hint = "" if is_path else " If it was just written, seek(0)."
         raise ValueError(f"{name} is truncated: the end of the file is missing.{hint}")
     version = content.get("netwrap_format") if isinstance(content, dict) else None
     if not isinstance(version, int) or version < 1:
@@ -91,13 +91,22 @@ def read(path: File) -> dict[str, Any]:
         )
     check_version(version, name)
     with entries.reading(name, ValueError, RuntimeError):
-        return {**map_leaves(_decode, content, is_leaf=_is_array), "n_bytes": n_bytes}
+        state = map_leaves(_decode, content, is_leaf=lambda x: _is_array(x) or limits.is_numbers(x))
+    return {**state, "n_bytes": n_bytes}
+
+
+def in_memory(file: Any) -> io.BytesIO:
+    """Read the rest of a file object: a zip is read from its end, and the source may not seek."""
+    _check_binary(file, "read")
+    whole = io.BytesIO(file.read())
+    whole.name = name_of(file)
+    return whole
 
 
 def name_of(path: File) -> str:
     """Name a path or a file object in a message."""
     name = path if isinstance(path, str | os.PathLike) else getattr(path, "name", None)
-    return str(name) if isinstance(name, str | os.PathLike) else "The file"
+    return os.fspath(name) if isinstance(name, str | os.PathLike) else "The file"
 
 
 def check_version(version: int, what: str) -> None:
@@ -116,13 +125,6 @@ class _ForeignArchive(Exception):
 def _check_binary(file: Any, method: str) -> None:
     if isinstance(file, io.TextIOBase) or not hasattr(file, method):
         raise TypeError(f"path must be a path or a file opened in binary mode, got {type(file)}.")
-
-
-def _opened(path: File) -> BinaryIO:
-    if isinstance(path, str | os.PathLike):
-        return open(os.path.expanduser(path), "rb")
-    _check_binary(path, "read")
-    return io.BytesIO(path.read())  # a zip is read from its end, and the source may not seek
 
 
 def _dump(content: dict[str, Any], file: BinaryIO, name: str, small: bool) -> None:

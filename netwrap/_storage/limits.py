@@ -24,6 +24,11 @@ def may_inflate(packed: int, unpacked: int) -> bool:
     return unpacked <= 2 * packed + min(100 * packed, SLACK // 2)
 
 
+def is_numbers(node: Any) -> bool:
+    """Tell a list or tuple of numbers, which needs no slow walk however long it is."""
+    return type(node) in (list, tuple) and {int, float}.issuperset(map(type, node))
+
+
 def check_content(content: Any, n_bytes: int) -> None:
     """Refuse tensors larger than the file, and parts that repeat until they fill the memory."""
     sizes: dict[int, int] = {}
@@ -37,7 +42,9 @@ def check_content(content: Any, n_bytes: int) -> None:
             return 64 + node.nbytes
         if not isinstance(node, list | tuple | set | dict):
             return 64
-        if id(node) not in sizes:
+        if id(node) not in sizes and is_numbers(node):
+            sizes[id(node)] = 64 * len(node) + 64
+        elif id(node) not in sizes:
             children = (*node, *node.values()) if isinstance(node, dict) else node
             sizes[id(node)] = 64 + sum(map(size, children))
         return sizes[id(node)]

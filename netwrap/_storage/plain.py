@@ -8,6 +8,7 @@ import copyreg
 import inspect
 import json
 import math
+from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from netwrap._utils.exports import is_own
 TAG = "__object__"
 # Bytes in one parameter, in a file without frozen weights and in others. More is no setting.
 SMALL_ARRAYS, _LARGEST_ARRAYS = 2**12, 2**16
+_LONGEST, _CONTAINERS = 2**16, (list, tuple, dict, set, frozenset, deque)
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 
 
@@ -85,6 +87,8 @@ def for_file(params: Mapping[str, Any], limit: float = _LARGEST_ARRAYS) -> dict[
     for name, value in params.items():
         try:
             size = 0
+            if isinstance(value, range) or type(value).__name__ == "Index":  # of a frame's columns
+                value = list(value)
             if isinstance(value, nn.Module) and any(True for _ in value.parameters()):
                 raise _NotPlain(f"an instance of {type(value).__qualname__}")
             stored[name] = _encode(value, check, in_file=True)
@@ -98,6 +102,8 @@ def decode(data: Any, *, is_checked: bool = False) -> Any:
     made: list[Any] = []
 
     def walk(node: Any) -> Any:
+        if type(node) in (list, tuple) and len(node) > _LONGEST and not is_checked:
+            raise ValueError(f"a parameter of {len(node):,} items is larger than any that is saved")
         if type(node) is tuple:
             return tuple(map(walk, node))
         if type(node) is list or type(node) is dict and TAG not in node:
@@ -139,6 +145,8 @@ def _encode(value: Any, leave: Callable[[Any], None], *, in_file: bool) -> Any:
     def walk(node: Any) -> Any:
         if type(node) in _PLAIN:
             return node
+        if in_file and isinstance(node, _CONTAINERS) and len(node) > _LONGEST:
+            raise _NotPlain(f"{len(node):,} items")
         if type(node) is tuple:
             return tuple(map(walk, node))
         if name := known.name_of(node):

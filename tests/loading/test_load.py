@@ -13,6 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import StratifiedShuffleSplit
 from torch import nn
 from torch.nn import functional as F
@@ -22,6 +23,7 @@ from netwrap import NeuralNetClassifier
 from netwrap import callbacks as cb
 from netwrap._storage import plain
 from tests.fixtures import stored
+from tests.storage.test_plain import round_trip
 from tests.support import classifier, stack, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -54,7 +56,7 @@ def load_quietly(path, **params):
         {"module__activation": functools.partial(nn.ELU, alpha=0.5), "criterion": F.cross_entropy},
         {"criterion": nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]), label_smoothing=0.1)},
         {"criterion": nn.CrossEntropyLoss, "criterion__weight": torch.tensor([1.0, 2, 3])},
-        {"optimizer": torch.optim.SGD, "optimizer__momentum": 0.9},
+        {"optimizer": torch.optim.SGD, "optimizer__momentum": 0.9, "module__hidden": range(3, 5)},
         {
             "param_groups": [("*.bias", {"lr": 0.1})],
             "module__out_features": netwrap.Infer("out_features"),
@@ -268,3 +270,37 @@ def test_a_wrong_or_missing_entry_is_refused_or_changes_no_prediction(blobs, con
         else:
             assert np.array_equal(loaded.predict_proba(blobs[0]), expected), (keys, last)
     assert refused > 30
+
+
+class Noting(NeuralNetClassifier):
+    def load(self, path):
+        self.was_loaded = True
+        return super().load(path)
+
+
+def test_a_subclass_s_own_load_runs(blobs):
+    Noting(max_epochs=1).fit(*blobs).save(buffer := io.BytesIO())
+    loaded = netwrap.load(io.BytesIO(buffer.getvalue()), estimator_class=Noting)
+    assert loaded.was_loaded and loaded.n_iter_ == 1
+
+
+def test_the_layer_of_a_saved_transformer(blobs, path):
+    transformer = netwrap.NeuralNetTransformer(classifier(max_epochs=1), "1").fit(*blobs)
+    transformer.estimator_.save(path)
+    loaded = netwrap.NeuralNetTransformer(FrozenEstimator(netwrap.load(path)), "1")
+    for twin in (loaded.fit(blobs[0][:1]), round_trip(transformer)[0]):
+        assert np.array_equal(twin.transform(blobs[0]), transformer.transform(blobs[0]))
+
+
+@pytest.mark.parametrize(
+    ("params", "method"),
+    [
+        ({"quantiles": np.array([0.1, 0.9])}, lambda net, X: net.predict_quantiles(X)),
+        ({"criterion": nn.GaussianNLLLoss}, lambda net, X: net.predict(X, return_std=True)),
+    ],
+)
+def test_uncertain_regressors(blobs, path, params, method):
+    net = netwrap.NeuralNetRegressor(max_epochs=1, **params).fit(*blobs)
+    net.save(path)
+    for twin in (load_quietly(path), round_trip(net)[0]):
+        assert np.array_equal(method(twin, blobs[0]), method(net, blobs[0]))
