@@ -213,7 +213,7 @@ class NeuralNetGAN(AdversarialNet):
     def _expected(self, method: str, X: Any) -> Any:
         return self._outputs(X).join(self._fitted().task.predictions)
 
-    def _outputs(self, X: Any) -> Outputs:
+    def _outputs(self, X: Any, dropout: bool = False) -> Outputs:
         """Run the generator on noise, which is what `forward` takes here."""
         model = self._ready()
         noise, width = model.reader.read(X), model.config.params["latent_dim"]
@@ -224,7 +224,8 @@ class NeuralNetGAN(AdversarialNet):
             )
         noise.collate = None  # it is for the real rows
         schema = replace(model.schema, probed_shapes=noise.row_shapes)
-        return model.run(noise, schema.chunk_rows(noise, self.predict_batch_size, self.batch_size))
+        size = schema.chunk_rows(noise, self.predict_batch_size, self.batch_size)
+        return model.run(noise, size, dropout)
 
     def _new_task(self, params: Mapping[str, Any]) -> Generation:
         return Generation(params["module"] is None, params["latent_dim"])
