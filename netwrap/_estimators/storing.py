@@ -107,6 +107,7 @@ class Storing(Bridge):
         with entries.reading(path):
             schema, progress = form.read_data(state, task, config, path), form.read_progress(state)
             n_tensors = sum(map(len, state["components"].values()))
+            schema.in_features(flattened=True)  # reads a table's encoding
 
         def load() -> Model:
             model = preparation.build_without_rows(config, copy.copy(task), schema, progress)

@@ -18,9 +18,9 @@ _ACTIVATIONS = ("ReLU", "GELU", "SiLU", "Tanh", "Sigmoid")
 
 def infer_estimator(state: State, given: Mapping[str, Any]) -> State:
     """Return the entry that describes the estimator, as far as layers and optimizers tell."""
-    kind, params, missing = state["task"]["kind"], dict[str, Any](), {}
+    kind, params = state["task"]["kind"], dict[str, Any]()
     others = sorted(state["layers"].keys() - {"module", "critic", "distance"})
-    missing |= dict.fromkeys(others, "a component")
+    missing = dict.fromkeys(others, "a component")
     for name in sorted(state["layers"].keys() & {"module", "critic"}):
         settings = _mlp_settings(state["layers"][name], state["components"][name])
         spec = given.get(name)

@@ -112,7 +112,7 @@ def load(path: str | os.PathLike[str] | BinaryIO, **params: Any) -> Any:
             estimator._restore(content, name)
         else:  # a subclass's own method
             estimator.load(source if is_path else io.BytesIO(source.getvalue()))
-    except (ValueError, TypeError, RuntimeError, LookupError, ArithmeticError) as error:
+    except Exception as error:  # a constructor may refuse what the file says in any way
         message = str(error) if str(error).startswith(name) else f"{name} cannot be loaded: {error}"
         hint = " This file holds no parameters: pass those of the saved net." * is_old
         raise ValueError(message + hint) from error

@@ -14,6 +14,7 @@ _TABLES = "task schema features progress layers components attributes built opti
 _TYPES: dict[str, Any] = {
     **dict.fromkeys(_FLAGS, bool),
     **dict.fromkeys((*_TABLES.split(), "estimator", "frame_columns", "scalers"), dict),
+    "table": dict | None,
     **dict.fromkeys(("history", "probed_shapes"), list),
     **dict.fromkeys(("dtype", "kind", "output"), str),
     **dict.fromkeys(("seed", "step", "frozen_bytes", "n_features_in_"), int),
@@ -41,8 +42,9 @@ def check_types(state: Mapping[str, Any]) -> None:
 @contextlib.contextmanager
 def reading(name: object, *more: type[Exception]) -> Iterator[None]:
     """Report as damage what goes wrong while entries are taken apart."""
+    signs: tuple[type[Exception], ...] = (*_SIGNS_OF_DAMAGE, *more)
     try:
         yield
-    except (*_SIGNS_OF_DAMAGE, *more) as error:
+    except signs as error:
         reason = f"it lacks the entry {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{name} is damaged: {reason}.") from error

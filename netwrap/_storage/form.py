@@ -121,6 +121,9 @@ def from_pickle(state: State, config: Config, task: Task) -> Model:
     runtime = Runtime(torch.device("cpu"), known.find(state["dtype"]), mixed)
     schema, features = read_data(state, task, config, "The pickle"), _features(state, config)
     rest = {**state["objects"], **_pick(state, ("history", "is_main", "built"))}
+    for each in rest["optimizers"].values():
+        if type(each) is torch.optim.LBFGS:  # torch's pickle leaves out what its constructor sets
+            vars(each).update(vars(type(each)(each.param_groups[0]["params"])) | vars(each))
     return Model(config, runtime, task, schema, features, read_progress(state), **rest)
 
 

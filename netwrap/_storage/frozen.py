@@ -80,7 +80,8 @@ def take_back(model: Model, state: State) -> tuple[State, list[str]]:
 
 def _digests(model: Model) -> tuple[dict[tuple[str, str], tuple[str, Any]], dict[str, Any]]:
     """Return the digest and the value of each weight, and the other tensors by their digests."""
-    weights, others = {}, {}
+    weights: dict[tuple[str, str], tuple[str, Any]] = {}
+    others: dict[str, Any] = {}
     for name, part in model.components.items():
         own = attributes.state_of(part)
         tree = own.pop(attributes.ATTRIBUTES)

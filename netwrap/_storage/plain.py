@@ -66,8 +66,9 @@ def for_estimator(estimator: Any, params: Mapping[str, Any], small: bool) -> dic
     """Return a file's entry `estimator`: the class, the parameters, and those of a net inside."""
     kind, params = type(estimator), dict(params)
     entry: dict[str, Any] = {"class": kind.__qualname__, "is_own": is_own(kind)}
-    if hasattr(inner := params.get("estimator"), "_stored_params"):
-        entry["estimator"] = for_estimator(params.pop("estimator"), inner.get_params(), small)
+    if hasattr(params.get("estimator"), "_stored_params"):
+        inner = params.pop("estimator")
+        entry["estimator"] = for_estimator(inner, inner.get_params(), small)
     return entry | for_file(params, SMALL_ARRAYS if small else _LARGEST_ARRAYS)
 
 
@@ -106,13 +107,14 @@ def decode(data: Any, *, is_checked: bool = False) -> Any:
             raise ValueError(f"a parameter of {len(node):,} items is larger than any that is saved")
         if type(node) is tuple:
             return tuple(map(walk, node))
-        if type(node) is list or type(node) is dict and TAG not in node:
-            made.append(twin := type(node)())
-            if type(node) is list:
-                twin.extend(map(walk, node))
-            else:
-                twin.update((key, walk(item)) for key, item in node.items())
-            return twin
+        if type(node) is list:
+            made.append(values := list[Any]())
+            values.extend(map(walk, node))
+            return values
+        if type(node) is dict and TAG not in node:
+            made.append(table := dict[Any, Any]())
+            table.update((key, walk(item)) for key, item in node.items())
+            return table
         if type(node) is not dict:
             if is_checked or type(node) in _PLAIN or isinstance(node, np.ndarray):
                 return node

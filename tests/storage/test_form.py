@@ -113,6 +113,12 @@ def test_components_of_all_sorts_go_on_exactly(blobs, path, params):
     assert np.array_equal(weights(loaded.module_), weights(net.module_))
 
 
+def test_lbfgs_goes_on_after_a_pickle(blobs):
+    net = classifier(optimizer=torch.optim.LBFGS, optimizer__max_iter=2, max_epochs=1).fit(*blobs)
+    twin = pickle.loads(pickle.dumps(net)).partial_fit(*blobs)
+    assert np.array_equal(weights(twin.module_), weights(net.partial_fit(*blobs).module_))
+
+
 def test_a_callback_s_state_comes_back(blobs, path):
     records = np.array([(1, 2.5)], [("count", "i4"), ("mean", "f8")])
     value = {1: [np.float32(0.5), np.datetime64("2020-01-01")], "records": records, "text": b"x"}

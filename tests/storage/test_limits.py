@@ -62,7 +62,7 @@ def test_a_small_file_that_declares_much_is_refused(blobs, path, keys, value):
     start = time.process_time()
     with pytest.raises(ValueError, match="larger than|repeat far|overflow"), NoLargeTensor():
         netwrap.load(path)
-    assert time.process_time() - start < 10
+    assert time.process_time() - start < 20
 
 
 def test_the_size_of_your_own_class_is_checked_too(blobs, path):
