@@ -9,6 +9,7 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 
 from netwrap._data.features import FEATURES
+from netwrap._ensembles.exporting import ExportingEnsemble
 from netwrap._ensembles.means import weighted_mean, with_mean_output, with_mean_parameters
 from netwrap._ensembles.members import epoch_of, given_weights, load_members, score_weights
 from netwrap._estimators.base import BaseNet
@@ -23,7 +24,7 @@ def _predicts(ensemble: Any) -> bool:
     return not getattr(ensemble.estimator, "_generates", False)
 
 
-class CheckpointEnsemble(BaseEstimator):
+class CheckpointEnsemble(ExportingEnsemble, BaseEstimator):
     """Predict with the weighted mean of saved epochs, folds or runs.
 
     A classifier's probabilities are averaged, a regressor's predictions, and each head of a
@@ -256,6 +257,12 @@ class CheckpointEnsemble(BaseEstimator):
             )
         voting = np.flatnonzero(self.weights_)
         return [self.estimators_[i] for i in voting], self.weights_[voting].tolist()
+
+    def _members(self) -> list[Any]:
+        return self._voters()[0]
+
+    def _shares(self) -> list[float]:
+        return self._voters()[1]
 
     def __sklearn_tags__(self) -> Tags:
         return get_tags(self.estimator)

@@ -1,9 +1,11 @@
 """An ensemble's `to_module`, `encode` and `export`."""
 
 import copy
+import functools
 from collections.abc import Iterator
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -24,6 +26,9 @@ class ExportingEnsemble(Exports):
     def _members(self) -> list[Any]:
         raise NotImplementedError
 
+    def _shares(self) -> list[float]:
+        return [1 / len(self._members())] * len(self._members())
+
     def _first(self) -> Exporting:
         first: Exporting = self._members()[0]
         return first
@@ -34,7 +39,10 @@ class ExportingEnsemble(Exports):
     def _predictor(self, method: str) -> nn.Module:
         votes = method == "predict" and hasattr(self, "predict_proba")
         members = [net._predictor("predict_proba" if votes else method) for net in self._members()]
-        return MeanPredictor(members, votes, stacked=self._takes_tables()).eval()
+        classes = [np.asarray(getattr(member.task, "classes", ())).tolist() for member in members]
+        if any(own != classes[0] for own in classes):
+            raise ValueError("The members have different classes. Fit each with all in `classes`.")
+        return MeanPredictor(members, self._shares(), votes, self._takes_tables()).eval()
 
     def _inputs(self, X: Any, whole: bool = False) -> Iterator[Any]:
         if not self._takes_tables():
@@ -50,29 +58,38 @@ class ExportingEnsemble(Exports):
 
     def _in_full_precision(self) -> Self:
         twin = copy.copy(self)
-        twin.estimators_ = [net._in_full_precision() for net in self._members()]
+        twin.estimators_ = [net._in_full_precision() for net in self.estimators_]
         return twin
 
 
 class MeanPredictor(nn.Module):
     """The mean of the `members`' results; if it `votes`, the likeliest classes under that mean."""
 
-    def __init__(self, members: list[Predictor], votes: bool, stacked: bool) -> None:
+    def __init__(
+        self, members: list[Predictor], shares: list[float], votes: bool, stacked: bool
+    ) -> None:
         super().__init__()
-        self.members, self.task = nn.ModuleList(members), members[0].task if votes else None
-        self.stacked = stacked
+        self.members, self.shares, self.stacked = nn.ModuleList(members), shares, stacked
+        self.task: Any = members[0].task if votes else None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         results = []
         for i, member in enumerate(self.members):
-            own = [x[:, i] for x in args] if self.stacked else args
-            own, named = map_tensors(torch.clone, (own, kwargs))  # a module may work in place
+            own, named = map_tensors(functools.partial(self._part, i), (args, kwargs))
             results.append(member(*own, **named))
-        mean = map_leaves(_mean, *results)
+        mean = map_leaves(self._mean, *results)
         return mean if self.task is None else self.task.positions(mean)
 
+    def _part(self, i: int, x: torch.Tensor) -> torch.Tensor:
+        if self.stacked and (x.ndim != 3 or x.shape[1] != len(self.shares)):
+            raise ValueError(
+                f"Expected the shape (rows, {len(self.shares)} members, columns), as the "
+                f"ensemble's encode gives it; got {tuple(x.shape)}."
+            )
+        return (x[:, i] if self.stacked else x).clone()  # a module may work in place
 
-def _mean(*same: Any) -> Any:
-    # Other values are equal among the members, or `predict` refuses them.
-    is_float = isinstance(same[0], torch.Tensor) and same[0].is_floating_point()
-    return torch.stack(same).mean(0) if is_float else same[0]
+    def _mean(self, *same: Any) -> Any:
+        if not (isinstance(same[0], torch.Tensor) and same[0].is_floating_point()):
+            return same[0]  # equal among the members, or `predict` refuses them
+        # As differences: an exporter rounds the shares to float32, which a large mean would show.
+        return same[0] + sum(w * (x - same[0]) for w, x in zip(self.shares, same, strict=True))

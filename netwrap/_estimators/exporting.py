@@ -93,9 +93,10 @@ class Exports:
             as it was.
         """
         self._check_method(method)
-        target, twin = file.destination(path), self._in_full_precision()
+        target, task = file.destination(path), self._first()._fitted().task
         with preserved_generators(_CPU):
-            expected, task = twin._expected(method, X), self._first()._fitted().task
+            self._first()._settle(X)
+            expected = self._in_full_precision()._expected(method, X)
             if isinstance(task, Classification) and method == "predict" and not task.multilabel:
                 expected = np.searchsorted(task.classes, expected)
             module, metadata = self._predictor(method), {"method": method, **self._metadata()}
@@ -129,7 +130,7 @@ class Exports:
 
     # What a net and an ensemble do differently.
 
-    def _first(self) -> Bridge:
+    def _first(self) -> "Exporting":
         """Return the net, or one that stands for all members."""
         raise NotImplementedError
 
@@ -148,7 +149,7 @@ class Exports:
 class Exporting(Exports, Bridge):
     """A single net's part."""
 
-    def _first(self) -> Bridge:
+    def _first(self) -> Self:
         return self
 
     def _predictor(self, method: str) -> nn.Module:
@@ -160,9 +161,7 @@ class Exporting(Exports, Bridge):
         return Predictor(self._fitted(), method)
 
     def _inputs(self, X: Any, whole: bool = False) -> Iterator[Any]:
-        model = self._fitted()
-        if not (model.schema.is_probed and model.task.knows_output):
-            self._outputs(X)  # the real module settles the casts
+        self._settle(X)
         twin = self._with(_Arguments().eval())
         twin.predict_batch_size = None if whole else self.predict_batch_size
         return (inputs for inputs, _ in twin._outputs(X).chunks)
@@ -170,9 +169,15 @@ class Exporting(Exports, Bridge):
     def _in_full_precision(self) -> Self:
         return self._with(copy_instance(self._fitted().components["module"], to_cpu=True))
 
+    def _settle(self, X: Any) -> None:
+        """Show rows to a module that has seen none, to find its casts and what its output means."""
+        model = self._fitted()
+        if not (model.schema.is_probed and model.task.knows_output):
+            self._outputs(X)
+
     def _with(self, module: nn.Module) -> Self:
         model = self._ready().view()
-        model.components["module"] = module
+        model.components["module"], model.schema = module, replace(model.schema, is_probed=True)
         model.runtime = replace(model.runtime, device=_CPU, mixed_dtype=None)
         return self._on(model)
 

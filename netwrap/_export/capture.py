@@ -37,7 +37,7 @@ def capture(module: nn.Module, X: Any, free_sizes: bool) -> ExportedProgram:
         names = [inspect.Parameter(key, inspect.Parameter.POSITIONAL_OR_KEYWORD) for key in kwargs]
         vars(forward)["__signature__"] = inspect.Signature(names)
         vars(root)["forward"] = forward
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()
     for x in leaves(X):
         shapes[x] = {0: Dim.DYNAMIC} | {i: Dim.AUTO for i in range(1, x.ndim) if free_sizes}
     with _symbolic_len(module):

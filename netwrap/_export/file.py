@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import re
+import shutil
 import traceback
 import uuid
 import warnings
@@ -147,6 +148,8 @@ def _write(content: bytes, path: Path) -> None:
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         temporary.write_bytes(content)
+        with contextlib.suppress(OSError):  # there may be no old file
+            shutil.copymode(path, temporary)
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)

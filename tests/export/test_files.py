@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from netwrap import NeuralNetGAN, pack_sequences
+from netwrap import CheckpointEnsemble, NeuralNet, NeuralNetGAN, pack_sequences
 from netwrap._export import file
 from netwrap._utils.nested import leaves
 from tests.export import cases
@@ -209,6 +209,29 @@ def test_an_example_may_be_a_loader_and_nothing_changes(pt2):
     assert torch.equal(torch.get_rng_state(), state) and "len" not in vars(cases)
     np.testing.assert_array_equal(net.predict_proba(X), before)
     assert_same(opened(pt2)[0](net.encode(X)), before)
+
+
+def test_a_pretrained_module_finds_its_casts_in_the_export(pt2):
+    module = nn.Sequential(nn.Embedding(20, 2), nn.Flatten(), nn.Linear(12, 1))
+    net = NeuralNet(module).initialize()
+    net.export(pt2, TOKENS[:1].astype(float))
+    assert_same(opened(pt2)[0](torch.tensor(TOKENS)), module(torch.tensor(TOKENS)))
+    assert_same(net.predict(TOKENS.astype(float)), module(torch.tensor(TOKENS)))
+
+
+def test_checkpoints_count_by_their_weights(pt2, tmp_path):
+    nets = [cases.classifier(random_state=seed)[0] for seed in range(3)]
+    nets.append(cases.classifier(y=np.where(LABELS == "ant", "asp", LABELS))[0])
+    paths = [tmp_path / f"{i}.pt" for i in range(4)]
+    for net, path in zip(nets, paths, strict=True):
+        net.save(path)
+    CheckpointEnsemble(nets[0], paths[:3], weights=[0, 1, 3]).fit().export(
+        pt2, TABLE[:1], "predict_proba"
+    )
+    mean = (nets[1].predict_proba(TABLE) + 3 * nets[2].predict_proba(TABLE)) / 4
+    assert_same(opened(pt2)[0](torch.tensor(TABLE).float()), mean)
+    with pytest.raises(ValueError, match="different classes"):
+        CheckpointEnsemble(nets[0], paths).fit().export(pt2, TABLE[:1])
 
 
 def test_a_gan_exports_from_noise_to_rows(pt2):

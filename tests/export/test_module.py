@@ -88,6 +88,14 @@ def test_encode_pads_all_rows_alike():
     assert net.encode(DataLoader(X, len(X), collate_fn=pad_sequences)).shape == (60, 6)
 
 
+def test_an_ensemble_on_a_table_refuses_the_inputs_of_one_member():
+    ensemble, X = CASES["table ensemble"]()
+    module, (numbers, categories) = ensemble.to_module("predict_proba"), ensemble.encode(X)
+    assert_same(module(categories=categories, numbers=numbers), ensemble.predict_proba(X))
+    with pytest.raises(ValueError, match="2 members"):
+        module(*ensemble.estimators_[0].encode(X))
+
+
 def test_a_tuple_of_one_array_is_one_argument():
     net, X = cases.classifier(nn.Linear(5, 3), X=(TABLE,))
     assert_same(called(net.to_module("predict_proba"), net.encode(X)), net.predict_proba(X))
