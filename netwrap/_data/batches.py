@@ -184,7 +184,7 @@ def _join_lone_row(batches: Iterator[Batch]) -> Iterator[Batch]:
     held = next(batches, None)
     for batch in batches:
         assert held is not None
-        if min(batch.n_rows, held.n_rows) == 1:
+        if min(batch.n_rows, held.n_rows) == 1 and _row_shapes(batch) == _row_shapes(held):
             X, y, weight = concatenate([(part.X, part.y, part.weight) for part in (held, batch)])
             held = Batch(X, y, weight, held.n_rows + batch.n_rows)
         else:
@@ -192,3 +192,8 @@ def _join_lone_row(batches: Iterator[Batch]) -> Iterator[Batch]:
             held = batch
     if held is not None:
         yield held
+
+
+def _row_shapes(batch: Batch) -> list[Any]:
+    """Describe a batch, alike only for those that can be joined."""
+    return [x.shape[1:] if torch.is_tensor(x) else id(x) for x in leaves((batch.X, batch.y))]

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from netwrap._data.columns import column_names, to_numpy
 from netwrap._data.inputs import Arrays, Inputs
 from netwrap._utils.errors import warn
-from netwrap._utils.nested import leaves, map_leaves
+from netwrap._utils.nested import PerRow, leaves, map_leaves
 
 _EXACT = {torch.float32: 2**24, torch.float64: 2**53}  # up to here a float holds every integer
 _MOST_COLUMNS = 32  # that are searched for merged integers
@@ -53,7 +53,7 @@ def fields(X: Any) -> dict[Any, Any]:
     """Return the module's arguments by name or position; a lone one under `None`."""
     if isinstance(X, Mapping):
         return dict(X)
-    is_several = isinstance(X, list | tuple) and not isinstance(X, PackedSequence)
+    is_several = isinstance(X, list | tuple) and not isinstance(X, PackedSequence | PerRow)
     return dict(enumerate(X)) if is_several else {None: X}
 
 

@@ -9,6 +9,8 @@ import scipy.sparse as sp
 import torch
 
 from netwrap._data.rows import is_lazy, map_fields
+from netwrap._data.targets import Labels, objects
+from netwrap._utils.nested import PerRow, map_leaves
 
 # An array, a CSR matrix, a tensor, or an object array of rows that await a `collate_fn`.
 Column = Any
@@ -32,6 +34,10 @@ def as_column(value: Any, name: str, *, collated: bool = False) -> Column:
     """View `value` as numbers with rows on the first axis; `collated` rows may be anything."""
     if type(value) is np.ndarray and value.ndim and value.dtype.kind in "biuf":
         return value
+    if name == "y" and isinstance(value, np.ndarray) and value.dtype.names:
+        for field in value.dtype.names:
+            as_column(value[field], name)
+        return value  # a batch gets it as a dict
     if isinstance(value, torch.Tensor):
         column = _from_tensor(value.detach())
     elif sp.issparse(value):
@@ -43,7 +49,7 @@ def as_column(value: Any, name: str, *, collated: bool = False) -> Column:
     elif is_lazy(value):
         raise ValueError(f"{name} is a lazy {type(value).__name__}. Pass {name}.collect().")
     elif collated and (isinstance(value, list | tuple) or np.asarray(value).dtype.kind in "OUST"):
-        return np.fromiter(value, dtype=object, count=len(value))
+        return objects(value)
     else:
         column = _from_array_like(value, name)
     if column.ndim == 0:
@@ -67,6 +73,8 @@ def check_finite(column: Column, name: str, dtype: torch.dtype, allow_nan: bool 
         low, high = map(float, known.aminmax())
     else:
         values = column if isinstance(column, np.ndarray) else column.data
+        for field in values.dtype.names or ():
+            check_finite(values[field], name, dtype, allow_nan)
         if values.dtype.kind != "f" or not values.size:
             return
         is_quick = values.itemsize > 2 and values.flags.c_contiguous and values.flags.aligned
@@ -88,14 +96,25 @@ def check_finite(column: Column, name: str, dtype: torch.dtype, allow_nan: bool 
         )
 
 
-def take(column: Column, rows: np.ndarray | slice, dtype: torch.dtype) -> torch.Tensor:
-    """Copy rows into a dense tensor, with floats in `dtype`."""
+def is_dense(column: Column) -> bool:
+    """Tell whether `take` gives a tensor whose rows have the column's shape."""
+    return isinstance(column, torch.Tensor) or column.dtype.kind not in "OV"
+
+
+def take(column: Column, rows: np.ndarray | slice, dtype: torch.dtype) -> Any:
+    """Copy rows into a dense tensor, with floats in `dtype`; objects into a list."""
     if isinstance(column, torch.Tensor):
         wanted = dtype if column.is_floating_point() else column.dtype
         if isinstance(rows, slice):
             return column[rows].to(wanted, copy=True)
         index = torch.from_numpy(rows).to(column.device, non_blocking=column.is_cuda)
         return column.index_select(0, index).to(wanted)
+    if type(column) is Labels:
+        return column.padded(rows)
+    if column.dtype.names:
+        return {field: take(column[field], rows, dtype) for field in column.dtype.names}
+    if column.dtype.kind == "O":
+        return PerRow(map_leaves(lambda x: _as_tensor(x, dtype), row) for row in column[rows])
     kind = NUMPY_FLOATS[dtype] if column.dtype.kind == "f" else column.dtype.newbyteorder("=")
     if not isinstance(column, np.ndarray):
         return torch.from_numpy(column[rows].astype(kind).toarray())
@@ -139,6 +158,14 @@ _BLOCK_SIZE = 2**20  # numbers
 _LARGEST = {dtype: torch.finfo(dtype).max for dtype in NUMPY_FLOATS}
 
 
+def _as_tensor(value: Any, dtype: torch.dtype) -> Any:
+    is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    value = torch.tensor(value) if is_numbers else value
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.to(dtype if value.is_floating_point() else value.dtype, copy=True)
+
+
 def _is_from(value: Any, library: str, class_name: str) -> bool:
     return library in sys.modules and isinstance(value, getattr(sys.modules[library], class_name))
 
@@ -164,7 +191,7 @@ def _from_array_like(value: Any, name: str) -> np.ndarray:
             "Set loader__collate_fn=netwrap.pad_sequences or netwrap.pack_sequences. If they are "
             "the items of a dataset that scikit-learn has split, wrap it in netwrap.Rows."
             if name == "X"
-            else "Pad them to one length."
+            else "Pad them to one length; or use NeuralNetClassifier, for a label per token."
         )
         raise ValueError(f"The rows of {name} differ in length. {advice}") from error
     if array.dtype.kind not in "biufc":

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
+import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
@@ -24,8 +25,10 @@ class Features:
 
     def learn(self, inputs: Inputs, flattens: bool) -> None:
         """Record the first fit's features. A module that `flattens` its rows needs an axis."""
-        if inputs.reader.table:
-            self._validate(inputs.original, reset=True)
+        if table := inputs.reader.table:
+            self.known["n_features_in_"] = len(table.columns)
+            if all(isinstance(name, str) for name in table.columns):
+                self.known["feature_names_in_"] = np.array(table.columns, object)
         elif _is_one_array(inputs):
             _check_shape(inputs, None if flattens else ())
             if inputs.row_shapes[0]:

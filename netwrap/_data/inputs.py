@@ -1,5 +1,6 @@
 """The three kinds of `X`: arrays, a dataset with rows to index, and a stream."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterator, Mapping
@@ -13,12 +14,13 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from netwrap._data.batch import Batch
 from netwrap._data.columns import NUMPY_FLOATS, as_column, check_finite, column_names, take
+from netwrap._data.graphs import as_graphs, graph_collater, is_graph
 from netwrap._data.ordered import Ordered
 from netwrap._data.rows import Rows, is_record, map_fields, same_count
+from netwrap._data.sequences import Padded
 from netwrap._data.tables.encoding import TableEncoding
-from netwrap._utils.nested import leaves, map_leaves
-
-_TARGET_KEYS = ("y", "label", "labels")
+from netwrap._data.targets import TARGET_KEYS, are_records, length_of
+from netwrap._utils.nested import PerRow, leaves, map_leaves
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ class Reader:
     loader: Mapping[str, Any] = field(default_factory=dict)
     inputs_are_targets: bool = False  # as for a generative model
     table: TableEncoding | None = None  # for a module that asks for a table
+    marks_padding: bool = False  # whether the loss skips the label `IGNORED`
+    lists_records: bool = False  # whether items with a dict of arrays as target are left unstacked
+    lists_inputs: bool = False  # whether a list of arrays reaches the module as one
 
     @property
     def worker_options(self) -> dict[str, Any]:
@@ -47,6 +52,8 @@ class Reader:
             return Stream(X, self)
         if isinstance(X, Dataset):
             return Items(X, self)
+        if graphs := as_graphs(X):
+            return Items(graphs, self)
         if isinstance(X, Iterator):
             raise TypeError(
                 "X is an iterator, which runs only once. Wrap it in an IterableDataset."
@@ -59,6 +66,8 @@ class Reader:
         """Check and cast the floats of a batch that user code has collated."""
 
         def clean_leaf(leaf: Any) -> Any:
+            if is_graph(leaf):
+                return copy.copy(leaf).apply(clean_leaf)
             if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
                 leaf = torch.tensor(leaf)
             values = leaf.data if isinstance(leaf, PackedSequence) else leaf
@@ -68,14 +77,26 @@ class Reader:
                 check_finite(values.detach(), name, self.dtype, self.allow_nan)
             return leaf.to(self.dtype)
 
-        return map_leaves(clean_leaf, data)
+        return map_leaves(clean_leaf, self._marked(data))
+
+    def _marked(self, collated: Any) -> Any:
+        if not isinstance(collated, Padded):
+            return collated
+        return collated.with_ignored_padding() if self.marks_padding else dict(collated)
 
     def unpack(self, collated: Any, n_rows: int | None = None) -> Batch:
         """Split a dataset's batch into inputs, raw targets and weights."""
         X: Any
         y = weight = None
-        if isinstance(collated, Mapping):
-            key = next((key for key in _TARGET_KEYS if key in collated), None)
+        collated = self._marked(collated)
+        if is_graph(collated):
+            X, y, n_rows = (
+                collated,
+                getattr(collated, "y", None),
+                getattr(collated, "num_graphs", 1),
+            )
+        elif isinstance(collated, Mapping):
+            key = next((key for key in TARGET_KEYS if key in collated), None)
             X, y = {k: v for k, v in collated.items() if k != key}, collated.get(key)
         elif isinstance(collated, list | tuple) and not isinstance(collated, PackedSequence):
             X, y, weight = (*collated, None, None)[:3]
@@ -84,6 +105,8 @@ class Reader:
                     "A dataset's item must be x, (x, y), (x, y, weight) with a float weight, or a "
                     f"dict; this one has {len(collated)} entries. Nest several inputs: ((a, b), y)."
                 )
+            if self.lists_records and are_records(y):
+                X, y = PerRow(X) if isinstance(X, list | tuple) else X, PerRow(y)
         else:
             X = collated
         X = self.clean(X)
@@ -103,12 +126,13 @@ class Arrays:
         self.columns = map_fields(self._read_field, encoded or X)
         self.n_rows = same_count(self._counts, "The fields of X")
         self.frame_columns = {} if encoded or self.columns is X else dict(_frame_columns(X, ""))
-        self.is_single = hasattr(self.columns, "shape")
+        self.is_single = hasattr(self.columns, "shape") and not reader.lists_inputs
 
     def _read_field(self, value: Any) -> Any:
         if value is None:
             return None
-        column = as_column(value, "X", collated=self.collate is not None)
+        is_listed = self.reader.lists_inputs and isinstance(value, list)
+        column = as_column(value, "X", collated=is_listed or self.collate is not None)
         check_finite(column, "X", self.reader.dtype, self.reader.allow_nan)
         self.on_disk |= isinstance(value, np.memmap)
         self._counts.append(column.shape[0])
@@ -121,7 +145,8 @@ class Arrays:
     @property
     def row_size(self) -> int | None:
         """The numbers in a row; `None` if batches cannot be cut from a larger block."""
-        return None if self.collate else sum(map(math.prod, self.row_shapes))
+        is_even = not (self.collate or self.reader.lists_inputs)
+        return sum(map(math.prod, self.row_shapes)) if is_even else None
 
     def take(self, rows: np.ndarray) -> Batch:
         """Copy rows into a batch."""
@@ -145,7 +170,8 @@ class Arrays:
         def part(column: Any) -> Any:
             if column is None:
                 return None
-            return column[rows] if column.dtype == object else take(column, rows, self.reader.dtype)
+            is_raw = self.collate and column.dtype == object
+            return column[rows] if is_raw else take(column, rows, self.reader.dtype)
 
         return map_leaves(part, self.columns)
 
@@ -168,12 +194,19 @@ class Items:
         if type(dataset) is TensorDataset and collate is None:
             collated = dataset[torch.from_numpy(rows)]
         elif getattr(dataset, "__getitems__", None):
-            collated = (collate or default_collate)(dataset.__getitems__(rows.tolist()))
+            collated = (collate or self._collate)(dataset.__getitems__(rows.tolist()))
         else:
-            collated = (collate or default_collate)([dataset[row] for row in rows.tolist()])
+            collated = (collate or self._collate)([dataset[row] for row in rows.tolist()])
         batch = self.reader.unpack(collated, len(rows))
         self.has_weights = batch.weight is not None
         return batch
+
+    def _collate(self, items: Any) -> Any:
+        first = items[0]
+        target = first[1] if self.reader.lists_records and type(first) is tuple else None
+        if isinstance(target, Mapping) and length_of(target) is not None:
+            return tuple(zip(*items, strict=True))
+        return (graph_collater(first) or default_collate)(items)
 
 
 class Stream:
@@ -213,7 +246,8 @@ class Stream:
 
     def peek(self, batch_size: int | None) -> Batch | None:
         """Read the first batch, and keep it for the next pass."""
-        batches = map(self.reader.unpack, self._loader(batch_size))
+        batches = self._started if self._peeked else None
+        batches = batches or map(self.reader.unpack, self._loader(batch_size))
         first = next(batches, None)
         # A loader of a map-style dataset can start again, and may reuse its iterator to do so.
         if first is not None and isinstance(self._loader(batch_size).dataset, IterableDataset):
@@ -269,6 +303,8 @@ def _could_be_weights(value: Any) -> bool:
 
 
 def _count_rows(X: Any, y: Any) -> int:
+    if isinstance(y, PerRow) or (isinstance(y, list) and not torch.is_tensor(y[0])):
+        return len(y)
     for leaf in leaves(y) + leaves(X):
         if isinstance(leaf, PackedSequence):
             return int(leaf.batch_sizes[0])

@@ -15,7 +15,7 @@ class Ordered:
 
     def __init__(self, loader: DataLoader[Any], batch_size: int | None) -> None:
         is_indexed = not isinstance(loader.dataset, IterableDataset)
-        self.rows = _Counted(_rows_of(loader)) if is_indexed else None
+        self.rows = _Counted(rows_of(loader)) if is_indexed else None
         batched = loader.batch_sampler is not None
         # Workers would interleave, or repeat, the rows of an iterable dataset.
         names = ("num_workers", "persistent_workers", "multiprocessing_context") * is_indexed
@@ -69,7 +69,7 @@ class _Counted:
         yield from self.rows
 
 
-def _rows_of(loader: DataLoader[Any]) -> Iterable[Any]:
+def rows_of(loader: DataLoader[Any]) -> Iterable[Any]:
     """List the rows that a loader draws from, without its shuffling, repeats and drops."""
     sampler = loader.sampler
     if loader.batch_size is None and loader.batch_sampler is not None:

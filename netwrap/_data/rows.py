@@ -58,6 +58,11 @@ class Rows:
         return f"Rows({len(self)} rows of a {type(self.data).__name__})"
 
 
+def splittable(data: Any) -> Any:
+    """Wrap a dict in `Rows`, as scikit-learn would take its keys for the rows."""
+    return Rows(data) if isinstance(data, Mapping) and not sp.issparse(data) else data
+
+
 def is_record(data: Any) -> bool:
     """Tell whether `data` holds fields. A list, or a tuple of numbers or tuples, holds rows."""
     return (isinstance(data, Mapping) and not sp.issparse(data)) or (

@@ -8,6 +8,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from netwrap._data.batch import Batch
+from netwrap._data.graphs import is_graph
 from netwrap._data.inputs import Arrays, Inputs
 from netwrap._data.tables.encoding import TableEncoding
 
@@ -34,6 +35,7 @@ class Schema:
         """Describe `inputs`, given its first rows."""
         X = first.X if first else None
         values = X.data if isinstance(X, PackedSequence) else X
+        values = getattr(X, "x", None) if is_graph(X) else values
         row_shape = tuple(values.shape[1:]) if isinstance(values, torch.Tensor) else None
         has_floats = isinstance(values, torch.Tensor) and values.is_floating_point()
         if not isinstance(inputs, Arrays):

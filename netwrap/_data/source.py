@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from netwrap._data.batch import Batch
-from netwrap._data.columns import check_finite, put_on, take, to_numpy
+from netwrap._data.columns import check_finite, is_dense, put_on, take, to_numpy
 from netwrap._data.inputs import Arrays, Inputs, Items, Stream
 from netwrap._data.rows import same_count
 from netwrap._utils.nested import leaves, map_leaves
@@ -80,7 +80,9 @@ class Source:
         if not isinstance(inputs, Arrays) or inputs.collate or inputs.reader.worker_options:
             return self
         columns = (inputs.columns, self.y, self.weight)
-        if not all(isinstance(x, np.ndarray | torch.Tensor) for x in leaves(columns)):
+        if not all(
+            isinstance(x, np.ndarray | torch.Tensor) and is_dense(x) for x in leaves(columns)
+        ):
             return self
         if inputs.on_disk or sum(x.nbytes for x in leaves(columns)) > room:
             return self
@@ -109,6 +111,8 @@ class Source:
     def row_size(self) -> int | None:
         """The numbers in a row; `None` if batches cannot be cut from a larger block."""
         size = getattr(self.inputs, "row_size", None)
+        if not all(map(is_dense, leaves(self.y))):
+            return None
         return size and size + sum(math.prod(column.shape[1:]) for column in leaves(self.y))
 
     def take(self, rows: np.ndarray) -> Batch:

@@ -27,8 +27,9 @@ from netwrap._model.copying import (
 )
 from netwrap._model.inference import Outputs
 from netwrap._model.model import Model
+from netwrap._model.position_scores import validation_for
 from netwrap._model.runtime import resolve_device
-from netwrap._model.validation import Scorers, Validation
+from netwrap._model.validation import Scorers
 from netwrap._storage import form, plain
 from netwrap._storage.file import PathLike
 from netwrap._storage.migrations import from_pickle_of_1
@@ -78,7 +79,7 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
             for name, component in _declared(type(self)).items()
         }
         kind = {"estimator_type": type(self), "overridden": self._overridden(), **self._traits}
-        kind["categorical_features"] = self._later(params, "categorical_features")
+        kind |= {k: self._later(params, k) for k in ("categorical_features", "loss_weights")}
         return Config.of(params, recipes=recipes, **kind)
 
     def _configure(self) -> Config:
@@ -172,7 +173,7 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
 
     def _evaluate(self, X: Any, y: Any, sample_weight: Any, scorers: Scorers) -> dict[str, float]:
         model = self._ready()
-        validation = Validation(model.task, model.source(X, y, sample_weight), scorers)
+        validation = validation_for(model.task, model.source(X, y, sample_weight), scorers)
         with ALONE.active():
             return model.evaluate(validation, self._on(model).valid_epoch, self._on)
 
@@ -201,8 +202,11 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = tags.input_tags.three_d_array = True
-        tags.input_tags.allow_nan = bool(getattr(self, "allow_nan", False))
+        is_table = Recipe(
+            self.module, with_prefix(self.get_params(), "module"), None
+        ).asks_for_table
+        tags.input_tags.sparse = tags.input_tags.three_d_array = not is_table
+        tags.input_tags.allow_nan = is_table or bool(getattr(self, "allow_nan", False))
         return tags
 
     def __copy__(self) -> Self:

@@ -11,20 +11,26 @@ from torch.optim import Adam
 
 from netwrap._estimators.base import BaseNet
 from netwrap._estimators.docstrings import documented
+from netwrap._model.validation import build_scorers
 from netwrap._tasks.classification import Classification
+from netwrap._tasks.positions import PositionLabels
 from netwrap._training.state import FitCall
+from netwrap._utils.params import LATER
 
 
 @documented
 class NeuralNetClassifier(ClassifierMixin, BaseNet):
-    """A scikit-learn classifier around a PyTorch module: binary, multiclass or multilabel.
+    """A scikit-learn classifier around a PyTorch module: of rows, tokens or pixels.
 
-    The module returns one column per class; for two classes, one column will do.
+    The module returns one column per class; for two classes, one column will do. ``y`` has a label
+    per row, is a multilabel matrix, or has a label per token or pixel: of shape ``(rows, time)``
+    or ``(rows, height, width)``, or as a list of sequences.
 
     Parameters
     ----------
-    criterion : class, instance or function, optional
-        By default cross-entropy; for multilabel targets, binary cross-entropy.
+    criterion : class, instance, function or "module", optional
+        By default cross-entropy; for multilabel targets, binary cross-entropy. It gets tokens
+        and pixels as rows. With ``"module"`` the module gets ``labels`` and returns its own loss.
     class_weight : dict or "balanced", optional
         Weights by label, multiplied with ``sample_weight``.
     output : {"auto", "logits", "probabilities"}, default="auto"
@@ -33,6 +39,11 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         when the module's weights are strongly perturbed.
     classes : array-like, optional
         All labels. By default they are read from ``y``, which for a dataset costs one pass.
+    ignore_label : int or str, optional
+        Marks the tokens or pixels that are neither trained nor scored, as -100 always does.
+    class_axis : {"auto", 1, -1}, default="auto"
+        Where the output for tokens or pixels has its classes. Where the sizes leave that open,
+        ``"auto"`` tries the module on a longer input.
 
     Attributes
     ----------
@@ -50,7 +61,9 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
     ['setosa', 'virginica']
     """
 
-    _traits = {"fixed": ("output", "classes"), "requires_y": True}
+    _traits = {"fixed": ("output", "classes", "ignore_label", "class_axis"), "requires_y": True}
+    ignore_label: Any = None
+    class_axis: int | str = LATER["class_axis"]
 
     def __init__(
         self,
@@ -62,6 +75,8 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         class_weight: dict[Any, float] | str | None = None,
         output: str = "auto",
         classes: Any = None,
+        ignore_label: Any = None,
+        class_axis: int | str = "auto",
         param_groups: Sequence[tuple[str, dict[str, Any]]] | None = None,
         max_epochs: int | str = "auto",
         batch_size: int | None = 128,
@@ -124,7 +139,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         data = FitCall(X, y, sample_weight, X_val, y_val, sample_weight_val, groups, classes, True)
         return self._fit(data, continued=True)
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Any) -> Any:
         """Predict labels.
 
         Parameters
@@ -133,12 +148,13 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
 
         Returns
         -------
-        ndarray of shape (n_samples,) or (n_samples, n_labels)
-            Entries of ``classes_``; for multilabel targets, 0 and 1.
+        ndarray or list of ndarray
+            Entries of ``classes_`` in the shape of ``y``; for multilabel targets, 0 and 1.
+            Sequences that a ``collate_fn`` pads come back as a list, each in its own length.
         """
         return self._ready().predict(X)
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Any) -> Any:
         """Predict class probabilities.
 
         Parameters
@@ -148,12 +164,14 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         Returns
         -------
         ndarray of shape (n_samples, n_classes)
-            The columns follow ``classes_``.
+            The columns follow ``classes_``. Tokens and pixels have the shape of `predict`, with
+            the classes as a last axis.
         """
         convert = self._task.probabilities
-        return np.ascontiguousarray(self._outputs(X).join(lambda output: convert(output).numpy()))
+        shares = self._outputs(X).join(lambda output: convert(output).numpy())
+        return shares if isinstance(shares, list) else np.ascontiguousarray(shares)
 
-    def predict_log_proba(self, X: Any) -> np.ndarray:
+    def predict_log_proba(self, X: Any) -> Any:
         """Predict the logarithms of the class probabilities.
 
         Parameters
@@ -163,13 +181,14 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         Returns
         -------
         ndarray of shape (n_samples, n_classes)
-            The columns follow ``classes_``.
+            The columns follow ``classes_``. Tokens and pixels have the shape of `predict`, with
+            the classes as a last axis.
         """
         convert = self._task.log_probabilities
         return self._outputs(X).join(lambda output: convert(output).numpy())
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """Return the accuracy; for multilabel targets, of whole rows.
+        """Return the accuracy: of whole rows if they are multilabel, and of tokens or pixels.
 
         Parameters
         ----------
@@ -182,6 +201,8 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         """
         from sklearn.metrics import accuracy_score  # slow to import
 
+        if isinstance(self._task, PositionLabels):
+            return self._evaluate(X, y, sample_weight, build_scorers("accuracy"))["accuracy"]
         return self._score(X, y, sample_weight, accuracy_score)
 
     @property
@@ -199,7 +220,10 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         return cast(Classification, self._fitted().task)
 
     def _new_task(self, params: Mapping[str, Any]) -> Classification:
-        return Classification(params["output"], params["classes"])
+        ignored, axis = (self._later(params, name) for name in ("ignore_label", "class_axis"))
+        if ignored is None and axis == "auto":  # y will tell
+            return Classification(params["output"], params["classes"])
+        return PositionLabels(params["output"], params["classes"], ignored, axis)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -1,18 +1,33 @@
 """The estimator for any module, loss and output."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.optim import Adam
 
+from netwrap._data.targets import IGNORED
 from netwrap._estimators.adversarial import AdversarialNet
 from netwrap._estimators.docstrings import documented
+from netwrap._model.config import Config
+from netwrap._tasks.general import Task
+from netwrap._tasks.heads import Heads, are_heads
+from netwrap._tasks.loss import kind_of
 
 
 @documented
 class NeuralNet(AdversarialNet):
     """A scikit-learn estimator for any PyTorch module, loss and output; the base to subclass.
+
+    Parameters
+    ----------
+    criterion : class, instance, function, dict or "module", optional
+        By default cross-entropy for integer targets, and the mean squared error for others. A
+        dict has a criterion for each head of a module that returns a dict. With ``"module"``
+        the module gets the targets, as ``labels`` or ``targets``, and returns its own loss.
+    loss_weights : dict, optional
+        The factor of each head's loss; by default 1.
 
     Examples
     --------
@@ -23,11 +38,14 @@ class NeuralNet(AdversarialNet):
     (200, 5)
     """
 
+    loss_weights: Mapping[str, float] | None = None
+
     def __init__(
         self,
         module: Any = None,
         *,
         criterion: Any = None,
+        loss_weights: Mapping[str, float] | None = None,
         optimizer: Any = Adam,
         lr: float | None = None,
         critic: Any = None,
@@ -90,3 +108,26 @@ class NeuralNet(AdversarialNet):
         """
         means = self._evaluate(X, y, sample_weight, {})
         return -(means["loss"] if self.critic_ is None else means.get("task_loss", means["loss"]))
+
+    def _config(self, params: Mapping[str, Any]) -> Config:
+        config, criterion = super()._config(params), params["criterion"]
+        heads = list(criterion) if are_heads(criterion) else []
+        for name in (name for name in config.loss_weights or () if name not in heads):
+            raise ValueError(f"loss_weights has {name!r}, but the criterion has no such head.")
+        entries = tuple(f"{name}_loss" for name in heads)
+        both = {k: getattr(config, k) + entries for k in ("train_entries", "valid_entries")}
+        return replace(config, **both) if heads else config
+
+    def _new_task(self, params: Mapping[str, Any]) -> Task:
+        config, criterion = self._config(params), params["criterion"]
+        is_stock = not config.overrides("get_loss", "compute_loss", "train_step")
+        if are_heads(criterion):
+            return Heads(list(criterion), is_stock)
+        task, kind = Task(), "logits" if criterion is None else kind_of(criterion)
+        task.is_in_module, task.takes_objects = isinstance(criterion, str), not (is_stock and kind)
+        # Whoever has chosen the label to ignore has dealt with the padding.
+        options = {**getattr(criterion, "keywords", {}), **config.recipes["criterion"].settings}
+        ignored = options.get("ignore_index", getattr(criterion, "ignore_index", IGNORED))
+        takes_labels = is_stock and kind in ("logits", "log_probabilities") and ignored == IGNORED
+        task.skips_padding = task.is_in_module or takes_labels
+        return task

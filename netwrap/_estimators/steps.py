@@ -6,7 +6,6 @@ from typing import Any
 from sklearn.exceptions import NotFittedError
 
 from netwrap._data.batch import Batch
-from netwrap._model import inference
 from netwrap._model.means import as_output
 from netwrap._model.model import Model
 from netwrap._training.state import STEPS, FitCall, FitState, Host
@@ -33,8 +32,7 @@ class StockSteps:
         tensor or dict
             A scalar, or a dict with ``"loss"`` whose other entries go to the history.
         """
-        model = self._fitted()
-        return model.task.loss(model.loss, y_pred, batch)
+        return self._fitted().loss_of(y_pred, batch)
 
     def compute_loss(self, batch: Batch) -> dict[str, Any]:
         """Run the module and `get_loss`. An override must have no side effects.
@@ -48,8 +46,7 @@ class StockSteps:
         dict
             ``"loss"``, ``"y_pred"`` and the other entries of `get_loss`.
         """
-        model = self._fitted()
-        y_pred = inference.call(model.components["module"], model.task.module_input(batch))
+        y_pred = self._fitted().output_for(batch)
         if self._trainer is not None and self._trainer.hooks.forward_end:
             batch = self._trainer.forward_ended(batch, y_pred)
         return {**as_output(self.get_loss(y_pred, batch)), "y_pred": y_pred}

@@ -103,7 +103,7 @@ class Storing(Bridge):
 
     def _restore(self, content: State, path: str) -> Self:
         state, config = form.checked(content, path), self._configure()
-        task = self._new_task(config.params)
+        task = form.stored_task(state, self._new_task(config.params))
         with entries.reading(path):
             schema, progress = form.read_data(state, task, config, path), form.read_progress(state)
             n_tensors = sum(map(len, state["components"].values()))

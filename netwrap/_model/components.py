@@ -17,8 +17,9 @@ from netwrap._model.copying import copy_instance
 from netwrap._model.seeds import preserved_generators
 from netwrap._modules.mlp import MLP
 from netwrap._tasks.general import Task
+from netwrap._tasks.heads import are_heads
 from netwrap._utils.errors import warn
-from netwrap._utils.params import check_keywords
+from netwrap._utils.params import check_keywords, with_prefix
 
 
 @dataclass(frozen=True)
@@ -94,8 +95,13 @@ def build_all(recipes: Mapping[str, Recipe], schema: Schema, task: Task) -> dict
 
 def _build(name: str, spec: Any, settings: Mapping[str, Any], sizes: Mapping[str, Any]) -> Any:
     """Make the component `name` without touching anything the user passed."""
-    if isinstance(spec, str):
-        raise ValueError(f"{name} must be a class, a function or an instance, got {spec!r}.")
+    if name == "criterion" and are_heads(spec):
+        for key in (key for key in settings if key.partition("__")[0] not in spec):
+            raise ValueError(f"criterion__{key} names no head: write criterion__<head>__{key}.")
+        return {k: _build(name, x, with_prefix(settings, k), sizes) for k, x in spec.items()}
+    if isinstance(spec, str) and ((name, spec) != ("criterion", "module") or settings):
+        other = ", or 'module' without settings" * (name == "criterion")
+        raise ValueError(f"{name} must be a class, a function or an instance{other}, got {spec!r}.")
     if isinstance(spec, nn.Module) or not callable(spec):
         if settings:
             raise ValueError(

@@ -26,6 +26,7 @@ class Config:
     train_entries: tuple[str, ...] = ("loss",)  # of the stock training step
     valid_entries: tuple[str, ...] = ("loss",)
     categorical_features: Any = None
+    loss_weights: Mapping[str, float] | None = None
 
     lr: float | None
     param_groups: Sequence[tuple[str, Mapping[str, Any]]] | None

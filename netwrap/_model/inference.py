@@ -1,6 +1,8 @@
 """Running a module over rows, a chunk at a time."""
 
+import copy
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -10,18 +12,21 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from netwrap._data.batches import in_order
+from netwrap._data.graphs import is_graph
 from netwrap._data.inputs import Arrays, Inputs, Stream
 from netwrap._data.source import Source
 from netwrap._model.modes import EvalMode, ModeLock
 from netwrap._model.runtime import Runtime
 from netwrap._tasks.shapes import with_row_axis
-from netwrap._utils.nested import map_leaves, map_tensors, to_device
+from netwrap._utils.nested import PerRow, map_leaves, map_tensors, to_device
 
 
 def call(module: Callable[..., Any], X: Any) -> Any:
     """Pass a dict as keyword arguments, a tuple as positional ones, and all else as it is."""
     if isinstance(X, (torch.Tensor, PackedSequence)):
         return module(X)
+    if isinstance(X, PerRow) or is_graph(X):
+        return module(copy.copy(X))  # it may assign to the entries, and run again on these rows
     if isinstance(X, Mapping):
         return module(**X)
     return module(*X) if isinstance(X, list | tuple) else module(X)
@@ -43,14 +48,26 @@ class Outputs(NamedTuple):
 
     chunks: Iterable[tuple[Any, int]]
     total: int | None  # of the rows, if known
+    lengths: Callable[[], list[int] | None] | None = None  # of rows whose padding is cut off
+    listed: bool = False  # whether a list is the module's entry for each row
 
-    def join(self, convert: Callable[[Any], Any] = lambda output: output) -> Any:
-        """Convert each chunk's output, and join them row-wise."""
-        chunks = (
-            (convert(output if n_rows > 1 else map_leaves(with_row_axis, output)), n_rows)
-            for output, n_rows in self.chunks
-        )
+    def join(self, convert: Callable[[Any], Any] | None = None) -> Any:
+        """Convert each chunk's output, and join them row-wise; uneven rows in a list."""
+        lengths = self.lengths() if convert and self.lengths else None
+        chunks = ((self._converted(*chunk, convert), chunk[1]) for chunk in self.chunks)
+        if lengths is not None:
+            rows = zip((row for chunk, _ in chunks for row in chunk), lengths, strict=True)
+            return [row[:length].copy() for row, length in rows]
+        first = next(chunks, None)
+        chunks = itertools.chain([first] if first else [], chunks)  # type: ignore[assignment]
+        if self.listed and first and isinstance(first[0], list) and len(first[0]) == first[1]:
+            return [row for chunk, _ in chunks for row in chunk]
         return _stack(chunks, self.total)
+
+    def _converted(self, output: Any, n_rows: int, convert: Callable[[Any], Any] | None) -> Any:
+        if n_rows == 1 and not (self.listed and isinstance(output, list)):
+            output = map_leaves(with_row_axis, output)
+        return convert(output) if convert else output
 
 
 def outputs(
@@ -106,7 +123,7 @@ def _stack(chunks: Iterable[tuple[Any, int]], total: int | None) -> Any:
 
 
 def _one_per_row(leaf: Any, n_rows: int) -> Any:
-    if leaf is None:
+    if leaf is None or hasattr(leaf, "get_seq_length"):  # a language model's cache has no rows
         return None
     shape = getattr(leaf, "shape", None)
     if not shape or shape[0] != n_rows:

@@ -14,6 +14,11 @@ from netwrap._utils.accumulators import WeightedMean, per_weight
 Output = dict[str, Any]  # of a step: "loss", perhaps "y_pred", and further numbers
 Observer = Callable[[Batch, Output], None]
 
+_NOTHING_COUNTS = (
+    "Nothing in these rows counts towards the loss: all their labels are ignored, or all their "
+    "weights are 0."
+)
+
 
 def as_output(result: Any) -> Output:
     """Accept a loss, or a dict that holds one."""
@@ -42,19 +47,31 @@ def epoch_means(
     observers: Sequence[Observer],
 ) -> dict[str, float]:
     """Take batches with their results. Return each entry's mean, by weight and over all workers."""
-    means: dict[str, WeightedMean] = collections.defaultdict(WeightedMean)
+    means: dict[str, WeightedMean] = collections.defaultdict(WeightedMean, loss=WeightedMean())
+    factors: dict[str, float] = {}
     for batch, result in steps:
         output, weight = as_output(result), weight_of(batch)
-        for name, value in batch_means(output, loss, weight).items():
+        values = batch_means(output, loss, weight)
+        for name, factor, own_weight in loss.terms(batch):  # each head counts its own labels
+            if name in values:
+                means[name].update(values[name], own_weight)
+                values["loss"], factors[name] = values["loss"] - factor * values.pop(name), factor
+        for name, value in values.items():
             means[name].update(value, weight)
         for observe in observers:
             observe(batch, output)
-    return {name: mean.compute() for name, mean in means.items()}
+    results = {name: mean.compute() for name, mean in means.items()}
+    results["loss"] += sum(factor * results[name] for name, factor in factors.items())
+    if not means["loss"].weight:
+        raise ValueError(_NOTHING_COUNTS)
+    return results
 
 
 def epoch_losses(loss: Loss, values: torch.Tensor, weights: torch.Tensor) -> list[float]:
     """Return what `epoch_means` would for many fits, from matrices of steps by fits."""
     values, weights = values.cpu().double(), weights.cpu().double()
+    if not weights.any(0).all():
+        raise ValueError(_NOTHING_COUNTS)
     return per_weight((values if loss.sums else values * weights).sum(0), weights.sum(0)).tolist()
 
 

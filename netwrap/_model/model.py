@@ -16,9 +16,11 @@ from netwrap._data.batch import Batch
 from netwrap._data.casts import Casts
 from netwrap._data.features import Features
 from netwrap._data.inputs import Arrays, Inputs, Reader, Stream
+from netwrap._data.lengths import labels_follow_rows, row_lengths
 from netwrap._data.schema import Schema
 from netwrap._data.source import Source, as_weights
 from netwrap._data.tables.encoding import TableEncoding
+from netwrap._data.targets import Labels
 from netwrap._history.history import History
 from netwrap._model import attributes, inference, probing
 from netwrap._model.chunking import compare_chunks
@@ -37,11 +39,13 @@ from netwrap._model.modes import (
     layers_of,
     set_modes,
 )
+from netwrap._model.module_loss import ModuleLoss
 from netwrap._model.optimizers import build_optimizer, follow, match_parameters
 from netwrap._model.runtime import Runtime
 from netwrap._model.trials import undisturbed
 from netwrap._model.validation import Validation, current_observers
 from netwrap._tasks.general import Task
+from netwrap._tasks.heads import HeadLosses, are_heads
 from netwrap._tasks.loss import Loss
 from netwrap._utils.nested import map_tensors
 from netwrap._utils.params import with_prefix
@@ -79,7 +83,6 @@ class Model:
     known: tuple[Any, inference.Outputs] | None = None  # rows whose outputs validation has kept
 
     def __post_init__(self) -> None:
-        self.loss = Loss(self.components.get("criterion"))
         self._take(self.config, self.runtime)
         self.lock = ModeLock()
         # What each optimizer was last given, which it may have taken only a part of.
@@ -176,7 +179,7 @@ class Model:
             self.optimizers = {k: each for k, each in self.optimizers.items() if each is not None}
             return
         self.components[name] = self.runtime.adopt(name, part)
-        self.loss, self.task = Loss(self.components.get("criterion")), copy.copy(self.task)
+        self.loss, self.task = self._new_loss(), copy.copy(self.task)
         self.task.read_criterion(self.loss)
         self.schema = dataclasses.replace(self.schema, row_wise_loss=False, is_probed=False)
         if name == "module":  # its output may mean something else
@@ -213,7 +216,7 @@ class Model:
         if device != self.runtime.device:
             runtime = self.runtime = dataclasses.replace(self.runtime, device=device)
             self.components = {k: runtime.adopt(k, part) for k, part in self.components.items()}
-            self.loss = Loss(self.components.get("criterion"))
+            self.loss = self._new_loss()
             for optimizer in self.optimizers.values():
                 optimizer.load_state_dict(optimizer.state_dict())  # follows the parameters
 
@@ -227,9 +230,18 @@ class Model:
 
     def _take(self, config: Config, runtime: Runtime) -> None:
         self.config = config
+        self.loss = self._new_loss()
         self.reader = reader_for(config, runtime, self.task, self.schema.encoding)
         casts = casts_for(self.components["module"], config.input_dtype, self.schema)
         self.runtime = dataclasses.replace(runtime, casts=casts)
+
+    def _new_loss(self) -> Loss:
+        criterion = self.components.get("criterion")
+        if isinstance(criterion, str):
+            return ModuleLoss(self.components["module"])
+        if are_heads(criterion):
+            return HeadLosses(criterion, self.config.loss_weights)
+        return Loss(criterion)
 
     def _new_optimizer(self, name: str, config: Config) -> Optimizer:
         trained = self.trained_by()
@@ -310,9 +322,10 @@ class Model:
         The modules must be in eval mode.
         """
         batch = probing.first_batch(source, self.config.batch_size, first)
-        self.resolve_casts(batch, step)
+        self.resolve_casts(batch, step or (self.output_for if self.task.is_in_module else None))
         batch = self.runtime.place(batch)
-        if type(self.task) is Task and self.config.overrides("compute_loss", "train_step"):
+        is_own = self.task.is_in_module or self.config.overrides("compute_loss", "train_step")
+        if self.task.kind == "general" and is_own:
             self.schema.is_probed = True
             return batch, None  # the user's step may call the module in its own way
         module, task, default = self.components["module"], self.task, self.task.default_criterion()
@@ -370,7 +383,12 @@ class Model:
     ) -> inference.Outputs:
         """Run the module on rows that are read and checked."""
         module = WithDropout(self.components["module"]) if dropout else self.components["module"]
-        return inference.outputs(module, data, size, self.runtime, self.lock)
+        outputs = inference.outputs(module, data, size, self.runtime, self.lock)
+        if not (self.task.ragged or self.task.listed):
+            return outputs
+        rows = (data.inputs, data.rows()) if isinstance(data, Source) else (data, None)
+        lengths = functools.partial(row_lengths, *rows) if self.task.ragged else None
+        return outputs._replace(lengths=lengths, listed=self.task.listed)
 
     def predict(self, X: Any) -> Any:
         """Return what the task makes of the module's outputs."""
@@ -390,16 +408,31 @@ class Model:
         inputs = X if isinstance(X, Inputs) else self.read(X)
         if y is None and isinstance(inputs, Arrays) and self.config.requires_y:
             raise ValueError("These rows came without targets: pass y (or y_val beside X_val).")
-        return Source(inputs, self.task, y, as_weights(sample_weight))
+        source = Source(inputs, self.task, y, as_weights(sample_weight))
+        if type(source.y) is Labels:
+            labels_follow_rows(inputs, source.y)
+        return source
 
     def total_weight(self, batch: Batch) -> float | torch.Tensor:
         """Return the share of a batch among others."""
-        return self.loss.total_weight(batch, self.task.plain_labels)
+        return self.task.total_weight(self.loss, batch)
+
+    def output_for(self, batch: Batch) -> Any:
+        """Run the module on a batch, as the loss needs it."""
+        if type(self.loss) is ModuleLoss:
+            return self.loss.output(batch)
+        return inference.call(self.components["module"], self.task.module_input(batch))
+
+    def loss_of(self, y_pred: Any, batch: Batch) -> Any:
+        """Return the loss of the module's output."""
+        if type(self.loss) is ModuleLoss:
+            return self.loss.of(y_pred, batch)
+        return self.task.loss(self.loss, y_pred, batch)
 
     def compute_loss(self, batch: Batch) -> Output:
         """Run the module and the criterion."""
-        y_pred = inference.call(self.components["module"], self.task.module_input(batch))
-        return {**as_output(self.task.loss(self.loss, y_pred, batch)), "y_pred": y_pred}
+        y_pred = self.output_for(batch)
+        return {**as_output(self.loss_of(y_pred, batch)), "y_pred": y_pred}
 
     def valid_epoch(
         self, batches: Iterable[Batch], step: Callable[[Batch], Any] | None = None
@@ -432,4 +465,7 @@ class Model:
 def reader_for(config: Config, runtime: Runtime, task: Task, table: TableEncoding | None) -> Reader:
     """Return the settings under which data is read."""
     loader = with_prefix(config.params, "loader")
-    return Reader(runtime.dtype, config.allow_nan, loader, task.kind == "generation", table)
+    is_generated, lists = task.kind == "generation", (task.is_in_module, task.listed)
+    return Reader(
+        runtime.dtype, config.allow_nan, loader, is_generated, table, task.skips_padding, *lists
+    )

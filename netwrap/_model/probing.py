@@ -1,7 +1,8 @@
 """A first look at the module's output, before it trains or predicts."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,13 @@ from netwrap._data.batch import Batch
 from netwrap._data.inputs import Inputs, Stream
 from netwrap._data.source import Source
 from netwrap._model.inference import call
-from netwrap._model.trials import under_stress, undisturbed
+from netwrap._model.trials import ignoring_faults, under_stress, undisturbed
 from netwrap._modules.mlp import MLP
 from netwrap._tasks.general import Task
-from netwrap._tasks.loss import Loss
+from netwrap._tasks.heads import Heads
+from netwrap._tasks.loss import Loss, main_output
 from netwrap._tasks.shapes import with_row_axis
-from netwrap._utils.nested import map_leaves
+from netwrap._utils.nested import map_leaves, map_tensors
 
 _PROBE_ROWS = 8
 _ROW_WISE = (nn.Linear, nn.Dropout, nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
@@ -61,16 +63,16 @@ def inspect(
     with torch.enable_grad(), _ActivationMeter() as meter:
         output = _with_rows(call(module, X), batch.n_rows)
 
-    def trials(training: bool) -> Iterator[torch.Tensor]:
+    def trials(main: Callable[[Any], torch.Tensor], training: bool) -> Iterator[torch.Tensor]:
         if is_plain_mlp(module):
             return
-        first = task.main_output(output)
+        first = main(output)
         if training:
             with _in_training(module), torch.enable_grad():
-                first = task.main_output(_with_rows(call(module, X), batch.n_rows))
+                first = main(_with_rows(call(module, X), batch.n_rows))
         if not first.isnan().any():
             yield first
-        others = under_stress(module, X, task.main_output)
+        others = under_stress(module, X, main)
         while True:
             with _in_training(module) if training else contextlib.nullcontext():
                 values = next(others, None)
@@ -78,12 +80,30 @@ def inspect(
                 return
             yield _with_rows(values, batch.n_rows)
 
+    def show(task: Task, part: Callable[[Any], Any], y: Any, loss: Loss) -> None:
+        own_trials = functools.partial(trials, lambda whole: task.main_output(part(whole)))
+        task.inspect_axes(part(output), y, _resized_shapes(module, X))
+        task.inspect_output(part(output), y, loss, own_trials)
+
     is_known = is_plain_mlp(module) and loss.kind
     parts = [part for part in (module, loss.criterion) if isinstance(part, nn.Module)]
     with contextlib.nullcontext() if is_known else undisturbed(parts, device):
-        task.inspect_output(output, batch.y, loss, trials)
+        if isinstance(task, Heads):
+            task.inspect_heads(show, output, batch.y, loss)
+        else:
+            show(task, lambda whole: whole, batch.y, loss)
     is_hidden = any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
     return output, None if is_hidden else meter.total
+
+
+def _resized_shapes(module: nn.Module, X: Any) -> Iterator[torch.Size]:
+    """Yield the output's shapes for inputs of twice the length, which leaves the classes alone."""
+    for axis in (1, -1, -2):
+        shape = None
+        with ignoring_faults(), torch.no_grad():
+            longer = map_tensors(lambda x: torch.cat([x, x], axis) if x.ndim > 1 else x, X)  # noqa: B023
+            shape = main_output(call(module, longer)).shape
+        yield from [shape] if shape else ()
 
 
 @contextlib.contextmanager

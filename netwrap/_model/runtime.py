@@ -56,6 +56,8 @@ class Runtime:
         if isinstance(part, functools.partial):
             bound = map_leaves(functools.partial(self.adopt, name), (part.args, part.keywords))
             return functools.partial(part.func, *bound[0], **bound[1])
+        if name == "criterion" and type(part) is dict:
+            return {head: self.adopt(name, criterion) for head, criterion in part.items()}
         if isinstance(part, torch.Tensor):
             return part.to(self.device, self.dtype if part.is_floating_point() else None)
         if not isinstance(part, nn.Module):

@@ -58,6 +58,8 @@ def build_scorers(scoring: Any) -> Scorers:
 class Validation:
     """Held-out rows and their scorers."""
 
+    collects_targets = True  # of a dataset, for the scorers
+
     def __init__(
         self, task: Task, source: Source, scorers: Scorers | None = None, workers: Workers = ALONE
     ) -> None:
@@ -79,7 +81,7 @@ class Validation:
             _observers.reset(token)
 
     def _observe(self, batch: Batch, output: Output) -> None:
-        if "y_pred" in output:
+        if "y_pred" in output and self.task.keeps_outputs:
             self._outputs.update(output["y_pred"], batch.n_rows)
             self._n_observed += 1
 
@@ -87,7 +89,7 @@ class Validation:
         """Yield this worker's share of the rows."""
         source, has_weight = self.source, self._has_weight
         # Scorers weigh rows by sample and not by class, so class weights come in afterwards.
-        collects = bool(self.scorers) and source.y is None
+        collects = self.collects_targets and bool(self.scorers) and source.y is None
         source = source.without_class_weights() if collects else source
         for batch in in_order(source, size, runtime.place, self.workers):
             self._n_batches += 1
@@ -106,6 +108,15 @@ class Validation:
         """Score what `predictor` makes of the rows and the outputs that the pass has kept."""
         if not self.scorers:
             return {}
+        arguments, scores = self._arguments(predictor), {}
+        with config_context(enable_metadata_routing=False, skip_parameter_validation=True):
+            for name, scorer in self.scorers.items():
+                *given, weight = arguments(scorer)
+                scores[name] = float(self._score(name, tuple(given), weight))
+        return scores
+
+    def _arguments(self, predictor: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
+        """Return what gives a scorer its estimator, `X`, `y` and weights."""
         X, y, weight = self._rows
         if self.source.y is None:
             y, weight = self._collected_targets()
@@ -114,10 +125,7 @@ class Validation:
             chunks = self._outputs.batches()
             known = X, Outputs(chunks, sum(n_rows for _, n_rows in chunks))
         estimator, self._outputs = predictor(known), Collector()
-        with config_context(enable_metadata_routing=False, skip_parameter_validation=True):
-            return {
-                name: float(self._score(name, (estimator, X, y), weight)) for name in self.scorers
-            }
+        return lambda scorer: (estimator, X, y, weight)
 
     def _score(self, name: str, arguments: tuple[Any, ...], weight: np.ndarray | None) -> Any:
         scorer = self.scorers[name]

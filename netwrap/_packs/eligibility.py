@@ -38,7 +38,7 @@ _LOSS_SETTINGS = (
     "reshaped",
     "levels",
     "gives_variance",
-    "class_axis",
+    "axis",
 )
 _REGISTERED = ("_parameters", "_buffers", "_modules", "training")
 _GLOBAL_HOOKS = [v for k, v in vars(nn.modules.module).items() if re.match("_global.*ward.*s$", k)]
@@ -60,6 +60,8 @@ def obstacle(net: BaseNet) -> str | None:
     for name, recipe in config.recipes.items():
         if recipe.spec is not None and name not in ("module", "criterion"):
             return f"the net has a {name}"
+    if isinstance(params["criterion"], str | dict):
+        return "the module computes the loss, or has a criterion per head"
     for name, needed in _NEEDS.items():
         if params[name] != needed:
             return f"{name}={params[name]!r}"

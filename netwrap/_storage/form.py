@@ -21,6 +21,7 @@ from netwrap._storage import entries, file, frozen, known, parts
 from netwrap._storage.file import File, PathLike
 from netwrap._storage.migrations import migrate
 from netwrap._tasks.general import Task
+from netwrap._tasks.positions import per_position
 from netwrap._utils.errors import warn
 from netwrap._utils.nested import leaves
 
@@ -33,11 +34,13 @@ _CHUNKS = ("probed_shapes", "activation_bytes", "row_wise_outputs", "row_wise_lo
 _SCHEMA = ("row_shape", "frame_columns", "has_floats", "casts", "is_probed", *_CHUNKS, "table")
 _PROGRESS = ("seed", "step", "stopped", "restored_epoch", "scalers", "needs_cpu")
 _LABELS = ("classes", "multilabel", "exclusive", "label_dtype", "weight_of_class")
+_CLASSES = ("out_features", *_LABELS, "output", "n_columns", "one_vs_rest")
 _SCALE = ("scaled", "mean", "scale", "constant")
 _TARGETS = ("out_features", "row_shape", "output_shape", "reshaped", *_SCALE, "log_rates")
 _TASKS = {
-    "general": ("out_features", "class_targets", "output", "reshaped"),
-    "classification": ("out_features", *_LABELS, "output", "n_columns", "one_vs_rest"),
+    "general": ("out_features", "class_targets", "output", "reshaped", "listed", "heads"),
+    "classification": _CLASSES,
+    "positions": (*_CLASSES, "ignore_label", "n_axes", "axis", "ragged"),
     "regression": _TARGETS,
     "quantiles": (*_TARGETS, "levels"),
     "gaussian": (*_TARGETS, "gives_variance"),
@@ -119,12 +122,19 @@ def from_pickle(state: State, config: Config, task: Task) -> Model:
     file.check_version(state["netwrap_format"], "The pickle")
     state, mixed = migrate(state), PRECISIONS.get(str(config.precision), (None, None))[1]
     runtime = Runtime(torch.device("cpu"), known.find(state["dtype"]), mixed)
+    task = stored_task(state, task)
     schema, features = read_data(state, task, config, "The pickle"), _features(state, config)
     rest = {**state["objects"], **_pick(state, ("history", "is_main", "built"))}
     for each in rest["optimizers"].values():
         if type(each) is torch.optim.LBFGS:  # torch's pickle leaves out what its constructor sets
             vars(each).update(vars(type(each)(each.param_groups[0]["params"])) | vars(each))
     return Model(config, runtime, task, schema, features, read_progress(state), **rest)
+
+
+def stored_task(state: State, task: Task) -> Task:
+    """Return the kind of `task` that the stored fit's targets have called for."""
+    is_per_position = (task.form, state["task"]["kind"]) == ("classification", "positions")
+    return per_position(task) if is_per_position else task
 
 
 def read_data(state: State, task: Task, config: Config, path: PathLike) -> Schema:

@@ -63,7 +63,8 @@ def migrate(state: dict[str, Any]) -> dict[str, Any]:
         unchecked = {"casts": None, "row_wise_outputs": False, "row_wise_loss": False}
         state["schema"] = unchecked | {"is_probed": state["progress"]["step"] > 0} | state["schema"]
         state["progress"] = {**state["progress"], "needs_cpu": False}
-    return {**state, "schema": {"table": None, **state["schema"]}}
+    task = {"listed": False, "heads": {}, **state["task"]}
+    return {**state, "task": task, "schema": {"table": None, **state["schema"]}}
 
 
 def from_pickle_of_1(model: Any) -> dict[str, Any]:

@@ -16,11 +16,21 @@ from torch.utils.data import DataLoader, Dataset
 from netwrap._data.batch import Batch
 from netwrap._data.columns import check_finite, to_numpy
 from netwrap._data.source import as_weights
+from netwrap._data.targets import ragged_rows
 from netwrap._tasks.general import Task, Trials, entropy, without_nan
 from netwrap._tasks.loss import Loss, in_shape_of, main_output
 from netwrap._tasks.probabilities import for_criterion, safe_log, traits_of, widened
 from netwrap._tasks.shapes import paired, with_row_axis
 from netwrap._utils.errors import warn
+
+_ONE_LABEL = (
+    "it must hold one label per row, or be a multilabel matrix of 0 and 1. A label per token or "
+    "pixel needs a new fit, with a module of your own."
+)
+
+
+class SeveralLabels(ValueError):
+    """`y` has a label per token or pixel. A first fit starts again, with the task for those."""
 
 
 class Classification(Task):
@@ -31,13 +41,14 @@ class Classification(Task):
     """
 
     kind = form = "classification"
-    plain_labels = True
+    plain_labels = skips_padding = True
     _is_one_hot = False  # whether the first fit's multilabel rows each had one label
 
     def __init__(self, output: str, classes: Any = None) -> None:
         super().__init__()
         self.output = output
         self.classes: Any = None if classes is None else np.unique(self.read(classes))
+        self.given_classes = self.classes
         self.multilabel = False
         self.exclusive = False  # whether multilabel rows are one class each, as under a softmax
         self.one_vs_rest = False
@@ -57,6 +68,8 @@ class Classification(Task):
             return y.tocsr()  # densified batch by batch
         if isinstance(y, Dataset | DataLoader):
             raise ValueError(f"y is a {type(y).__name__}. Pass validation data as X_val=...")
+        if ragged_rows(y) is not None:
+            raise SeveralLabels(f"The rows of y differ in length: {_ONE_LABEL}")
         labels = to_numpy(y)
         if _has_gaps(y, labels):
             raise ValueError("Input y contains NaN or another missing label. Drop those rows.")
@@ -79,10 +92,7 @@ class Classification(Task):
                 "predict, use NeuralNetRegressor."
             )
         if labels.ndim != 1 and not (labels.ndim == 2 and np.isin(labels, (0, 1)).all()):
-            raise ValueError(
-                f"y has shape {labels.shape}: it must hold one label per row, or be a multilabel "
-                "matrix of 0 and 1. For other targets, such as a label per token, use NeuralNet."
-            )
+            raise SeveralLabels(f"y has shape {labels.shape}: {_ONE_LABEL}")
         return labels
 
     def learn(self, y: Any, weight: np.ndarray | None) -> None:

@@ -10,12 +10,13 @@ import torch
 from torch import nn
 
 from netwrap._data.batch import Batch
-from netwrap._data.columns import as_column, to_numpy
-from netwrap._data.rows import map_fields
+from netwrap._data.columns import as_column, is_dense, to_numpy
+from netwrap._data.rows import Rows, map_fields
+from netwrap._data.targets import Labels, are_records, objects, ragged_rows
 from netwrap._tasks.loss import Loss, in_shape_of, main_output
 from netwrap._tasks.probabilities import for_criterion, traits_of
 from netwrap._tasks.shapes import classes_second, paired, what_to_reshape, with_row_axis
-from netwrap._utils.nested import leaves, map_tensors
+from netwrap._utils.nested import PerRow, leaves, map_tensors
 
 # Yields a module's main output, then those under other weights: in training mode, or in eval mode.
 Trials = Callable[[bool], Iterator[torch.Tensor]]
@@ -33,6 +34,13 @@ class Task:
     weight_of_class: np.ndarray | None = None
     output = "auto"  # or "logits" or "probabilities", where the criterion needs them converted
     reshaped: str | None = None  # "output" or "target", if the criterion needs their axes aligned
+    ragged = False  # whether rows are sequences that get padded, with a label for each entry
+    listed = False  # whether each row's target is a dict, and the module takes and gives lists
+    heads: Mapping[str, dict[str, Any]] = {}  # what is known of each head of a module
+    # What the loss can take. These follow from the parameters.
+    skips_padding = False
+    takes_objects = False
+    is_in_module = False
 
     def __init__(self) -> None:
         self.out_features: int | None = None
@@ -42,10 +50,6 @@ class Task:
     def n_outputs(self) -> Any:
         """The module's `out_features`, if the targets tell them."""
         return self.out_features and self.out_features * self.outputs_per_target
-
-    def in_form(self, form: str) -> "Task":
-        """Return the task that can hold a stored one of this `form`, if there is such a one."""
-        return self
 
     def main_output(self, output: Any) -> torch.Tensor:
         """Pick or join the tensor that predictions come from."""
@@ -57,19 +61,40 @@ class Task:
         return False
 
     @property
+    def keeps_outputs(self) -> bool:
+        """Whether validation keeps outputs for the scorers; a language model's are too large."""
+        return not self.is_in_module
+
+    @property
     def knows_output(self) -> bool:
         """Whether outputs can be interpreted without a call of `inspect_output`."""
         return True
 
     def read(self, y: Any) -> Any:
         """Turn the user's `y` into columns."""
+        y = y.data if isinstance(y, Rows) else y
+        if type(y) is Labels:
+            return y
+        if (self.skips_padding or self.takes_objects) and (rows := ragged_rows(y)) is not None:
+            are_labels = all(row.dtype.kind in "iu" and row.ndim == 1 for row in rows if row.size)
+            if self.skips_padding and are_labels:
+                return rows.view(Labels)
+            if self.takes_objects:
+                return rows
+        if self.takes_objects and are_records(y) and not isinstance(y, tuple):
+            return objects(y)
         if isinstance(y, list) and y and isinstance(y[0], torch.Tensor) and y[0].ndim:
             y = tuple(y)  # collation turns a tuple of targets into a list
         return map_fields(lambda field: as_column(field, "y"), y)
 
+    def summary(self, y: Any, weight: np.ndarray | None) -> tuple[Any, np.ndarray | None]:
+        """Return what `learn` and `weigh_classes` need of one batch of a dataset."""
+        return y, weight
+
     def learn(self, y: Any, weight: np.ndarray | None) -> None:
         """Look at the columns of the first fit's targets."""
-        if y is None or not hasattr(y, "shape"):
+        y = np.concatenate(y).astype(int) if type(y) is Labels else y
+        if y is None or not hasattr(y, "shape") or not is_dense(y):
             return
         self.class_targets = not sp.issparse(y) and to_numpy(y[:0]).dtype.kind in "iu"
         self.out_features = int(y.max()) + 1 if self.class_targets else math.prod(y.shape[1:])
@@ -92,7 +117,7 @@ class Task:
 
     def decode(self, y: Any) -> Any:
         """Turn a batch's targets back into what scorers take."""
-        return map_fields(to_numpy, y)
+        return list(y) if isinstance(y, PerRow) else map_fields(to_numpy, y)
 
     def class_weights(self, encoded: Any) -> np.ndarray | None:
         """Return each row's class weight."""
@@ -108,7 +133,9 @@ class Task:
 
     def constant_loss(self, encoded: Any, weight: np.ndarray | None) -> float | None:
         """Return the default criterion's loss for the best constant prediction."""
-        if not isinstance(encoded, np.ndarray) or (self.class_targets and encoded.ndim > 1):
+        if not (isinstance(encoded, np.ndarray) and is_dense(encoded)):
+            return None
+        if self.class_targets and encoded.ndim > 1:
             return None
         if self.class_targets:
             return entropy(np.bincount(encoded.clip(0), weight))
@@ -120,6 +147,9 @@ class Task:
 
     def read_criterion(self, loss: Loss) -> None:
         """Note what the criterion of the coming fit says about the module's output."""
+
+    def inspect_axes(self, output: Any, y: Any, resized: Iterator[torch.Size]) -> None:
+        """Look at the shape of the first output, and at those for `resized` inputs."""
 
     def inspect_output(self, output: Any, y: Any, loss: Loss, trials: Trials) -> None:
         """Look at the module's first output, and at the targets `y` of its rows."""
@@ -158,6 +188,10 @@ class Task:
         """Return a batch's output and targets as a metric takes them."""
         return paired(output, target, self.reshaped)
 
+    def total_weight(self, loss: Loss, batch: Batch) -> Any:
+        """Return the share of a batch among others."""
+        return loss.total_weight(batch, self.plain_labels)
+
     def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
         """Apply the criterion."""
         output, target = with_row_axis(output) if batch.n_rows == 1 else output, batch.y
@@ -175,10 +209,10 @@ class Task:
         if not loss.takes_classes:
             target = target.to(torch.promote_types(output.dtype, torch.float32))
         if target.is_floating_point():
-            output = in_shape_of(output, target)
-        else:
-            output, target = classes_second(output, target), target.long()
-        return loss(for_criterion(output, self.output, loss), target, batch.weight)
+            output = for_criterion(in_shape_of(output, target), self.output, loss)
+            return loss(output, target, batch.weight)
+        output = for_criterion(classes_second(output, target), self.output, loss)
+        return loss.skipping_ignored(output, target.long(), batch.weight)
 
 
 def without_nan(output: Any, finite: bool = False) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from netwrap._data.batch import Batch
+from netwrap._data.targets import IGNORED
 from netwrap._utils.params import keywords
 
 # What a criterion takes as its input; "elementwise" ones take it in the target's shape.
@@ -41,6 +42,14 @@ class Normal(NamedTuple):
     variance: torch.Tensor
 
 
+def kind_of(criterion: Any) -> str | None:
+    """Tell what one of torch's criteria takes, given as a class, an instance or a function."""
+    criterion = getattr(criterion, "func", criterion)
+    kind = type(criterion) if isinstance(criterion, nn.Module) else criterion
+    candidates = getattr(kind, "__mro__", [kind])
+    return next((kind for key, kind in _KINDS.items() if key in candidates), None)
+
+
 def is_gaussian(criterion: Any) -> bool:
     """Tell whether a class, an instance or a function is torch's Gaussian loss."""
     criterion = getattr(criterion, "func", criterion)
@@ -53,11 +62,7 @@ class Loss:
 
     def __init__(self, criterion: Any) -> None:
         self.criterion = criterion
-        self._function = getattr(criterion, "func", criterion)
-        candidates = (
-            type(criterion).__mro__ if isinstance(criterion, nn.Module) else [self._function]
-        )
-        self.kind = next((kind for key, kind in _KINDS.items() if key in candidates), None)
+        self._function, self.kind = getattr(criterion, "func", criterion), kind_of(criterion)
         self.takes_classes = self.kind in ("logits", "log_probabilities")
         self.is_torchs = getattr(self._function, "__module__", "").startswith("torch.nn.")
         self.sums = self.option("reduction") == "sum"
@@ -85,6 +90,16 @@ class Loss:
             batch_mean = self.option("reduction") == "batchmean"
             divisor = weight.sum() * (1 if batch_mean else each[0].numel())
         return total / torch.where(divisor > 0, divisor, 1)
+
+    def skipping_ignored(self, output: Any, target: torch.Tensor, weight: Any) -> torch.Tensor:
+        """Apply a loss of class numbers, and give 0 instead of NaN if it ignores all of them."""
+        ignored = self.option("ignore_index")
+        counts = target != (IGNORED if ignored is None else ignored)
+        return self(output, target, weight).where(counts.any(), 0)
+
+    def terms(self, batch: Batch) -> Iterable[tuple[str, float, Any]]:
+        """List the entries that the loss sums, each with its factor and its own total weight."""
+        return ()
 
     def total_weight(self, batch: Batch, plain_labels: bool = False) -> float | torch.Tensor:
         """Return the divisor of the batch's mean loss: its share when batches are combined.
@@ -118,7 +133,7 @@ class Loss:
         if target.is_floating_point():
             return None
         ignored = self.option("ignore_index")
-        counts = target != (-100 if ignored is None else ignored)
+        counts = target != (IGNORED if ignored is None else ignored)
         if self.option("weight") is not None:
             counts = self.option("weight")[target * counts] * counts
         per_row = counts.flatten(1).sum(1) if counts.ndim > 1 else counts
@@ -190,6 +205,6 @@ def in_shape_of(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         raise ValueError(
             f"The module's output has shape {tuple(output.shape)} but the target has shape "
             f"{tuple(target.shape)}; the loss would broadcast them. Give the module one output "
-            "per target."
+            "per target. For a target that only your loss understands, use NeuralNet."
         )
     return output.reshape(target.shape)

@@ -36,6 +36,8 @@ class Regression(Task):
 
     def read(self, y: Any) -> Any:
         values = to_numpy(as_column(y, "y"))
+        if values.dtype.names:
+            raise ValueError("y has named fields. For a loss that takes them, use NeuralNet.")
         return values if values.dtype.kind == "f" else values.astype(np.float64)
 
     def learn(self, y: Any, weight: np.ndarray | None) -> None:

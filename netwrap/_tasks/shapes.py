@@ -67,7 +67,7 @@ def classes_second(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     if output.ndim > 2 and last and second:
         raise ValueError(
             f"Cannot tell which axis of the output {tuple(output.shape)} holds the classes. "
-            "Override get_loss, or change the length of the other axis."
+            "Use NeuralNetClassifier, which has class_axis; or override get_loss."
         )
     if (last or second) and output.shape[-1 if last else 1] > 1:
         return output.movedim(-1, 1) if last else output

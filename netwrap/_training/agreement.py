@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DistributedSampler
 
+from netwrap._data.casts import tensors
 from netwrap._data.inputs import Arrays, Stream
 from netwrap._data.source import Source
 from netwrap._training.state import FitState
-from netwrap._utils.nested import leaves
 
 _SAMPLED_ROWS = 16
 _SAME_DATA = (
@@ -65,7 +65,9 @@ def _sample(source: Source) -> list[Any]:
     fixed = isinstance(source.inputs, Arrays) and source.inputs.collate is None
     columns = [source.take_from((source.y, source.weight), picked)]
     columns += [source.inputs.take(picked).X] if fixed else []
-    flat = (x.reshape(len(picked), -1).cpu().float() for x in leaves(columns))
+    flat = (
+        x.reshape(len(picked) if source.row_size else 1, -1).cpu().float() for x in tensors(columns)
+    )
     return [len(rows), *(x.abs().nansum(1).numpy() for x in flat)]
 
 

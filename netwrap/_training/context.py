@@ -137,7 +137,7 @@ class Context:
     def classes(self) -> np.ndarray | None:
         """The sorted labels, if each row has one of them."""
         task = self._model.task
-        return task.classes if isinstance(task, Classification) and not task.multilabel else None
+        return task.classes if type(task) is Classification and not task.multilabel else None
 
     @property
     def target_scaling(self) -> tuple[torch.Tensor, torch.Tensor] | None:
@@ -361,7 +361,7 @@ class Context:
         """
         config, validation = self._model.config, self._fit.validation
         added = [callback.history_entries(self) for callback in self._model.callbacks.values()]
-        if config.overrides(*STEPS) or None in added:
+        if config.overrides(*STEPS) or None in added or self._model.loss.criterion == "module":
             return None
         valid = [*config.valid_entries, *validation.scorers] if validation else []
         own = [f"train_{name}" for name in config.train_entries] + [f"valid_{k}" for k in valid]

@@ -16,6 +16,7 @@ from netwrap._data.source import Source
 from netwrap._model.config import Config
 from netwrap._model.inference import call
 from netwrap._model.means import as_output
+from netwrap._model.module_loss import ModuleLoss
 from netwrap._model.trials import ignoring_faults, undisturbed
 from netwrap._model.validation import Validation
 from netwrap._tasks.loss import main_output
@@ -114,8 +115,8 @@ def check_result(fit: FitState) -> None:
     if any(parameter.detach().sum().isnan() for parameter in parameters):
         remedy = remedy_for_nan(fit, "Lower lr, or scale the data.")
         raise NonFiniteLossError(f"The last step made the weights NaN. {remedy}")
-    has_critic = len(config.train_entries) > 1  # which adds a term
-    if fit.data.partial or has_critic or config.overrides("compute_loss", "train_step"):
+    has_terms = len(config.train_entries) > 1 or isinstance(model.loss, ModuleLoss)
+    if fit.data.partial or has_terms or config.overrides("compute_loss", "train_step"):
         return
     recipe = config.recipes["criterion"]
     is_default = recipe.spec in (None, model.task.default_criterion()) and not recipe.settings

@@ -1,5 +1,9 @@
 """Catching the slips in a user's own loss that train a poor model without any error."""
 
+import contextlib
+import copy
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +13,10 @@ from torch.nn import functional as F
 from netwrap._data.batch import Batch
 from netwrap._model.means import as_output
 from netwrap._model.model import Model
+from netwrap._model.module_loss import ModuleLoss
 from netwrap._model.trials import ignoring_faults, undisturbed
 from netwrap._tasks.general import Task
+from netwrap._tasks.loss import Loss
 from netwrap._tasks.regression import Regression
 from netwrap._tasks.shapes import Broadcasts
 from netwrap._training.state import Steps
@@ -18,6 +24,8 @@ from netwrap._utils.errors import warn
 from netwrap._utils.nested import leaves
 
 _ON_LOGITS = (F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits)
+_USE_MODULE = "To train on the module's loss, use NeuralNet(module, criterion='module')."
+_NOT_ALIGNED = "Then predict and the scores do not match y either; NeuralNet has the raw outputs."
 
 
 def check_scaled_targets(steps: Steps, model: Model, output: Any, batch: Batch) -> None:
@@ -58,6 +66,42 @@ def check_own_loss(steps: Steps, task: Task, output: Any, batch: Batch) -> None:
             "The module returns probabilities, but get_loss passes them to a loss that takes "
             "logits or log-probabilities. Call super().get_loss, which converts them."
         )
+
+
+def compare_with_module_loss(model: Model, output: Any, batch: Batch) -> None:
+    """Warn if the module has a loss of its own, which is not about each output and its target."""
+    module, task = model.components["module"], model.task
+    own, is_used = ModuleLoss(module), isinstance(model.loss, ModuleLoss)
+    if output is None or "labels" not in own.names or model.config.overrides("get_loss"):
+        return
+    batch, message = replace(batch, weight=None), ""
+    with ignoring_faults(), undisturbed([module], model.runtime.device), torch.no_grad():
+        plain = copy.copy(task)
+        plain.weight_of_class, found = None, float(own.of(own.output(batch), batch)["loss"])
+        # Class weights or label smoothing differ on purpose, so the default criterion may agree.
+        losses = [*[model.loss] * (not is_used), Loss(task.default_criterion()())]
+        given = [float(plain.loss(loss, output, batch)) for loss in losses]
+        tolerance = 1e-4 if model.runtime.mixed_dtype is None else 1e-2
+        if not found or any(math.isclose(found, x, rel_tol=tolerance) for x in given):
+            return
+        message = (
+            f"The module's own loss on the first rows is {found:.6g}, but comparing each output "
+            f"with its target gives {given[0]:.6g}. A language model, for one, shifts its labels. "
+        )
+    if message:
+        warn(message + (_NOT_ALIGNED if is_used else _USE_MODULE))
+
+
+@contextlib.contextmanager
+def suggesting_module_loss(model: Model) -> Iterator[None]:
+    """Add to an error that the module takes labels: an encoder-decoder cannot run without."""
+    try:
+        yield
+    except Exception as error:
+        own = ModuleLoss(model.components["module"])
+        if "labels" in own.names and not model.task.is_in_module:
+            error.add_note(f"The module can compute its own loss. {_USE_MODULE}")
+        raise
 
 
 class _Watch(Broadcasts):

@@ -11,8 +11,6 @@ from torch import nn
 from netwrap._data.batch import Batch
 from netwrap._data.batches import Batching
 from netwrap._data.casts import warn_of_merged_integers
-from netwrap._data.features import Features
-from netwrap._data.inputs import Arrays, Inputs
 from netwrap._data.magnitude import warn_of_other_scale
 from netwrap._data.schema import Schema
 from netwrap._data.source import Source
@@ -22,19 +20,25 @@ from netwrap._model.config import Config
 from netwrap._model.inference import with_gradients_if_needed
 from netwrap._model.model import Model, Progress, reader_for
 from netwrap._model.modes import EvalMode
-from netwrap._model.probing import first_rows
+from netwrap._model.position_scores import validation_for
 from netwrap._model.runtime import Runtime
 from netwrap._model.trials import preserved_attributes
-from netwrap._model.validation import Validation, build_scorers
+from netwrap._model.validation import build_scorers
 from netwrap._tasks.general import Task
 from netwrap._training import diagnosis
+from netwrap._training.building import explaining_items, new_model
 from netwrap._training.callback import Callback
 from netwrap._training.callback_list import build_callbacks
 from netwrap._training.leaks import warn_of_leaks
-from netwrap._training.own_loss import check_own_loss, check_scaled_targets
+from netwrap._training.own_loss import (
+    check_own_loss,
+    check_scaled_targets,
+    compare_with_module_loss,
+    suggesting_module_loss,
+)
 from netwrap._training.state import FitCall, FitState, Host
 from netwrap._training.step import Stepper
-from netwrap._training.tables import encoded_for_training, first_encoding
+from netwrap._training.tables import encoded_for_training
 from netwrap._training.targets import learn_from_training_rows, learn_targets
 from netwrap._training.trainer import Trainer
 from netwrap._utils.errors import warn
@@ -63,17 +67,10 @@ def opened(
     seed = seed if earlier else workers.from_main(seed)
     with seeds.preserved_generators(runtime.device), workers.active(), torch.enable_grad():
         seeds.seed_globals(seed, runtime.device)
-        table = earlier.reader.table if earlier else first_encoding(config, data.X)
-        reader = reader_for(config, runtime, task, table)
         if earlier is None:
-            inputs, features = reader.read(data.X), Features(config.estimator_type.__name__)
-            features.learn(inputs, flattens=config.params["module"] is None)
-            with _explaining_items(inputs, config):
-                source, first = learn_targets(config, task, inputs, data, is_new=True)
-            seeds.seed_globals(seed, runtime.device)
-            model = Model.build(config, runtime, task, Schema.of(inputs, first), seed)
-            model.features = features
+            model, source, first = new_model(config, runtime, task, data, seed)
         else:
+            reader = reader_for(config, runtime, task, earlier.reader.table)
             model, inputs = earlier, earlier.read(data.X, reader)
             source, first = learn_targets(config, model.task, inputs, data, is_new=False)
             callbacks = build_callbacks(config.params, model)
@@ -95,7 +92,7 @@ def prepare(trainer: Trainer, first: Batch | None, more_callbacks: Sequence[Call
     fit, model = trainer.fit, trainer.fit.model
     if not (model.progress.step and model.schema.is_probed):
         in_eval_mode = EvalMode(model.modules.values(), model.lock)
-        with in_eval_mode, _explaining_items(fit.source.inputs, model.config):
+        with in_eval_mode, explaining_items(fit.source.inputs, model.config):
             _probe(fit, first)
     if not fit.continued:
         model.add_optimizers()
@@ -118,8 +115,8 @@ def build_without_rows(config: Config, task: Task, schema: Schema, progress: Pro
 def _probe(fit: FitState, first: Batch | None) -> None:
     model, steps = fit.model, fit.host.steps
     step = steps.compute_loss if model.config.overrides("compute_loss") else None
-    step = step if type(model.task) is Task else None
-    with preserved_attributes(steps):
+    step = step if model.task.kind == "general" else None
+    with preserved_attributes(steps), suggesting_module_loss(model):
         batch, output = model.inspect(fit.source, first, step, steps.get_loss)
     if first is not None:
         warn_of_merged_integers(fit.source.inputs, first.X, model.runtime.casts)
@@ -128,28 +125,13 @@ def _probe(fit: FitState, first: Batch | None) -> None:
         if output is not None and (model.config.overrides("get_loss") or is_unknown):
             check_own_loss(steps, model.task, output, batch)
         check_scaled_targets(steps, model, output, batch)
+        compare_with_module_loss(model, output, batch)
         parameters = (p for part in model.modules.values() for p in part.parameters())
         if any(map(nn.parameter.is_lazy, parameters)):
             with torch.no_grad():
                 with_gradients_if_needed(steps.valid_step, batch)
         if check := getattr(model.components.get("distance"), "_check_critic", None):
             check(model.components["critic"], batch.y)
-
-
-@contextlib.contextmanager
-def _explaining_items(inputs: Inputs, config: Config) -> Iterator[None]:
-    """Add to an error how a dataset's items were read: a second input passes for a target."""
-    try:
-        yield
-    except (TypeError, ValueError, RuntimeError) as error:
-        with contextlib.suppress(Exception):  # reading may be what failed
-            first = None if isinstance(inputs, Arrays) else first_rows(inputs, config.batch_size)
-            if first and (first.weight is not None or isinstance(error, TypeError)):
-                error.args = (
-                    f"{error}\nThe dataset's items are read as (x, y) or (x, y, weight). If they "
-                    "hold several inputs, nest those: ((a, b), y).",
-                )
-        raise
 
 
 def _stepper(config: Config) -> type[Stepper]:
@@ -208,7 +190,7 @@ def _schedule(trainer: Trainer) -> None:
     if valid is not None:
         was_split = fit.data.X_val is None
         valid = valid.on_columns_of(fit.source) if was_split else _resident(valid, model.runtime)
-        fit.validation = Validation(model.task, valid, scorers, fit.workers)
+        fit.validation = validation_for(model.task, valid, scorers, fit.workers)
 
 
 def _split(

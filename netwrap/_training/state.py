@@ -82,5 +82,5 @@ class FitState:
     def total_weight(self, batch: Batch) -> Any:
         """Return the share of the current training batch among others."""
         model = self.model
-        weight: Any = model.loss.total_weight(self.replacement or batch, model.task.plain_labels)
+        weight: Any = model.task.total_weight(model.loss, self.replacement or batch)
         return weight if type(weight) is int else weight.to(model.runtime.dtype)

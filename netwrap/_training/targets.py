@@ -8,11 +8,15 @@ import numpy as np
 
 from netwrap._data.batch import Batch
 from netwrap._data.batches import cut
+from netwrap._data.graphs import is_graph
 from netwrap._data.inputs import Arrays, Inputs, Stream
+from netwrap._data.lengths import labels_follow_rows
 from netwrap._data.source import Source, as_weights, check_aligned
+from netwrap._data.targets import Labels, are_records
 from netwrap._model.config import Config
 from netwrap._model.probing import first_rows
 from netwrap._tasks.general import Task
+from netwrap._tasks.positions import PositionLabels
 from netwrap._tasks.regression import Regression
 from netwrap._training.state import FitCall, FitState
 from netwrap._utils.errors import warn
@@ -30,6 +34,7 @@ def learn_targets(
         check_aligned(inputs, y, weight)
     elif not isinstance(inputs, Arrays) and (balanced or (is_new and task.needs_all_targets)):
         y, own = _scan_targets(inputs, task, size, limit)
+        weight = None if isinstance(task, PositionLabels) else weight  # they have no rows any more
         weight = own if weight is None else weight if own is None else weight * own
     if is_new:
         first = first_rows(inputs, size, scanned=y is not None)
@@ -44,6 +49,20 @@ def learn_targets(
         if y is not None and not data.partial and config.params.get("classes") is not None:
             task.accept_codes(y)
         _check_default_criterion(config, task, sample)
+        if (
+            is_graph(first.X)
+            and data.y is None
+            and len(first.y if sample is not None else ()) not in (0, first.n_rows)
+        ):
+            raise ValueError(
+                f"Each graph is one row with one target, but {first.n_rows} graphs have a y of "
+                f"shape {tuple(first.y.shape)}. Give a graph's targets the shape (1, ...). Labels "
+                "per node or edge are not supported."
+            )
+        task.listed = task.is_in_module and are_records(sample)
+    if isinstance(task, PositionLabels) or type(y) is Labels:
+        follows = labels_follow_rows(inputs, None if data.y is None else y)
+        task.ragged = follows if is_new and isinstance(task, PositionLabels) else task.ragged
     is_cut_short = isinstance(inputs, Stream) and limit
     if balanced and is_cut_short and len(np.unique(y)) < (task.out_features or 0):
         raise ValueError(
@@ -52,7 +71,7 @@ def learn_targets(
         )
     task.weigh_classes(config.class_weight, None if data.partial else y, weight)
     source = Source(inputs, task, data.y, given)
-    if source.y is None and y is not None:
+    if source.y is None and y is not None and not isinstance(task, PositionLabels):
         source.scanned_y, source.scanned = task.encode(y), (y, weight)
     return source, first
 
@@ -104,7 +123,7 @@ def _scan_targets(inputs: Inputs, task: Task, size: int | None, limit: int | Non
     labelled = itertools.takewhile(lambda batch: batch.y is not None, batches)
     parts: list[Any] = []
     for batch in labelled:
-        parts.append((task.read(batch.y), as_weights(batch.weight, all_zero_ok=True)))
+        parts.append(task.summary(task.read(batch.y), as_weights(batch.weight, all_zero_ok=True)))
         # Few parts, as many small ones between the batches would fragment the heap.
         while len(parts) > 1 and len(parts[-1][0]) >= len(parts[-2][0]):
             parts[-2:] = [_joined(parts[-2:])]

@@ -133,7 +133,8 @@ class WeightedMean:
         if self._unread:
             self._read()
         totals, weights = zip(*current_workers().gather((self._total, self._weight)), strict=True)
-        return per_weight(sum(totals), sum(weights))
+        self.weight = sum(weights)  # of all workers
+        return per_weight(sum(totals), self.weight)
 
     def _read(self) -> None:
         (values, weights), self._unread = zip(*self._unread, strict=True), []

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import operator
 from collections import UserDict
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 MAX_DEPTH = 100
 _ARRAYS = (np.ndarray, torch.Tensor)
+
+
+class PerRow(list[Any]):
+    """An entry for each row of a batch. Unlike a plain list, a module gets it as one argument."""
 
 
 def map_leaves(
@@ -52,7 +57,13 @@ def map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
 
 def concatenate(parts: Sequence[Any]) -> Any:
     """Join equally nested batches row-wise."""
-    return map_leaves(lambda *same: None if same[0] is None else torch.cat(same), *parts)
+
+    def join(*same: Any) -> Any:
+        if isinstance(same[0], PerRow):
+            return PerRow(itertools.chain(*same))
+        return None if same[0] is None else torch.cat(same)
+
+    return map_leaves(join, *parts, is_leaf=lambda node: isinstance(node, PerRow))
 
 
 def to_device(data: Any, device: str | torch.device | None, *, non_blocking: bool = False) -> Any:

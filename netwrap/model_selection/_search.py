@@ -8,6 +8,7 @@ import numpy as np
 from sklearn import get_config, model_selection
 from sklearn.experimental import enable_halving_search_cv  # noqa: F401
 
+from netwrap._data.rows import splittable
 from netwrap._estimators.watching import is_watched
 from netwrap.model_selection._stand_in import clones_in_order, stand_in
 from netwrap.model_selection._supply import Supply
@@ -28,7 +29,7 @@ class _Packing:
         Parameters
         ----------
         X, y
-            As for the estimator's ``fit``. Wrap a dict, tuple or dataset in `netwrap.Rows`.
+            As for the estimator's ``fit``. Wrap a tuple or a dataset in `netwrap.Rows`.
         **params
             As in scikit-learn: ``groups`` for the splitter, ``sample_weight`` and others for the
             estimator, or whatever metadata routing requests.
@@ -37,6 +38,7 @@ class _Packing:
         -------
         self
         """
+        X, y = splittable(X), splittable(y)
         given, run_search = {k: vars(self)[k] for k in ("estimator", "cv")}, self._run_search
         is_routed = get_config()["enable_metadata_routing"]
         fit_params = {k: v for k, v in params.items() if is_routed or k != "groups"}

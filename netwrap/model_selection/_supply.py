@@ -14,6 +14,7 @@ from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.model_selection import check_cv
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, get_routing_for_object
 
+from netwrap._data.targets import ragged_rows
 from netwrap._model.seeds import draw_seed
 from netwrap._utils.errors import import_extra
 from netwrap.model_selection._jobs import fit_in_workers
@@ -41,7 +42,8 @@ class Supply:
             raise ValueError(f"progress must be True or False, got {progress!r}.")
         self.tqdm = import_extra("tqdm.auto", "progress").tqdm if progress else None
         self.base, self.n_jobs = clone(options["estimator"]), options["n_jobs"]
-        self.cv = check_cv(options["cv"], y, classifier=is_classifier(self.base))
+        is_stratified = is_classifier(self.base) and ragged_rows(y) is None
+        self.cv = check_cv(options["cv"], y, classifier=is_stratified)
         self.params, self.watched, self._packs = params, watched, dict[object, int]()
         self.plan: list[dict[str, Any]] = []
         self.seconds: list[float] = []

@@ -7,6 +7,7 @@ import numpy as np
 from sklearn import model_selection
 from sklearn.preprocessing import LabelEncoder
 
+from netwrap._data.rows import splittable
 from netwrap.model_selection._search import for_sklearn
 from netwrap.model_selection._stand_in import stand_in
 from netwrap.model_selection._supply import Supply
@@ -146,6 +147,7 @@ def _validate(
     function: Callable[..., Any], arguments: dict[str, Any], encode: Callable | None = None
 ) -> tuple[Any, Supply]:
     """Call scikit-learn's `function`, which clones the estimator once per split."""
+    arguments = arguments | {name: splittable(arguments[name]) for name in ("X", "y")}
     supply = Supply(arguments, arguments["y"], arguments["params"] or {})
     with supply.serving([{}], supply.cv, encode) as spy:
         replaced = {"estimator": stand_in(supply.base, supply), "cv": spy}

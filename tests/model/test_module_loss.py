@@ -1,0 +1,264 @@
+import copy
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader
+
+from netwrap import NeuralNet, NeuralNetClassifier, pad_sequences
+from netwrap._utils.accumulators import Collector
+from netwrap._utils.nested import leaves
+from netwrap.callbacks import Checkpoint, EarlyStopping
+from tests.support import Interrupt, weights
+from tests.tasks.test_positions import Items, padded, sentences
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning"),
+    pytest.mark.xdist_group("transformers"),
+]
+
+
+def gpt(vocabulary=20):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 32, "vocab_size": vocabulary}
+    rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop", "bos_token_id"), 0)
+    return GPT2LMHeadModel(GPT2Config(**sizes, **rates, eos_token_id=0))
+
+
+def bert(kind, **options):
+    import transformers
+
+    sizes = {"vocab_size": 20, "dim": 16, "n_layers": 1, "n_heads": 2, "hidden_dim": 16}
+    return getattr(transformers, kind)(transformers.DistilBertConfig(**sizes, **options))
+
+
+def net(module, **params):
+    defaults = {"max_epochs": 2, "lr": 0.1, "batch_size": 16, "optimizer": torch.optim.SGD}
+    return NeuralNet(module, **{"criterion": "module", "random_state": 0} | defaults | params)
+
+
+def plain_loop(module, steps, epochs=2):
+    module = copy.deepcopy(module).train()
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    for step in steps * epochs:
+        optimizer.zero_grad()
+        step(module).backward()
+        optimizer.step()
+    return module.eval()
+
+
+def own_loss(ids, labels):
+    return lambda module: module(ids, labels=labels).loss
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("form", ["padded", "ragged", "dicts", "inside"])
+def test_a_causal_model_trains_on_its_own_loss(form):
+    X, module = sentences(48)[0], gpt()
+    ids, labels = padded(X, 0), padded(X, -100)
+    steps = [own_loss(ids[i : i + 16], labels[i : i + 16]) for i in (0, 16, 32)]
+    data = {
+        "padded": (ids, labels),
+        "ragged": (X, X),
+        "dicts": (Items({"input_ids": row, "labels": row} for row in X),),
+        "inside": ({"input_ids": X, "labels": X},),
+    }[form]
+    collate = {} if form == "padded" else {"loader__collate_fn": pad_sequences}
+    fitted, reference = net(module, shuffle=False, **collate).fit(*data), plain_loop(module, steps)
+    np.testing.assert_allclose(weights(fitted.module_), weights(reference), atol=1e-4)
+    whole = own_loss(ids, labels)(reference).item()
+    for size in (3, 48):  # batches with different numbers of tokens
+        assert -fitted.set_params(predict_batch_size=size).score(*data) == pytest.approx(
+            whole, 1e-4
+        )
+
+
+def test_accumulation_weighs_batches_by_their_tokens():
+    X, module = sentences(32)[0], gpt()
+    params = {"loader__collate_fn": pad_sequences, "shuffle": False}
+    whole = net(module, batch_size=32, **params).fit(X, X)
+    parts = net(module, batch_size=2, accumulate_batches=16, **params).fit(X, X)
+    np.testing.assert_allclose(weights(parts.module_), weights(whole.module_), atol=1e-5)
+
+
+def test_ignored_batches_are_harmless_and_an_ignored_fit_an_error():
+    ids = torch.randint(20, (32, 6))
+    labels = torch.where(torch.arange(32)[:, None] < 16, -100, ids)
+    module = gpt()
+    both = (net(module, shuffle=False).fit(ids[n:], labels[n:]) for n in (0, 16))
+    np.testing.assert_allclose(*(weights(each.module_) for each in both), atol=1e-5)
+    with pytest.raises(ValueError, match="ignored"):
+        net(module).fit(ids[:16], labels[:16])
+
+
+def test_a_criterion_that_disagrees_with_the_modules_loss_is_noticed():
+    ids = torch.randint(20, (32, 6))
+    with pytest.warns(UserWarning, match="criterion='module'"):
+        net(gpt(), criterion=None).fit(ids, ids)
+    with pytest.warns(UserWarning, match="criterion='module'"):
+        NeuralNetClassifier(gpt(), max_epochs=1).fit(ids, ids)
+    with pytest.warns(UserWarning, match="do not match y"):
+        NeuralNetClassifier(gpt(), criterion="module", max_epochs=1).fit(ids, ids)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        warnings.filterwarnings("ignore", "The training loss")
+        net(gpt()).fit(ids, ids)
+        for criterion in (None, "module", nn.CrossEntropyLoss(label_smoothing=0.2)):
+            for kind, y in (("Sequence", ids[:, 0] % 3), ("Token", ids % 3)):
+                module = bert(f"DistilBertFor{kind}Classification", num_labels=3)
+                fitted = NeuralNetClassifier(module, criterion=criterion, max_epochs=1).fit(ids, y)
+                assert fitted.predict(ids).shape == y.shape
+
+
+def test_an_encoder_decoder_needs_its_labels_to_run():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    module = T5ForConditionalGeneration(T5Config(vocab_size=20, **sizes, decoder_start_token_id=0))
+    ids, labels = torch.randint(1, 20, (8, 6)), torch.randint(1, 20, (8, 4))
+    with pytest.raises(ValueError, match="criterion='module'"):
+        net(module, criterion=None).fit(ids, labels)
+    fitted = net(module, device="cpu").fit(ids, labels)
+    assert -fitted.score(ids, labels) == pytest.approx(own_loss(ids, labels)(fitted.module_).item())
+
+
+def test_targets_by_name_and_lora(path):
+    from peft import LoraConfig, get_peft_model
+
+    ids, ends = torch.randint(20, (8, 6)), torch.randint(6, (8,))
+    y = {"start_positions": ends // 2, "end_positions": ends}
+    fitted = net(bert("DistilBertForQuestionAnswering"), device="cpu").fit(ids, y)
+    assert -fitted.score(ids, y) == pytest.approx(fitted.module_(ids, **y).loss.item())
+    module = get_peft_model(gpt(), LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+    tuned = net(module).fit(ids, ids)
+    assert tuned.history_[-1, "train_loss"] < tuned.history_[0, "train_loss"]
+    tuned.save(path)
+    assert net(module).load(path).score(ids, ids) == pytest.approx(tuned.score(ids, ids))
+    assert tuned.predict(ids).logits.shape == (8, 6, 20)
+
+
+def test_validation_keeps_no_logits(monkeypatch):
+    kept, keep = [], Collector.update
+
+    def update(self, data, n_rows):
+        kept.append(sum(x.numel() for x in leaves(data) if torch.is_tensor(x)))
+        keep(self, data, n_rows)
+
+    monkeypatch.setattr(Collector, "update", update)
+    ids = torch.arange(400).reshape(50, 8) % 200
+    perplexity = {"perplexity": lambda net, X, y: -np.exp(-net.score(X, y))}
+    row = net(gpt(200), scoring=perplexity).fit(ids, ids).history_[-1]
+    assert -row["valid_perplexity"] == pytest.approx(np.exp(row["valid_loss"]), 1e-4)
+    tagger = nn.Sequential(nn.Embedding(200, 4), nn.Linear(4, 200))
+    NeuralNetClassifier(tagger, max_epochs=1, scoring="accuracy").fit(ids, ids)
+    assert 0 < sum(kept) <= 2 * ids.numel()
+
+
+class Detector(nn.Module):
+    """Takes and gives lists, and has losses only in training, as torchvision's detectors."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 4, 1), nn.BatchNorm1d(4)
+        self.boxes, self.kinds = nn.Linear(4, 4), nn.Linear(4, 2)
+
+    def forward(self, images, targets=None):
+        assert isinstance(images, list)
+        features = self.norm(torch.stack([self.conv(image).mean((1, 2)) for image in images]))
+        boxes, kinds = self.boxes(features), self.kinds(features)
+        if not self.training:
+            return [
+                {"boxes": b[None].repeat(1 + int(k.argmax()), 1)}
+                for b, k in zip(boxes, kinds, strict=True)
+            ]
+        rows = torch.tensor([i for i, each in enumerate(targets) for _ in each["labels"]]).to(
+            boxes.device
+        )
+        found = {key: torch.cat([each[key] for each in targets]) for key in ("boxes", "labels")}
+        return {
+            "loss_box": F.l1_loss(boxes[rows], found["boxes"]),
+            "classification": F.cross_entropy(kinds[rows], found["labels"]),
+        }
+
+
+def scenes(n=16, same_size=False):
+    images = [torch.rand(3, 4 if same_size else 4 + i % 3, 5) for i in range(n)]
+    counts = [2 if same_size else i % 4 for i in range(n)]
+    return images, [{"boxes": torch.rand(k, 4), "labels": torch.randint(2, (k,))} for k in counts]
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("same_size", [False, True])
+@pytest.mark.parametrize("form", ["lists", "arrays", "dataset", "loader"])
+def test_a_detector_trains_as_in_a_plain_loop(form, same_size):
+    (images, targets), module = scenes(same_size=same_size), Detector()
+    steps = [lambda m, i=i: sum(m(images[i : i + 8], targets[i : i + 8]).values()) for i in (0, 8)]
+    dataset = Items(zip(images, targets, strict=True))
+    as_arrays = [{key: x.numpy() for key, x in each.items()} for each in targets]
+    data = {
+        "lists": (images, targets),
+        "arrays": ([x.double().numpy() for x in images], as_arrays),
+        "dataset": (dataset,),
+        "loader": (DataLoader(dataset, 8, collate_fn=lambda rows: tuple(zip(*rows, strict=True))),),
+    }[form]
+    fitted, reference = (
+        net(module, shuffle=False, batch_size=8).fit(*data),
+        plain_loop(module, steps),
+    )
+    np.testing.assert_allclose(weights(fitted.module_), weights(reference), atol=1e-5)
+    row = fitted.history_[-1]
+    assert row["train_loss"] == pytest.approx(
+        row["train_box_loss"] + row["train_classification_loss"]
+    )
+    for X, n in ((data[0], 16), (images, 16), (images[:1], 1)):
+        for found, expected in zip(fitted.predict(X), reference(images[:n]), strict=True):
+            np.testing.assert_allclose(found["boxes"], expected["boxes"].detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize("as_dataset", [False, True])
+def test_a_detector_validates_resumes_and_is_stored(as_dataset, tmp_path, path):
+    class Stop(Interrupt):
+        run_stage = "report"
+
+    def boxes(net, X, y):
+        return sum(
+            len(a["boxes"]) * len(b["boxes"]) for a, b in zip(net.predict(X), y, strict=True)
+        )
+
+    def make(folder, *more):
+        callbacks = [EarlyStopping(), Checkpoint(tmp_path / folder, resume=True), *more]
+        return net(Detector, scoring={"boxes": boxes}, max_epochs=3, callbacks=callbacks)
+
+    images, targets = scenes(40)
+    data = [Items(zip(images, targets, strict=True))] if as_dataset else (images, targets)
+    whole = make("whole").fit(*data)
+    before = weights(whole.module_)
+    reference = copy.deepcopy(whole.module_).cpu().train()
+    reference.norm.eval()
+    expected = sum(reference(images[:16], targets[:16]).values()).item()
+    assert -whole.score(images[:16], targets[:16]) == pytest.approx(expected, 1e-4)
+    assert (weights(whole.module_) == before).all() and whole.history_[-1, "valid_boxes"] > 0
+    with pytest.raises(KeyboardInterrupt):
+        make("broken", Stop()).fit(*data)
+    whole.save(path)
+    for twin in (make("broken").fit(*data), net(Detector).load(path)):
+        np.testing.assert_array_equal(weights(twin.module_), before)
+        assert len(twin.predict(images)) == 40
+    assert len(pickle.loads(pickle.dumps(twin)).predict(images)) == 40
+
+
+def test_what_cannot_work_is_refused():
+    ids = torch.randint(20, (8, 6))
+    with pytest.raises(ValueError, match="weights cannot apply"):
+        net(gpt()).fit(ids, ids, np.arange(8) + 1)
+    with pytest.raises(ValueError, match="for a language model is X"):
+        net(gpt()).fit(ids)
+    with pytest.raises(ValueError, match="labels=None"):
+        net(nn.Linear(6, 1)).fit(ids, ids)
+    with pytest.raises(ValueError, match="'module' without settings"):
+        net(gpt(), criterion="own").fit(ids, ids)
