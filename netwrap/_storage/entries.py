@@ -8,7 +8,7 @@ import numpy as np
 
 _SIGNS_OF_DAMAGE = (LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 _FLAGS = """multilabel exclusive one_vs_rest log_rates class_targets has_floats is_probed
-    row_wise_outputs row_wise_loss stopped needs_cpu""".split()  # noqa: SIM905
+    row_wise_outputs row_wise_loss stopped needs_cpu scaled""".split()  # noqa: SIM905
 _TABLES = "task schema features progress layers components attributes built optimizers callbacks"
 # By name, at the top of a file or among the facts of its task, schema, features and progress.
 _TYPES: dict[str, Any] = {
@@ -23,7 +23,8 @@ _TYPES: dict[str, Any] = {
     ),
     **dict.fromkeys(("row_shape", "output_shape", "casts"), tuple | None),
     **dict.fromkeys(("classes", "weight_of_class", "feature_names_in_"), np.ndarray | None),
-    **dict.fromkeys(("mean", "scale", "constant"), np.ndarray | float | int | None),
+    **dict.fromkeys(("mean", "scale"), np.ndarray | float),
+    "constant": np.ndarray | bool,
 }
 
 
@@ -35,8 +36,9 @@ def check_types(state: Mapping[str, Any]) -> None:
                 raise TypeError(f"its entry {name!r} is a {type(value).__name__}")
     if not all(isinstance(row, dict) for row in state["history"]):
         raise TypeError("its history is no list of epochs")
-    if not all(type(n) is int and n >= 0 for n in state["schema"]["row_shape"] or ()):
-        raise TypeError("its row_shape is no shape")
+    sizes = (*(state["schema"]["row_shape"] or ()), state["task"]["out_features"] or 0)
+    if not all(type(n) is int and n >= 0 for n in (*sizes, state["progress"]["seed"])):
+        raise TypeError("a size or its seed is no count")
 
 
 @contextlib.contextmanager

@@ -218,7 +218,7 @@ def test_format_1_says_what_to_pass():
 def content(blobs):
     net = classifier(max_epochs=1, callbacks=[cb.WeightAveraging()]).fit(*blobs)
     net.save(buffer := io.BytesIO())
-    return torch.load(io.BytesIO(buffer.getvalue()))
+    return torch.load(io.BytesIO(buffer.getvalue()), "cpu")
 
 
 def instance(maker, *arguments, state=None):

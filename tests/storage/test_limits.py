@@ -27,7 +27,7 @@ class NoLargeTensor(TorchDispatchMode):
 
 def altered(net, path, keys, value):
     net.save(path)
-    node = content = torch.load(path)
+    node = content = torch.load(path, "cpu")
     for key in keys[:-1]:
         node = node[key]
     node[keys[-1]] = value
@@ -78,7 +78,7 @@ def test_the_size_of_your_own_class_is_checked_too(blobs, path):
 def test_claimed_frozen_weights_do_not_excuse_a_built_in_module(blobs, path):
     net = classifier(max_epochs=1).fit(*blobs)
     net.save(path)
-    content = torch.load(path) | {"frozen_bytes": 10**12}
+    content = torch.load(path, "cpu") | {"frozen_bytes": 10**12}
     content["estimator"]["params"]["module__hidden"] = (10**8,)
     torch.save(content, path)
     with pytest.raises(ValueError, match="far larger"), NoLargeTensor():
