@@ -87,7 +87,8 @@ class Reader:
     def unpack(self, collated: Any, n_rows: int | None = None) -> Batch:
         """Split a dataset's batch into inputs, raw targets and weights."""
         X: Any
-        y = weight = None
+        y: Any = None
+        weight = None
         collated = self._marked(collated)
         if is_graph(collated):
             X, y, n_rows = (

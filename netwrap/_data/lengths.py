@@ -64,7 +64,7 @@ def _items(inputs: Inputs, rows: Iterable[int] | None = None) -> Iterator[Any]:
     if isinstance(inputs, Arrays):
         return iter(inputs.items(slice(None) if rows is None else np.asarray(rows)))
     given = inputs.original
-    dataset = given.dataset if isinstance(given, DataLoader) else given
+    dataset: Any = given.dataset if isinstance(given, DataLoader) else given
     if isinstance(dataset, IterableDataset):
         return iter(dataset)
     rows = rows_of(given) if isinstance(given, DataLoader) else rows
@@ -76,7 +76,8 @@ def _split(inputs: Inputs, item: Any) -> tuple[Any, Any]:
         y = next((item[key] for key in TARGET_KEYS if key in item), None)
         return {key: value for key, value in item.items() if key not in TARGET_KEYS}, y
     is_pair = isinstance(item, tuple) and not isinstance(inputs, Arrays)
-    return (*item, None)[:2] if is_pair else (item, None)
+    X, y, *_ = (*item, None) if is_pair else (item, None)
+    return X, y
 
 
 def _check_padding(collate: Any, items: list[Any], lengths: list[int]) -> None:

@@ -31,7 +31,7 @@ def objects(rows: Iterable[Any]) -> np.ndarray:
 
 def is_listed(y: Any) -> bool:
     """Tell whether `y` is a list or a column whose rows may be anything."""
-    return isinstance(y, list) or (getattr(y, "ndim", 0) == 1 and str(y.dtype) == "object")
+    return isinstance(y, list) or (len(getattr(y, "shape", ())) == 1 and str(y.dtype) == "object")
 
 
 def are_records(y: Any) -> bool:
@@ -45,7 +45,7 @@ def length_of(row: Any) -> int | None:
         found = map(length_of, row.values() if isinstance(row, Mapping) else row)
         length = next((n for n in found if n is not None), None)
         return len(row) if length is None and isinstance(row, tuple) else length
-    return len(row) if isinstance(row, list) or getattr(row, "ndim", 0) else None
+    return len(row) if isinstance(row, list) or getattr(row, "ndim", 0) > 0 else None
 
 
 def ragged_rows(y: Any) -> np.ndarray | None:

@@ -80,7 +80,7 @@ _RULES: dict[str, Rule] = {
 _LEVELS: Rule = (
     "a rising list of numbers between 0 and 1",
     lambda v: (
-        np.ndim(v) == 1 and len(v) and all(map(_is_number, v)) and min(np.diff([0, *v, 1])) > 0
+        np.ndim(v) == 1 and len(v) > 0 and all(map(_is_number, v)) and min(np.diff([0, *v, 1])) > 0
     ),
 )
 _LATER_RULES: dict[str, Rule] = {

@@ -236,7 +236,7 @@ class Model:
         self.runtime = dataclasses.replace(runtime, casts=casts)
 
     def _new_loss(self) -> Loss:
-        criterion = self.components.get("criterion")
+        criterion: Any = self.components.get("criterion")
         if isinstance(criterion, str):
             return ModuleLoss(self.components["module"])
         if are_heads(criterion):

@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 
 from netwrap._data.batch import Batch
-from netwrap._data.columns import to_numpy
+from netwrap._data.columns import on_host
 from netwrap._data.source import Source
 from netwrap._model.means import Observer, Output
 from netwrap._model.validation import Scorers, Validation
@@ -55,7 +55,7 @@ class PositionValidation(Validation):
 
     def _arguments(self, predictor: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
         kept, self._kept = self._kept.compute(), Collector()
-        predicted, y, weight = (None if x is None else to_numpy(x) for x in kept)
+        predicted, y, weight = on_host(kept)
         flat = _Predicted(self.task.classes, predicted), None, self.task.classes[y], weight
         return lambda scorer: flat if _is_sklearns(scorer) else (predictor(None), *self._rows)
 

@@ -15,6 +15,7 @@ from torch import nn
 
 from netwrap._model.inference import call, with_gradients_if_needed
 from netwrap._model.seeds import preserved_generators
+from netwrap._tasks.loss import main_output
 from netwrap._utils.nested import map_tensors
 
 _TRIALS = 16  # a tanh passes each for a probability with a chance of at most a half
@@ -110,7 +111,7 @@ def shaken(
 
 
 def under_stress(
-    module: nn.Module, X: Any, main_output: Callable[[Any], torch.Tensor]
+    module: nn.Module, X: Any, main: Callable[[Any], torch.Tensor] = main_output
 ) -> Iterator[torch.Tensor]:
     """Yield the module's main output for weights far from its own; if it has none, for inputs."""
     weights, rng, gain, share = float_parameters(module), np.random.default_rng(0), 100.0, 1.0
@@ -125,7 +126,7 @@ def under_stress(
         values = None
         some = [weight for weight in weights if rng.random() < share]
         with ignoring_faults(), shaken(some, gain, rng), torch.no_grad():
-            values = main_output(with_gradients_if_needed(call, module, map_tensors(stressed, X)))
+            values = main(with_gradients_if_needed(call, module, map_tensors(stressed, X)))
             values = values.clone()  # it may be a view of a weight
         if values is None or values.isnan().any():  # an overflow, or the root of a weight
             gain, share = gain / 2, share * 0.8

@@ -119,12 +119,8 @@ class Heads(Task):
 
 
 def _part(output: Any, name: str, needed: bool = True) -> Any:
-    part = (
-        output.get(name)
-        if isinstance(output, Mapping)
-        else getattr(output, "_asdict", dict)().get(name)
-    )
-    part = getattr(output, "__dict__", {}).get(name) if part is None else part
+    fields = output._asdict() if hasattr(output, "_asdict") else getattr(output, "__dict__", {})
+    part = (output if isinstance(output, Mapping) else fields).get(name)
     if part is None and needed:
         got = list(output) if isinstance(output, Mapping) else f"a {type(output).__name__}"
         raise ValueError(f"The module must return a dict with the head {name!r}, but gave {got}.")

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from netwrap._utils.errors import did_you_mean
@@ -21,6 +21,7 @@ class Parameters:
 
     # Kept apart from the attributes: `module__lambda_` would pass for a fitted one.
     _extra_params: Mapping[str, Any] = {}
+    _stored_later: Sequence[str] = ()  # those of `LATER` that `__init__` got a value for
 
     def _store(self, arguments: dict[str, Any]) -> None:
         """Store the `locals()` of an `__init__` that ends in `**kwargs`."""
@@ -30,7 +31,8 @@ class Parameters:
             if name not in ("self", "kwargs", "__class__"):
                 setattr(self, name, value)
         self._extra_params = dict(arguments["kwargs"])
-        self._stored_later = [k for k in LATER if arguments.get(k, LATER[k]) is not LATER[k]]
+        if given := [k for k in LATER if arguments.get(k, LATER[k]) is not LATER[k]]:
+            self._stored_later = given
 
     def _later(self, params: Mapping[str, Any], name: str) -> Any:
         """Read one of the `LATER` parameters, unless a subclass keeps that name for itself."""
