@@ -10,10 +10,11 @@ from sklearn.utils.metaestimators import available_if
 
 from netwrap._data.features import FEATURES
 from netwrap._ensembles.exporting import ExportingEnsemble
-from netwrap._ensembles.means import weighted_mean, with_mean_output, with_mean_parameters
+from netwrap._ensembles.means import score_of, weighted_mean, with_mean_output, with_mean_parameters
 from netwrap._ensembles.members import epoch_of, given_weights, load_members, score_weights
 from netwrap._estimators.base import BaseNet
 from netwrap._estimators.classifier import NeuralNetClassifier
+from netwrap._utils.nested import map_leaves
 
 
 def _classifies(ensemble: Any) -> bool:
@@ -142,7 +143,7 @@ class CheckpointEnsemble(ExportingEnsemble, BaseEstimator):
         probabilities, task = self.predict_proba(X), nets[0]._task
         if task.multilabel:
             return task.labels(probabilities)
-        return self.classes_[probabilities.argmax(1)]
+        return map_leaves(lambda shares: self.classes_[shares.argmax(-1)], probabilities)
 
     @available_if(_classifies)
     def predict_proba(self, X: Any) -> np.ndarray:
@@ -158,11 +159,13 @@ class CheckpointEnsemble(ExportingEnsemble, BaseEstimator):
             The columns follow ``classes_``.
         """
 
-        def aligned(net: NeuralNetClassifier) -> np.ndarray:
-            own = net.predict_proba(X)
-            probabilities = np.zeros((len(own), len(self.classes_)), own.dtype)
-            probabilities[:, np.searchsorted(self.classes_, net.classes_)] = own
-            return probabilities
+        def aligned(net: NeuralNetClassifier) -> Any:
+            def widened(own: np.ndarray) -> np.ndarray:
+                shares = np.zeros((*own.shape[:-1], len(self.classes_)), own.dtype)
+                shares[..., np.searchsorted(self.classes_, net.classes_)] = own
+                return shares
+
+            return map_leaves(widened, net.predict_proba(X))  # ragged rows come as a list
 
         nets, weights = self._voters()
         return weighted_mean(map(aligned, nets), weights)
@@ -196,16 +199,7 @@ class CheckpointEnsemble(ExportingEnsemble, BaseEstimator):
         -------
         float
         """
-        from sklearn.metrics import accuracy_score, r2_score  # slow to import
-
-        nets, weights = self._voters()
-        if not _classifies(self) and not is_regressor(self.estimator):
-            return float(with_mean_output(nets, weights, X).score(X, y, sample_weight))
-        if y is None:
-            raise ValueError("The ensemble's score needs y, also beside a dataset.")
-        metric = accuracy_score if _classifies(self) else r2_score
-        y = nets[0]._fitted().task.read(y)
-        return float(metric(y, self.predict(X), sample_weight=sample_weight))
+        return score_of(self.predict, *self._voters(), X, y, sample_weight)
 
     def evaluate_members(
         self, X: Any, y: Any = None, sample_weight: Any = None

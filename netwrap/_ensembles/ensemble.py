@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, clone, is_classifier, is_regressor
+from sklearn.base import BaseEstimator, clone, is_classifier
 from sklearn.utils import Tags, get_tags, indexable
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from netwrap._data.rows import select_fields
 from netwrap._ensembles.exporting import ExportingEnsemble
 from netwrap._ensembles.folds import assign_folds, in_row_order
-from netwrap._ensembles.means import weighted_mean, with_mean_output
+from netwrap._ensembles.means import check_has_mean, score_of, weighted_mean
 from netwrap._ensembles.storing import StoringEnsemble
 from netwrap._estimators.base import _ROUTED, BaseNet
 from netwrap._model.seeds import draw_seed
@@ -160,6 +160,7 @@ class BaseEnsemble(StoringEnsemble, ExportingEnsemble, BaseEstimator):
             if return_std:
                 raise ValueError("Labels have no standard deviation. Use predict_proba.")
             return nets[0]._task.labels(self.predict_proba(X))
+        check_has_mean(nets[0])
         if not return_std:
             return self._mean("predict", X)
         if isinstance(nets[0]._fitted().task, Gaussian):
@@ -201,6 +202,8 @@ class BaseEnsemble(StoringEnsemble, ExportingEnsemble, BaseEstimator):
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Score the ensemble as a member would be: by accuracy, R² or minus the loss.
 
+        The loss is that of the mean output; with ``criterion="module"``, the members' mean loss.
+
         Parameters
         ----------
         X, y, sample_weight
@@ -211,13 +214,7 @@ class BaseEnsemble(StoringEnsemble, ExportingEnsemble, BaseEstimator):
         float
         """
         nets = self._members()
-        if not is_classifier(nets[0]) and not is_regressor(nets[0]):
-            return float(with_mean_output(nets, [1] * len(nets), X).score(X, y, sample_weight))
-        if y is None:
-            raise ValueError("The ensemble's score needs y, also beside a dataset.")
-        judge = copy.copy(nets[0])
-        judge.predict = self.predict
-        return float(judge.score(X, y, sample_weight))
+        return score_of(self.predict, nets, [1] * len(nets), X, y, sample_weight)
 
     @property
     def classes_(self) -> Any:

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.base import is_classifier
-from torch.utils.data import Dataset
 
 from netwrap._data.columns import to_numpy
-from netwrap._data.inputs import Reader
+from netwrap._data.inputs import Items, Reader
 from netwrap._data.rows import Rows, is_record, same_count
 from netwrap._data.source import as_weights
 from netwrap._estimators.base import BaseNet
@@ -24,7 +23,7 @@ def assign_folds(net: BaseNet, data: Mapping[str, Any], count: int, seed: int) -
     from sklearn.model_selection import GroupKFold, StratifiedGroupKFold  # slow to import
 
     n_rows, strata = len(Rows(data["X"])), None
-    with contextlib.suppress(ValueError):  # the members' fits say it, after what is wrong with X
+    with contextlib.suppress(ValueError):  # labels per token; or a fault, which `fit` names
         strata = _strata(net, data["X"], data["y"])
     weight, groups = as_weights(data.get("sample_weight")), data.get("groups")
     given = [len(each) for each in (strata, weight, groups) if each is not None]
@@ -59,9 +58,9 @@ def _strata(net: BaseNet, X: Any, y: Any) -> np.ndarray | None:
         return None
     config = net._configure()
     task, X = net._new_task(config.params), Rows(X).data
-    if y is None and isinstance(X, Dataset):
-        reader = Reader(torch.float32, True, with_prefix(config.params, "loader"))
-        y = _scan_targets(reader.read(X), task, config.batch_size, None)[0]
+    reader = Reader(torch.float32, True, with_prefix(config.params, "loader"))
+    if y is None and isinstance(inputs := reader.read(X), Items):
+        y = _scan_targets(inputs, task, config.batch_size, None)[0]
     if y is None:
         return None
     task.learn(y := task.read(y), None)

@@ -1,21 +1,23 @@
 """Weighted means of several nets: of their outputs, or of their parameters."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from sklearn.base import is_classifier, is_regressor
 from torch import nn
 
 from netwrap._data.batch import Batch
 from netwrap._data.batches import Batching
-from netwrap._data.source import Source
+from netwrap._data.source import Source, as_weights
 from netwrap._estimators.base import BaseNet
 from netwrap._model import seeds
 from netwrap._model.inference import call
 from netwrap._model.model import Model
 from netwrap._storage.fingerprint import fingerprint
+from netwrap._tasks.positions import PositionLabels
 from netwrap._utils.errors import warn
 from netwrap._utils.nested import leaves, map_leaves, map_tensors
 from netwrap._utils.workers import ALONE
@@ -77,6 +79,7 @@ class _Replay(nn.Module):
 def with_mean_output(nets: Sequence[BaseNet], weights: Sequence[float], X: Any) -> Any:
     """Return a view of the first net that gives all nets' mean raw output, in one pass over `X`."""
     _check_same_targets(nets, "raw outputs")
+    check_has_mean(nets[0])
     model = nets[0]._ready().view()
     model.components["module"] = (
         _Replay(weighted_mean((net.forward(X) for net in nets), weights))
@@ -84,6 +87,38 @@ def with_mean_output(nets: Sequence[BaseNet], weights: Sequence[float], X: Any) 
         else _MeanModule((net.module_ for net in nets), weights)
     ).eval()
     return nets[0]._on(model)
+
+
+def score_of(
+    predict: Callable[[Any], Any], nets: Sequence[Any], weights: Sequence[float], *data: Any
+) -> float:
+    """Score an ensemble on `X`, `y` and `sample_weight`, as one of its `nets` would be."""
+    from sklearn.metrics import accuracy_score  # slow to import
+
+    (X, y, sample_weight), task = data, nets[0]._fitted().task
+    if not is_classifier(nets[0]) and not is_regressor(nets[0]):
+        if task.is_in_module:  # its loss cannot be had for another output
+            return float(np.average([net.score(*data) for net in nets], weights=weights))
+        return float(with_mean_output(nets, weights, X).score(*data))
+    if y is None:
+        raise ValueError("The ensemble's score needs y, also beside a dataset.")
+    if isinstance(task, PositionLabels):
+        rows, found = task.read(y), predict(X)
+        if list(map(np.shape, rows)) != list(map(np.shape, found)):
+            raise ValueError("y does not have the shape of the predictions for X.")
+        labels, found = (np.concatenate([x.ravel() for x in z if x.size]) for z in (rows, found))
+        weight, counts = as_weights(sample_weight), task._counts(labels)
+        weight = None if weight is None else weight.repeat([row.size for row in rows])[counts]
+        return float(accuracy_score(labels[counts], found[counts], sample_weight=weight))
+    judge = copy.copy(nets[0])
+    judge.predict = predict
+    return float(judge.score(*data))
+
+
+def check_has_mean(net: BaseNet) -> None:
+    """Refuse a detector, whose finds are in no order that members share."""
+    if net._fitted().task.listed:
+        raise ValueError("Lists of detections cannot be averaged. Use estimators_ one by one.")
 
 
 def with_mean_parameters(nets: Sequence[BaseNet], weights: Sequence[float], X: Any) -> Any:

@@ -20,7 +20,7 @@ def layer_outputs(net: BaseNet, X: Any, name: str | int | None) -> Iterator[Outp
     """Give what the layer `name` returns for each chunk of `X`, as a matrix."""
     outputs, thread = net._outputs(X), threading.get_ident()
     if name is None:
-        yield outputs._replace(chunks=((_matrix(x, n, "The module"), n) for x, n in outputs.chunks))
+        yield Outputs(((_matrix(x, n, "The module"), n) for x, n in outputs.chunks), outputs.total)
         return
     layers = dict(net.module_.named_modules(remove_duplicate=False))
     if str(name) not in layers:
@@ -53,7 +53,7 @@ def layer_outputs(net: BaseNet, X: Any, name: str | int | None) -> Iterator[Outp
         net.module_.register_forward_pre_hook(begin),
         layers[str(name)].register_forward_hook(keep),
     ):
-        yield outputs._replace(chunks=chunks())
+        yield Outputs(chunks(), outputs.total)
 
 
 def _matrix(output: Any, n_rows: int, who: str) -> np.ndarray:

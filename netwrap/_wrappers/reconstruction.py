@@ -26,7 +26,8 @@ def as_own_target(net: BaseNet, X: Any) -> tuple[Any, Any]:
         )
     if isinstance(data, Dataset):
         return _Twice(data), None
-    are_classes = Loss(net.get_params()["criterion"]).takes_classes
+    criterion = net.get_params()["criterion"]
+    are_classes = criterion == "module" or Loss(criterion).takes_classes
 
     def target(field: Any) -> Any:
         column = as_column(field, "X")

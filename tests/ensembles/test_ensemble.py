@@ -10,9 +10,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
+from scipy.special import softmax
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.exceptions import NotFittedError
-from sklearn.metrics import accuracy_score, r2_score
+from sklearn.metrics import accuracy_score, log_loss, r2_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -27,6 +28,7 @@ from netwrap import (
     NeuralNetEnsemble,
     NeuralNetRegressor,
     Rows,
+    pad_sequences,
 )
 from netwrap._ensembles import ensemble as source
 from netwrap._ensembles.folds import assign_folds
@@ -241,6 +243,55 @@ def test_each_head_of_a_subclass_is_averaged(blobs):
     assert ensemble.oof_prediction_["a"].shape == (300, 2)
     expected = -np.square(mean["a"] + mean["b"] - y).mean()
     assert ensemble.score(X, y) == pytest.approx(expected, 1e-4)
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_labels_per_token_are_scored_by_the_mean_of_all_members(ragged, tmp_path):
+    rng = np.random.default_rng(0)
+    X = [rng.integers(9, size=rng.integers(2, 6) if ragged else 4) for _ in range(30)]
+    y, weight = [np.where(row == 8, 255, row % 3) for row in X], rng.random(30)
+    params = {"loader__collate_fn": pad_sequences} if ragged else {}
+    net = classifier(lambda: nn.Embedding(9, 3), ignore_label=255, max_epochs=1, **params)
+    X, y = (X, y) if ragged else (np.array(X), np.array(y))
+    ensemble = NeuralNetEnsemble(net, 3, folds=True).fit(X, y)
+    mean = np.mean([np.concatenate(each.predict_proba(X)) for each in ensemble.estimators_], 0)
+    labels, weights = np.concatenate(y), weight.repeat(list(map(len, y)))
+    expected = np.average(mean.argmax(1) == labels, weights=weights * (labels != 255))
+    assert [row.shape for row in ensemble.oof_prediction_] == [(len(row), 3) for row in y]
+    for number, member in enumerate(ensemble.estimators_):
+        member.save(tmp_path / f"{number}.pt")
+    for each in (ensemble, CheckpointEnsemble(net, tmp_path).fit()):
+        np.testing.assert_array_equal(np.concatenate(each.predict(X)), mean.argmax(1))
+        assert each.score(X, y, weight) == pytest.approx(expected)
+    assert ensemble.estimators_[0].score(X, y, weight) != pytest.approx(expected)
+
+
+def test_a_criterion_per_head_scores_the_mean_output(blobs):
+    X, y = blobs[0], {"a": blobs[1] % 2, "b": blobs[0][:, :1]}
+    net = NeuralNet(TwoHeads, criterion={"a": nn.CrossEntropyLoss, "b": nn.MSELoss}, max_epochs=1)
+    ensemble = NeuralNetEnsemble(net, 2, folds=True).fit(X, y)
+    mean = ensemble.predict(X)
+    loss = log_loss(y["a"], softmax(mean["a"], 1)) + np.square(mean["b"] - y["b"]).mean()
+    assert ensemble.score(X, y) == pytest.approx(-loss, 1e-4)
+
+
+def test_detectors_have_a_mean_loss_but_no_mean_prediction(blobs):
+    class Detector(nn.Linear):
+        def forward(self, rows, targets=None):
+            boxes = [super(Detector, self).forward(row)[None] for row in rows]
+            if targets is None:
+                return [{"boxes": each} for each in boxes]
+            wanted = torch.cat([each["boxes"] for each in targets])
+            return {"loss_box": (torch.cat(boxes) - wanted).square().mean()}
+
+    X = blobs[0][:8]
+    y = [{"boxes": torch.tensor(row[None, :4])} for row in X]
+    net = NeuralNet(Detector, module__out_features=4, criterion="module", max_epochs=1)
+    ensemble = NeuralNetEnsemble(net, 2).fit(X, y)
+    each = [member.score(X, y) for member in ensemble.estimators_]
+    assert ensemble.score(X, y) == pytest.approx(np.mean(each)) and each[0] != each[1]
+    with pytest.raises(ValueError, match="cannot be averaged"):
+        ensemble.predict(X)
 
 
 def test_multilabel_targets(blobs):

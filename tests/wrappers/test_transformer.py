@@ -126,6 +126,12 @@ def test_ragged_rows_need_a_layer_that_pools():
     assert NeuralNetTransformer(net, "pooled").fit_transform(X, y).shape == (4, 2)
 
 
+def test_a_taggers_features_are_not_cut_to_its_tokens():
+    X, y = [[1, 2], [3], [4, 5]], [[0, 1], [1], [0, 0]]
+    net = classifier(nn.Embedding(9, 2), loader__collate_fn=pad_sequences, max_epochs=1)
+    assert NeuralNetTransformer(net).fit_transform(X, y).shape == (3, 4)
+
+
 def test_threads_that_meet_inside_the_module_get_their_own_rows(blobs):
     X, meeting = blobs[0], threading.Barrier(3, timeout=20)
     transformer = NeuralNetTransformer(classifier(), "1").fit(*blobs)
