@@ -15,6 +15,7 @@ import traceback
 FAMILIES = (
     "defaults",
     "training",
+    "deep",
     "prediction",
     "scaling",
     "callbacks",

@@ -356,6 +356,78 @@ def refusals(net, folder):
     return {name: error_of(fit) for name, fit in fits.items()}
 
 
+SENTENCES = [row[: 1 + row[0] % 6].tolist() for row in TOKENS]
+
+
+class Tagging(nn.Module):
+    """Given labels, it returns the loss of a causal language model."""
+
+    def __init__(self, out_features=11):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(11, 4), nn.Linear(4, out_features)
+
+    def forward(self, tokens, labels=None):
+        logits = self.head(self.embedding(tokens))
+        if labels is None:
+            return logits
+        shifted = nn.functional.pad(labels, (0, 1), value=-100)[:, 1:]
+        return {"loss": nn.functional.cross_entropy(logits.mT, shifted), "logits": logits}
+
+
+class TwoHeads(nn.Linear):
+    def forward(self, X):
+        return dict(zip(("kind", "price"), super().forward(X).split([3, 1], 1), strict=True))
+
+
+class Boxes(nn.Linear):
+    def forward(self, images, targets):
+        pairs = zip(images, targets, strict=True)
+        errors = [
+            (nn.Linear.forward(self, x.mean(0)) - y["boxes"]).square().mean() for x, y in pairs
+        ]
+        return {"loss_box": torch.stack(errors).mean()}
+
+
+@same_as_alone
+def labels_per_token(net):
+    params = {"loader__collate_fn": netwrap.pad_sequences, "scoring": ["f1_macro", "neg_log_loss"]}
+    tags = [[token % 3 for token in row] for row in SENTENCES]
+    module = lambda: nn.Sequential(nn.Embedding(11, 4), nn.Linear(4, 3))  # noqa: E731
+    return net(module=module, **params).fit(SENTENCES, tags, WEIGHTS)
+
+
+@same_as_alone
+def the_modules_loss(net):
+    params = {"loader__collate_fn": netwrap.pad_sequences, "module__out_features": 11}
+    net = net(NeuralNet, module=Tagging, criterion="module", valid_split=0.3, **params)
+    return net.fit(SENTENCES, SENTENCES)
+
+
+@same_as_alone
+def a_criterion_per_head(net):
+    criteria = {"kind": nn.CrossEntropyLoss, "price": nn.MSELoss}
+    net = net(
+        NeuralNet,
+        module=TwoHeads,
+        module__in_features=5,
+        module__out_features=4,
+        criterion=criteria,
+    )
+    return net.fit(X, {"kind": LABELS, "price": NUMBERS}, WEIGHTS)
+
+
+@same_as_alone
+def a_dict_per_row(net):
+    images = [np.tile(row, (len(x), 1)) for row, x in zip(X, SENTENCES, strict=True)]
+    net = net(
+        NeuralNet,
+        module=partial(Boxes, in_features=5, out_features=2),
+        criterion="module",
+        valid_split=0.3,
+    )
+    return net.fit(images, [{"boxes": x[:, :2]} for x in images])
+
+
 def compiled(fit):
     """Return the outcome under compile=True, and the steps that a graph took in place of Python."""
     runs = []
