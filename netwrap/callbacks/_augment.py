@@ -12,7 +12,7 @@ from netwrap._model.seeds import preserved_generators
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap._utils.errors import warn
-from netwrap._utils.nested import leaves, map_leaves, map_tensors, to_device
+from netwrap._utils.nested import PerRow, leaves, map_leaves, map_tensors, to_device
 
 _IGNORED = -100  # in a classifier's batch
 
@@ -117,7 +117,7 @@ class Augment(Callback):
             rows = [self._call(ctx, *row) for row in _rows(given)]
             results = tuple(map(_joined, given, zip(*rows, strict=True)))
         else:
-            results = self._call(ctx, *given)
+            results = tuple(map(_listed, given, self._call(ctx, *given)))
         for before, after in zip(given, results, strict=True):
             if _count(after) != _count(before):
                 raise ValueError(
@@ -204,14 +204,18 @@ def _marked(y: Any, X: Any) -> Any:
 
 
 def _columns(data: Any) -> list[Any]:
-    """List the tensors in `data`, and the lists, which hold an entry per row."""
+    """List the tensors in `data`, and the lists that hold an entry per row."""
     found: list[Any] = []
     map_leaves(found.append, data, is_leaf=_is_list)
     return [part for part in found if part is not None]
 
 
 def _is_list(data: Any) -> bool:
-    return isinstance(data, list)
+    return isinstance(data, PerRow)
+
+
+def _listed(before: Any, after: Any) -> Any:
+    return PerRow(after) if _is_list(before) and isinstance(after, list | tuple) else after
 
 
 def _count(data: Any) -> int | None:
@@ -231,7 +235,7 @@ def _rows(data: Any) -> list[Any]:
 
 def _joined(like: Any, rows: tuple[Any, ...]) -> Any:
     def join(column: Any, *parts: Any) -> Any:
-        return None if column is None else list(parts) if _is_list(column) else torch.stack(parts)
+        return None if column is None else PerRow(parts) if _is_list(column) else torch.stack(parts)
 
     try:
         return map_leaves(join, like, *rows, is_leaf=_is_list)

@@ -105,6 +105,36 @@ def test_dicts_and_tuples_whole_or_by_field(blobs, per_row):
         np.testing.assert_array_equal(first[key[1]].cpu(), -X[:128])
 
 
+@pytest.mark.parametrize("per_row", [False, True])
+def test_a_datasets_several_inputs_stay_arguments(blobs, per_row):
+    items = DataLoader([((x, x), label) for x, label in zip(*blobs, strict=True)], 50)
+    callbacks = [Augment(lambda pair: (pair[0], -pair[1]), per_row=per_row), Spy()]
+    a, b = seen(classifier(TwoInputs(5, 3), callbacks=callbacks, max_epochs=1).fit(items))[0].X
+    assert a.shape == (50, 5) and torch.equal(a, -b)
+
+
+class Detector(nn.Linear):
+    def forward(self, images, targets=None):
+        found = super().forward(torch.stack([image.mean((1, 2)) for image in images]))
+        return {"loss": found.square().mean()} if self.training else [{"boxes": x} for x in found]
+
+
+def test_lists_of_images_and_their_boxes():
+    def grow(image, target):
+        return image.repeat_interleave(2, 1).repeat_interleave(2, 2), {"boxes": 2 * target["boxes"]}
+
+    def grow_all(*both):
+        return tuple(zip(*map(grow, *both), strict=True))
+
+    images = [torch.rand(3, 4, 5 + n) for n in range(3)]
+    targets = [{"boxes": torch.ones(n, 4)} for n in range(3)]
+    for augment in (Augment(grow, targets=True, per_row=True), Augment(grow_all, targets=True)):
+        net = NeuralNet(Detector(3, 4), criterion="module", callbacks=[augment, Spy()])
+        (batch,) = seen(net.set_params(max_epochs=1, shuffle=False).fit(images, targets))
+        assert [image.shape[-1] for image in batch.X] == [10, 12, 14]
+        assert [target["boxes"].sum() for target in batch.y] == [0, 8, 16]
+
+
 def test_it_runs_before_mixup_wherever_it_is_listed(blobs):
     def relabel(X, y):
         assert y.dtype == torch.int64
