@@ -106,7 +106,7 @@ class BaseEnsemble(StoringEnsemble, ExportingEnsemble, BaseEstimator):
         self.estimators_, self.oof_prediction_ = members, in_row_order(parts, fold)
         return self
 
-    def _check(self, net: Any, X: Any, X_val: Any) -> None:
+    def _check(self, net: BaseNet, X: Any, X_val: Any) -> None:
         if not isinstance(net, BaseNet) or not hasattr(net, "predict"):
             raise TypeError(
                 f"estimator must be a netwrap estimator that predicts, got {type(net).__name__}. "
