@@ -19,7 +19,6 @@ from netwrap._model.means import as_output
 from netwrap._model.module_loss import ModuleLoss
 from netwrap._model.trials import ignoring_faults, undisturbed
 from netwrap._model.validation import Validation
-from netwrap._tasks.loss import main_output
 from netwrap._tasks.regression import Regression
 from netwrap._training.state import FitState
 from netwrap._utils.errors import NonFiniteLossError, warn
@@ -164,11 +163,15 @@ def _beaten_in_trial(fit: FitState) -> tuple[float, float] | None:
 
     def measure(batch: Batch) -> list[float]:
         output = call(module, batch.X)
-        main = main_output(output)
+        main = model.task.main_output(output)
         row = model.task.constant_output(y, main)
         fits = row.numel() == main[0].numel()
         same = (row.reshape(main.shape[1:]) if fits else row).to(main).expand_as(main).contiguous()
-        outputs = output, map_tensors(lambda x: same if x is main else x, output)
+        is_part = any(x is main for x in leaves(output))  # else it is joined from several
+        outputs = (
+            output,
+            map_tensors(lambda x: same if x is main else x, output) if is_part else same,
+        )
         return [float(as_output(fit.host.steps.get_loss(x, batch))["loss"]) for x in outputs]
 
     with ignoring_faults(), undisturbed(model.modules.values(), runtime.device, fit.host.steps):

@@ -4,6 +4,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import mean_pinball_loss
 from sklearn.model_selection import GridSearchCV as PlainSearch
 from torch import nn
@@ -167,6 +168,14 @@ def test_a_packed_search_equals_scikit_learns(kind):
 def test_what_cannot_work_is_refused(params, message):
     with pytest.raises(ValueError, match=message):
         regressor(**params).fit(*uneven(20)[:2])
+
+
+@pytest.mark.parametrize(
+    "kind", [{"quantiles": LEVELS, "module": Wide}, {**GAUSSIAN, "module": TwoHeads(F.softplus)}]
+)
+def test_a_fit_no_better_than_a_constant_warns(kind):
+    with pytest.warns(ConvergenceWarning, match="scale_target=True"):
+        regressor(**kind).fit(*uneven(100)[:2])
 
 
 def test_a_plain_regressor_names_what_it_lacks():
