@@ -42,7 +42,9 @@ class StoringEnsemble:
         nets, params = self._members(), self.get_params(deep=False)
         if not nets[0]._fitted().is_main:
             return
-        shared = plain.for_file(self._template().get_params())["params"]
+        # A built-in recipe is stored whole with each member, as a later release may have another.
+        given = params["estimator"].get_params() if "estimator" in params else {}
+        shared = plain.for_file(given)["params"]
         members = []
         for net in nets:
             own = net._stored_params()

@@ -18,8 +18,8 @@ from netwrap._estimators.regressor import NeuralNetRegressor
 from netwrap._history.history import History
 from netwrap._loading.inferring import infer_estimator
 from netwrap._model.components import Infer
+from netwrap._modules import tabular
 from netwrap._modules.mlp import MLP
-from netwrap._modules.tabular import TabularMLP
 from netwrap._storage import entries, file, form, known, plain
 from netwrap._tabular.estimators import TabularClassifier, TabularRegressor
 from netwrap._utils.errors import warn
@@ -40,7 +40,8 @@ _FOR_TRAINING = (
 )
 
 known.register(
-    {each.__name__: each for each in (MLP, TabularMLP, History, pack_sequences, pad_sequences)}
+    {each.__name__: each for each in (MLP, History, pack_sequences, pad_sequences)}
+    | {name: x for name, x in vars(tabular).items() if isinstance(x, type) and is_own(x)}
     | {f"callbacks.{name}": vars(callbacks)[name] for name in callbacks.__all__}
     | {f"distances.{name}": vars(distances)[name] for name in distances.__all__}
     | {f"Infer.{size.name}": size for size in Infer}

@@ -4,7 +4,9 @@ import io
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
+import torch
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
@@ -12,6 +14,8 @@ import netwrap
 from netwrap import NeuralNetEnsemble
 from tests.loading.test_load import Own, load_quietly
 from tests.storage.test_frozen import BACKBONE, Tuned, saved
+from tests.storage.test_limits import NoLargeTensor, altered
+from tests.storage.test_plain import round_trip
 from tests.support import classifier, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -61,3 +65,32 @@ def test_a_net_and_an_ensemble_refuse_each_other_s_files(blobs):
     with pytest.raises(ValueError, match="holds a single net"):
         ensemble.load(io.BytesIO(saved(members[0])))
     assert ensemble.estimators_ is members
+
+
+@pytest.fixture(scope="module")
+def table():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"size": rng.normal(size=160), "shop": [f"s{n % 40}" for n in range(160)]})
+    frame["day"], frame["floor"] = pd.date_range("2020", periods=160), rng.integers(0, 3, 160)
+    return frame, (frame["size"] > 0).astype(int)
+
+
+@pytest.mark.parametrize("kind", [netwrap.TabularClassifier, netwrap.TabularRegressor])
+def test_table_estimators(table, path, kind, monkeypatch):
+    (X, y), name = table, f"netwrap.{kind.__name__}"
+    model = kind(n_members=2, categorical_features=X.columns[-1:], random_state=0).fit(X, y)
+    model.save(path)
+    twin, names = round_trip(clone(model).set_params(categorical_features=["floor"]).fit(X, y))
+    assert names == [name.replace("Tabular", "NeuralNet"), name]
+    later = model._template().set_params(optimizer=torch.optim.Adamax, lr=0.5)
+    monkeypatch.setattr(kind, "_template", lambda self: later)  # as in a later release
+    for loaded in (twin, load_quietly(path)):
+        assert type(loaded) is kind and np.array_equal(loaded.predict(X), model.predict(X))
+        assert np.array_equal(loaded.oof_prediction_, model.oof_prediction_)
+
+
+def test_a_huge_cardinality_is_refused(table, path):
+    net = classifier(netwrap.TabularMLP, max_epochs=1).fit(*table)
+    altered(net, path, ("schema", "table", "columns", 1, "cardinality"), 10**9)
+    with pytest.raises(ValueError, match="far larger"), NoLargeTensor():
+        netwrap.load(path)
