@@ -432,7 +432,7 @@ def compiled(fit):
     """Return the outcome under compile=True, and the steps that a graph took in place of Python."""
     runs = []
 
-    def replay(function, inputs):  # Inductor would take many seconds for each
+    def replay(function, *_):  # Inductor would take many seconds for each
         return lambda tensors: runs.append(1) or function(tensors)
 
     with mock.patch.multiple(program, compile_function=replay, _programs=OrderedDict()):

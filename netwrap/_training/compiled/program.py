@@ -31,7 +31,12 @@ def program_key(tape: Tape, rule: Rule | None) -> Any:
 
 
 def program_for(
-    key: Any, tape: Tape, rule: Rule | None, inputs: Sequence[Tensor], device: torch.device
+    key: Any,
+    tape: Tape,
+    rule: Rule | None,
+    inputs: Sequence[Tensor],
+    static: Sequence[int],
+    device: torch.device,
 ) -> Program | str:
     """Return the compiled step, or why the compiler failed."""
 
@@ -47,7 +52,7 @@ def program_for(
             try:
                 with preserved_generators(device), torch.no_grad(), warnings.catch_warnings():
                     warnings.simplefilter("ignore")  # the compiler's remarks on its own insides
-                    _programs[key] = compile_function(step, inputs)
+                    _programs[key] = compile_function(step, inputs, static)
             except Exception as error:  # whatever it is, the step still runs uncompiled
                 cause = " ".join(str(error).split("\n\n")[0].split())[:300]
                 _programs[key] = f"the compiler failed ({type(error).__name__}: {cause})"
@@ -57,8 +62,11 @@ def program_for(
         return _programs[key]
 
 
-def compile_function(function: Program, inputs: Sequence[Tensor]) -> Program:
-    """Trace `function` without running it, and hand the graph to torch's private Inductor."""
+def compile_function(function: Program, inputs: Sequence[Tensor], static: Sequence[int]) -> Program:
+    """Trace `function` without running it, and hand the graph to torch's private Inductor.
+
+    The `static` inputs stay at their addresses, so a CUDA graph works on them and not on copies.
+    """
     from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -74,19 +82,27 @@ def compile_function(function: Program, inputs: Sequence[Tensor]) -> Program:
         # Calling the kernels from Python is a fifth of a small step. But in older versions, only
         # the Python wrapper checks the shapes of its inputs.
         "cpp_wrapper": on_cpu and torch.__version__ >= "2.13",  # compares as versions
+        "triton.cudagraphs": any(x.is_cuda for x in examples),  # which is mode="reduce-overhead"
     }
     direct = []
 
     def compile_inner(inner: Any, *args: Any, **kwargs: Any) -> Any:
         # Further inputs or outputs would mean that torch's wrappers have work to do.
         complete = on_cpu and _arity(inner) == arity
-        code: Any = compile_fx_inner(inner, *args, **kwargs)
+        code: Any = compile_fx_inner(inner, *args, **kwargs | {"static_input_idxs": static})
         if complete:
             direct.append(code.current_callable)
         return code
 
     with config.patch(enable_autograd_cache=False):  # a hit would skip `compile_inner`
         wrapped: Any = compile_fx(graph, examples, compile_inner, options)
+
+    def graphed(tensors: list[Tensor]) -> list[Tensor]:
+        torch.compiler.cudagraph_mark_step_begin()
+        return [result.clone() for result in wrapped(*tensors)]  # the next step overwrites them
+
+    if options["triton.cudagraphs"]:
+        return graphed
     return direct[0] if direct else lambda tensors: wrapped(*tensors)
 
 

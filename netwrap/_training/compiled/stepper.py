@@ -231,9 +231,9 @@ class CompiledStepper(Stepper):
         track.keys.add(key)
         if len(track.keys) > _MAX_PROGRAMS:
             return f"changing shapes or Python values gave {_MAX_PROGRAMS} graphs; {_ADVICE}"
-        program = program_for(
-            key, recording.tape, rule, recording.inputs(call), self.model.runtime.device
-        )
+        inputs, device = recording.inputs(call), self.model.runtime.device
+        static = [index for index, tensor in enumerate(inputs) if id(tensor) not in call.positions]
+        program = program_for(key, recording.tape, rule, inputs, static, device)
         if isinstance(program, str):
             return program
         recording.program = program

@@ -46,9 +46,9 @@ def counting(monkeypatch, compile_function):
     run, record = recording.Recording.run, stepper.CompiledStepper._record
     run_many = recording.Recording.run_many
 
-    def counted_compile(function, inputs):
+    def counted_compile(*args):
         counts.compilations += 1
-        return compile_function(function, inputs)
+        return compile_function(*args)
 
     def counted_run(self, call):
         counts.runs += 1
@@ -73,7 +73,7 @@ def counting(monkeypatch, compile_function):
 @pytest.fixture
 def replayed(monkeypatch):
     monkeypatch.setattr(program, "_programs", collections.OrderedDict())
-    return counting(monkeypatch, lambda function, inputs: function)
+    return counting(monkeypatch, lambda function, *_: function)
 
 
 @pytest.fixture
@@ -683,7 +683,7 @@ def test_inductor_updates_in_place_and_returns_fresh_tensors():
         return [total.add_(value) * 2, value.view(1, 2)]
 
     total, value = torch.zeros(2), torch.tensor([1.0, 2.0])
-    compiled = program.compile_function(function, [total, value])
+    compiled = program.compile_function(function, [total, value], [0])
     first, second = compiled([total, value]), compiled([total, value])
     assert total.tolist() == [2, 4]
     assert [each.tolist() for each in (*first, second[0])] == [[2, 4], [[1, 2]], [4, 8]]
@@ -751,6 +751,15 @@ def test_without_a_cpp_compiler(tmp_path):
 
 @pytest.mark.cuda
 @pytest.mark.hardware
-def test_inductor_on_a_gpu(inductor, blobs):
-    fit_both(lambda: classifier(device="cuda"), *blobs, tolerance=1e-7)
+def test_inductor_on_a_gpu_runs_cuda_graphs(inductor, blobs):
+    from torch._dynamo.utils import counters
+    from torch._inductor.cudagraph_trees import get_manager
+
+    skipped = counters["inductor"]["cudagraph_skips"]
+    for seed in (0, 1):  # the second net has the first one's program, and other tensors
+        fit_both(
+            functools.partial(classifier, device="cuda", random_state=seed), *blobs, tolerance=1e-7
+        )
+    assert counters["inductor"]["cudagraph_skips"] == skipped
+    assert any(get_manager(torch.cuda.current_device()).roots.values())
     assert inductor.runs == FULL_STEPS - 1
