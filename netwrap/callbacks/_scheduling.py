@@ -122,8 +122,12 @@ class LRScheduler(Callback):
         _allow_any_step(optimizer)
         self._scheduler, self._scheduled, self._state = scheduler, optimizer, dict(state)
 
-    def on_step_end(self, ctx: Context, optimizer_name: str) -> None:
-        if self.step_every == "step" and optimizer_name == "optimizer" and self._monitor is None:
+    @property
+    def on_step_end(self) -> Any:  # an idle hook would keep steps from being taken in runs
+        return self._after_step if self.step_every == "step" else super().on_step_end
+
+    def _after_step(self, ctx: Context, optimizer_name: str) -> None:
+        if optimizer_name == "optimizer" and self._monitor is None:
             self._step()
 
     def on_valid_end(self, ctx: Context, scores: dict[str, float]) -> None:
