@@ -93,7 +93,8 @@ class Guard:
                 seen[id(value)] = value
                 self._visit(value)
         self._watched = {read: entry for read, entry in self._watched.items() if entry[0]}
-        if sum(len(keys) for _, keys, _ in self._watched.values()) > _MAX_VALUES:
+        self.size = sum(len(keys) for _, keys, _ in self._watched.values())
+        if self.size > _MAX_VALUES:
             self.problem = f"the loss can read more than {_MAX_VALUES} Python values"
         self._empty += [container for container in self._sized if not container]
         self._sized = [container for container in self._sized if container]

@@ -76,7 +76,7 @@ class Observer:
                 self.object(f"the loss calls {name}()")
             else:
                 kind = owner if isinstance(owner, type) else type(owner)
-                home = function.__module__ or kind.__module__
+                home = str(function.__module__ or kind.__module__)
                 is_builtin = function.__module__ == "builtins"
                 self._called.add(name if is_builtin else home.partition(".")[0])
 

@@ -151,7 +151,7 @@ class Stepper:
             update.backward(loss, own)
         if self._layout:
             self._layout.restore()
-        return detached(output)
+        return {key: map_tensors(torch.Tensor.detach, value) for key, value in output.items()}
 
     def _share(self, batch: Batch) -> Any:
         """Return the factor of a batch's gradients among those that one step combines."""
@@ -198,11 +198,6 @@ class Stepper:
 
         updater.optimizer.step(closure)
         return outputs[0]
-
-
-def detached(output: dict[str, Any]) -> dict[str, Any]:
-    """Cut a loss's output from its graph."""
-    return {key: map_tensors(torch.Tensor.detach, value) for key, value in output.items()}
 
 
 class _WatchedBatch(Batch):

@@ -6,7 +6,7 @@ Nobody asked for it, so it must give an ordinary step's bits, and it steps aside
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -16,16 +16,17 @@ from netwrap._data.batch import Batch
 from netwrap._training.compiled.call import Call
 from netwrap._training.compiled.recording import Recording
 from netwrap._training.compiled.rewrites import bound
-from netwrap._training.compiled.stepper import CompiledStepper, Track
-from netwrap._training.compiled.tape import Recorder
+from netwrap._training.compiled.stepper import CompiledStepper, Track, side_effect
+from netwrap._training.compiled.tape import Recorder, is_ordinary
 from netwrap._training.guard import Guard
 from netwrap._training.observer import Observer
-from netwrap._training.step import LossFunction, Stepper, Updater, detached
+from netwrap._training.step import LossFunction, Stepper, Updater
 from netwrap._utils.exports import is_own
-from netwrap._utils.nested import leaves
+from netwrap._utils.nested import leaves, map_tensors
 
 _FEWEST_STEPS = 100  # that repay a recording
 _MAX_BYTES = 2**20  # of weights and activations; beyond it, the kernels are most of a step
+_MAX_VALUES = 2000  # to watch; comparing more would cost what a replay saves
 _MAX_RECORDINGS = 5  # in a fit
 
 
@@ -35,9 +36,8 @@ class ReplayingStepper(CompiledStepper):
     def begin(self) -> None:
         """Step aside wherever the user's code runs between steps, or a debugger may."""
         super().begin()
-        runtime = self.model.runtime
+        runtime, self._recordings = self.model.runtime, 0
         self._observed: dict[Any, tuple[Guard, bool]] = {}  # and whether free of side effects
-        self._recordings = 0
         applies = (
             self._owns_the_steps()
             and all(is_own(type(callback)) for callback in self.hooks.callbacks)
@@ -49,17 +49,16 @@ class ReplayingStepper(CompiledStepper):
             track.abandoned = not applies
 
     def _applies(self, updater: Updater, track: Track, batch: Batch) -> bool:
-        if track.abandoned:
-            return False
-        fit, model = self.fit, self.model
-        in_epoch = (fit.steps_per_epoch or 1) if batch.n_rows == fit.batching.size else 1
-        if batch.n_rows not in self._sizes:
-            size = batch.n_rows * (model.schema.activation_bytes or _MAX_BYTES)
+        if not track.abandoned and batch.n_rows not in self._sizes:
+            fit, model = self.fit, self.model
+            in_epoch = (fit.steps_per_epoch or 1) if batch.n_rows == fit.batching.size else 1
             steps = in_epoch * (fit.last_epoch - len(model.history) + 1)
-            if steps < _FEWEST_STEPS or size + _bytes(updater.parameters()) > _MAX_BYTES:
-                return False
-            self._sizes.append(batch.n_rows)
-        return True
+            size = batch.n_rows * (model.schema.activation_bytes or _MAX_BYTES)
+            if steps >= _FEWEST_STEPS and size + _bytes(updater.parameters()) <= _MAX_BYTES:
+                self._sizes.append(batch.n_rows)
+            elif batch.n_rows == fit.batching.size:
+                track.abandoned = True
+        return not track.abandoned and batch.n_rows in self._sizes
 
     def _can_update(self, updater: Updater) -> bool:
         return False
@@ -75,14 +74,16 @@ class ReplayingStepper(CompiledStepper):
             observer, self._recordings = Observer(), self._recordings + 1
             with observer.active():
                 output = ordinary()
-            goes_on = observer.is_plain() and self._recordings <= _MAX_RECORDINGS
-            if goes_on:
-                self._observed[call.signature] = Guard(call.objects, observer.code), False
+            goes_on = False
+            if observer.is_plain() and self._recordings <= _MAX_RECORDINGS:
+                with contextlib.suppress(Exception):  # as from an object that cannot be looked at
+                    guard = Guard(call.objects, observer.code)
+                    self._observed[call.signature] = guard, False
+                    is_small = _bytes(guard.tensors.values()) <= 4 * _MAX_BYTES
+                    goes_on = is_small and guard.size <= _MAX_VALUES and not guard.problem
         elif not is_pure:
             addresses, output = guard.addresses(), ordinary()
-            is_small = _bytes(guard.tensors.values()) <= 4 * _MAX_BYTES
-            goes_on = is_small and not (guard.change() or addresses != guard.addresses())
-            goes_on = goes_on and not guard.problem
+            goes_on = not side_effect(guard, addresses, call, Call(loss_fn, batch))
             self._observed[call.signature] = guard, True
         else:
             output = self._compare(updater, loss_fn, batch, call, guard)
@@ -95,59 +96,30 @@ class ReplayingStepper(CompiledStepper):
     ) -> dict[str, Any]:
         """Record, replay, and take an ordinary step, all from one state. Keep what is equal."""
         tensors, parameters = [*call.tensors, *guard.tensors.values()], updater.parameters()
-        restore, replayed = _restorer(tensors, parameters), None
+        recorder, replayed = Recorder(self.model.runtime.device, tensors), None
 
-        def results(output: dict[str, Any]) -> list[Any]:
+        def bits(output: dict[str, Any]) -> list[Any]:
             found = leaves([output, tensors, [p.grad for p in parameters], torch.get_rng_state()])
-            return [x.detach().clone() if isinstance(x, Tensor) else x for x in found]
+            return [x.numpy(force=True).tobytes() if isinstance(x, Tensor) else x for x in found]
 
         with contextlib.suppress(Exception):  # the ordinary step raises what is not our doing
-            recorder = Recorder(self.model.runtime.device)
             with recorder.recording():
                 output = self._evaluate(updater, loss_fn, batch)
                 output["loss"].backward()
             if guard.change():  # a side effect of this batch's, which must not happen twice
-                return detached(output)
+                return map_tensors(Tensor.detach, output)
             recording = Recording(recorder, call, output, parameters)
             recording.protect(guard, call, batch)
             if not recording.problem:
-                restore()
-                recording.program, recording.steps_left = (
-                    recording.tape.function(bound),
-                    sys.maxsize,
-                )
-                replayed = results(recording.run(call))
-        restore()
+                recorder.undo()
+                recording.program, recording.steps_left = recording.tape.function(bound), 2**62
+                replayed = bits(recording.run(call))
+        recorder.undo()
         output = Stepper._backward(self, updater, loss_fn, batch)
-        if replayed is not None and _equal(replayed, results(output)):
+        if replayed is not None and replayed == bits(output):
             self._tracks[updater.name].kept[call.signature] = recording
         return output
 
 
-def _restorer(tensors: list[Tensor], parameters: list[Tensor]) -> Callable[[], None]:
-    """Return what puts back these tensors and torch's generator, and drops the gradients."""
-    saved, state = [tensor.detach().clone() for tensor in tensors], torch.get_rng_state()
-
-    def restore() -> None:
-        for tensor, old in zip(tensors, saved, strict=True):
-            if not _equal([tensor], [old]):
-                tensor.detach().copy_(old)
-        for parameter in parameters:
-            parameter.grad = None
-        torch.set_rng_state(state)
-
-    return restore
-
-
-def _equal(these: list[Any], those: list[Any]) -> bool:
-    return len(these) == len(those) and all(
-        a.equal(b) or (a.shape == b.shape and a.allclose(b, 0, 0, equal_nan=True))
-        if isinstance(a, Tensor)
-        else a == b
-        for a, b in zip(these, those, strict=True)
-    )
-
-
 def _bytes(tensors: Iterable[Tensor]) -> float:
-    is_dense = (torch.strided, False)
-    return sum(x.nbytes if (x.layout, x.is_nested) == is_dense else torch.inf for x in tensors)
+    return sum(x.nbytes if is_ordinary(x) and x.is_cpu else torch.inf for x in tensors)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from netwrap._data.batch import Batch
 from netwrap._training.callback import Hooks
 from netwrap._training.compiled.call import Call
@@ -16,10 +18,10 @@ from netwrap._training.compiled.update import OPTIMIZERS, Update
 from netwrap._training.distributed import AveragingStepper
 from netwrap._training.guard import Guard
 from netwrap._training.state import FitState
-from netwrap._training.step import LossFunction, Stepper, Updater, detached
+from netwrap._training.step import LossFunction, Stepper, Updater
 from netwrap._training.update import has_step_hooks
 from netwrap._utils.errors import warn
-from netwrap._utils.nested import leaves
+from netwrap._utils.nested import leaves, map_tensors
 
 _AUDIT_EVERY = 500  # steps between recordings that look for what the guard cannot see
 _MAX_RECORDINGS = 12  # in a row
@@ -187,9 +189,9 @@ class CompiledStepper(Stepper):
         if not output["loss"].requires_grad:
             return super()._backward(updater, lambda _: output, batch)  # which says what is wrong
         recording = Recording(recorder, call, output, parameters)
-        output = detached(output)
+        output = map_tensors(Tensor.detach, output)
 
-        problem = recording.problem or _side_effect(before, addresses, call, Call(loss_fn, batch))
+        problem = recording.problem or side_effect(before, addresses, call, Call(loss_fn, batch))
         familiar = last is not None and recording.code.keys() <= last.code.keys()
         if not problem:
             guard = before if before and familiar else Guard(call.objects, recording.code)
@@ -279,7 +281,7 @@ def _are(these: list[Any], those: list[Any]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
-def _side_effect(before: Guard | None, addresses: list[int], call: Call, after: Call) -> str | None:
+def side_effect(before: Guard | None, addresses: list[int], call: Call, after: Call) -> str | None:
     """Say what the loss has done to Python state, which a program would leave undone."""
     change = before.change() if before else None
     if call.signature != after.signature or not _are(call.tensors, after.tensors):

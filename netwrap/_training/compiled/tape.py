@@ -87,6 +87,12 @@ def layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, strides, tensor.dtype, tensor.device
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """Tell whether a tape can hold `tensor`."""
+    is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return is_dense and not (tensor.is_nested or tensor.is_quantized or tensor.is_complex())
+
+
 class Recorder(TorchDispatchMode):
     """Writes a tape while the operations run as usual. Its base class is private to torch.
 
@@ -94,12 +100,12 @@ class Recorder(TorchDispatchMode):
     backward functions. A tensor that no operation made becomes an input.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, others: Sequence[Tensor] = ()) -> None:
         super().__init__()
         self.tape, self.observer, self.device = Tape(), Observer(), device
         self.inputs: list[Tensor] = []
         self.constants: dict[int, Any] = {}  # inputs made from Python values, by position
-        self._before: list[Tensor] = []
+        self._before = [(x, x.detach().clone()) for x in others]  # which `undo` restores too
         self._known: dict[int, tuple[weakref.ref[Tensor], int, Ref]] = {}
         self._n_results = self.n_lifted = 0
         self._generator: Any = torch if device.type == "cpu" else torch.get_device_module(device)
@@ -116,8 +122,8 @@ class Recorder(TorchDispatchMode):
     def undo(self) -> None:
         """Take back what the operations did: running statistics, and random draws."""
         with torch.no_grad():
-            for tensor, before in reversed(list(zip(self.inputs, self._before, strict=True))):
-                if not torch.equal(tensor, before):
+            for tensor, before in reversed(self._before):
+                if not torch.allclose(tensor, before, 0, 0, equal_nan=True):
                     tensor.copy_(before)
         torch.set_rng_state(self._random_states[0])
         self._generator.set_rng_state(self._random_states[1], *self._place)
@@ -188,15 +194,14 @@ class Recorder(TorchDispatchMode):
             self.observer.object(f"the step has more than {_MAX_OPERATIONS} operations")
 
     def _is_ordinary(self, tensor: Tensor) -> bool:
-        dense = tensor.layout is torch.strided and not tensor.is_nested
-        if dense and type(tensor) in (Tensor, nn.Parameter) and not tensor.is_complex():
+        if is_ordinary(tensor):
             return True
         self.observer.object("the step has a tensor that is sparse, nested, complex or a subclass")
         return False
 
     def _add_input(self, tensor: Tensor) -> Ref:
         self.inputs.append(tensor)
-        self._before.append(tensor.detach().clone())
+        self._before.append((tensor, tensor.detach().clone()))
         self.tape.inputs.append(layout(tensor))
         return Ref(True, len(self.inputs) - 1)
 

@@ -173,6 +173,24 @@ def test_other_steps_run_their_code_once_each(fit_both, blobs, middle):
     assert (replays, net.module_.calls) == (0, reference.module_.calls)
 
 
+@pytest.mark.parametrize(("change", "replays"), [("mul_", REPLAYED), ("unsqueeze_", 0)])
+def test_a_module_that_changes_its_input(fit_both, blobs, change, replays):
+    class InPlace(nn.Linear):
+        def forward(self, X):
+            return super().forward(getattr(X, change)(2).flatten(1))
+
+    assert fit_both(lambda: classifier(InPlace), *blobs)[2] == replays
+
+
+def test_gaps_in_the_input(fit_both, blobs):
+    class Filling(nn.Linear):
+        def forward(self, X):
+            return super().forward(X.nan_to_num())
+
+    X = np.where(blobs[0] > 3, np.nan, blobs[0])
+    assert fit_both(lambda: classifier(Filling, allow_nan=True), X, blobs[1])[2] == REPLAYED
+
+
 def test_a_loss_that_follows_the_epoch(fit_both, blobs):
     class Annealed(NeuralNetClassifier):
         def get_loss(self, y_pred, batch):
