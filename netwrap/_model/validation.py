@@ -17,6 +17,7 @@ from netwrap._data.columns import on_host, to_numpy
 from netwrap._data.inputs import Arrays, Stream
 from netwrap._data.rows import select_fields
 from netwrap._data.source import Source
+from netwrap._model.formulas import quickened
 from netwrap._model.inference import Outputs
 from netwrap._model.means import Observer, Output
 from netwrap._model.runtime import Runtime
@@ -52,7 +53,7 @@ def build_scorers(scoring: Any) -> Scorers:
         raise ValueError(f"scoring needs scorers under names other than 'loss', got {scoring}.")
     if any(callable(each) and keywords(each)[0][:1] == ["y_true"] for each in scoring.values()):
         raise ValueError("scoring takes scorers, not metrics: wrap the function in make_scorer.")
-    return {name: get_scorer(scorer) for name, scorer in scoring.items()}
+    return {name: quickened(get_scorer(scorer), scorer) for name, scorer in scoring.items()}
 
 
 class Validation:
