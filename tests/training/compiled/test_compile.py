@@ -615,7 +615,7 @@ def test_forward_and_backward_compile_without_the_update(replayed, blobs, params
 
 
 def test_a_failing_compiler_is_tried_once(replayed, blobs, monkeypatch):
-    def failing(function, inputs):
+    def failing(*_):
         torch.rand(1)
         raise RuntimeError("out of order")
 
