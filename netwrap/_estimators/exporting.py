@@ -5,21 +5,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from netwrap._data.targets import objects
 from netwrap._estimators.bridge import Bridge
 from netwrap._export import file
-from netwrap._export.predictor import Predictor
+from netwrap._export.predictor import Predictor, is_container
 from netwrap._model.copying import copy_instance
-from netwrap._model.inference import call
 from netwrap._model.seeds import preserved_generators
 from netwrap._tasks.classification import Classification
 from netwrap._tasks.distributions import Quantiles
 from netwrap._utils.errors import warn
-from netwrap._utils.nested import concatenate
+from netwrap._utils.nested import concatenate, map_leaves
 
 _CPU = torch.device("cpu")
 
@@ -97,8 +96,10 @@ class Exports:
         with preserved_generators(_CPU):
             self._first()._settle(X)
             expected = self._in_full_precision()._expected(method, X)
-            if isinstance(task, Classification) and method == "predict" and not task.multilabel:
-                expected = np.searchsorted(task.classes, expected)
+            if isinstance(task, Classification):
+                if method == "predict" and not task.multilabel:
+                    expected = map_leaves(task.classes.searchsorted, expected)
+                expected = objects(expected) if isinstance(expected, list) else expected
             module, metadata = self._predictor(method), {"method": method, **self._metadata()}
             file.export(target, module, lambda: self._inputs(X), expected, metadata)
 
@@ -186,9 +187,4 @@ class _Arguments(nn.Module):
     """Returns its input, so that `encode` takes the very way of `predict`."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return kwargs or (args[0] if len(args) == 1 and not _is_spread(args[0]) else args)
-
-
-def _is_spread(X: Any) -> bool:
-    """Tell whether a lone argument must stay in its tuple, as it would be taken for several."""
-    return call(lambda *args, **_: [id(each) for each in args], X) != [id(X)]
+        return kwargs or (args[0] if len(args) == 1 and not is_container(args[0]) else args)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -49,6 +50,15 @@ def trials(
                 yield run(inputs), expected
             except Exception:  # the file may refuse a size, but not answer wrongly
                 continue
+
+
+def paired(got: list[torch.Tensor], expected: list[np.ndarray]) -> Pair:
+    """Pair a file's results with the estimator's, which cuts the padding off uneven rows."""
+    if expected[0].dtype == object:
+        rows = zip(got[0], expected[0], strict=True)
+        got = [torch.cat([padded[: len(row)] for padded, row in rows])]
+        expected = [np.concatenate(list(expected[0]))]
+    return got, [torch.as_tensor(x) for x in expected]
 
 
 def difference(pairs: list[Pair]) -> str | None:

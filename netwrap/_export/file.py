@@ -68,11 +68,10 @@ def export(
     X = next(iter(chunks()))
     inputs, wanted = named(plain(X), "input"), named(plain(expected), metadata["method"])
     for name, x in inputs.items():
-        if not isinstance(x, torch.Tensor) or not x.ndim or hasattr(X, "batch_sizes"):
+        if not isinstance(x, torch.Tensor) or not x.ndim:
             raise ValueError(
                 f"Cannot export {path.name}: a file takes only tensors with one entry per row, "
-                f"but {name!r} is a {type(X if hasattr(X, 'batch_sizes') else x).__name__}. "
-                "Collate to padded tensors."
+                f"but {name!r} is a {type(x).__name__}. Collate to padded tensors."
             )
     if path.suffix == ".onnx" and sum(x.nbytes for x in module.parameters()) >= _LARGEST_ONNX:
         raise ValueError(f"Cannot export {path.name}: one ONNX file holds 2 GB. Use .pt2.")
@@ -86,7 +85,7 @@ def export(
         pairs, start = list(checking.trials(run, module, plain(X), free_axes(program))), 0
         for chunk in map(plain, chunks()):
             rows = slice(start, start := start + len(leaves(chunk)[0]))
-            pairs.append((run(chunk), [torch.as_tensor(x[rows]) for x in wanted.values()]))
+            pairs.append(checking.paired(run(chunk), [x[rows] for x in wanted.values()]))
         if how := checking.difference(pairs):
             raise _DiffersError(how)
         return content

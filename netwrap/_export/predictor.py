@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence
 
 from netwrap._model.copying import copy_instance
 from netwrap._model.model import Model
 from netwrap._tasks.shapes import with_row_axis
-from netwrap._utils.nested import leaves, map_tensors
+from netwrap._utils.nested import PerRow, map_tensors
 
 
 class Predictor(nn.Module):
@@ -26,24 +27,32 @@ class Predictor(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         output = self.module(*args, **kwargs)
-        first = next((x for x in leaves((args, kwargs)) if isinstance(x, torch.Tensor)), None)
+        first = next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)), None)
         if first is not None and first.shape[:1] == (1,):
             output = map_tensors(with_row_axis, output)
         return self.task.head(output, self.method)
 
 
+def is_container(data: Any) -> bool:
+    """Tell whether a module would get the entries of `data` as several arguments."""
+    is_one = isinstance(data, PackedSequence | PerRow)
+    return isinstance(data, Mapping | list | tuple) and not is_one
+
+
 def plain(data: Any) -> Any:
     """Turn all containers into dicts and tuples, which a file holds without their library."""
+    if hasattr(data, "get_seq_length"):  # a language model's cache, which `predict` drops too
+        return None
+    if not is_container(data):
+        return plain(vars(data)) if dataclasses.is_dataclass(data) else data
     if isinstance(data, Mapping):
         return {key: plain(value) for key, value in data.items()}
-    if isinstance(data, list | tuple):
-        return tuple(plain(value) for value in data)
-    return plain(vars(data)) if dataclasses.is_dataclass(data) else data
+    return tuple(plain(value) for value in data)
 
 
 def named(data: Any, stem: str, is_top: bool = True) -> dict[str, Any]:
     """Name the leaves of `plain` data: `stem` alone, `stem_0`, `key`, `key_0` and so on."""
-    if not isinstance(data, dict | tuple):
+    if not is_container(data):
         return {} if data is None else {stem: data}
     found: dict[str, Any] = {}
     for key, value in data.items() if isinstance(data, dict) else enumerate(data):

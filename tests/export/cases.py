@@ -15,6 +15,8 @@ from netwrap import (
     NeuralNetClassifier,
     NeuralNetEnsemble,
     NeuralNetRegressor,
+    TabularClassifier,
+    TabularRegressor,
     pad_sequences,
 )
 from netwrap._data.rows import select_fields
@@ -156,6 +158,10 @@ def ensemble(kind, X, y, **params):
     return quietly_fitted(NeuralNetEnsemble(net, 2, folds=True, random_state=0), X, y), X
 
 
+def tabular(kind, y):
+    return quietly_fitted(kind(n_members=2, random_state=0), FRAME, y), FRAME
+
+
 def rows(X, positions):
     return select_fields(X, np.asarray(positions))
 
@@ -183,7 +189,8 @@ def assert_same(got, wanted):
     for a, b in zip(leaves(got), leaves(wanted), strict=True):
         a, b = (x.detach().numpy() if torch.is_tensor(x) else x for x in (a, b))
         assert a.shape == b.shape
-        np.testing.assert_allclose(a, b, rtol=0, atol=1e-4 * min(1, 10 * float(abs(b).max())))
+        atol, rtol = 1e-4 * min(1, 10 * float(abs(b).max())), 1e-5 * (b.dtype == np.float32)
+        np.testing.assert_allclose(a, b, rtol=rtol, atol=atol)
 
 
 CASES = {
@@ -211,7 +218,13 @@ CASES = {
     "dict": lambda: classifier(TwoInputs, X={"amounts": TABLE, "user": TOKENS[:, 0]}),
     "tuple": lambda: classifier(TwoInputs, X=(TOKENS[:, 0].astype("uint8"), TABLE)),
     "lstm": lambda: classifier(Recurrent, X=TOKENS),
-    "gru": lambda: classifier(Recurrent, X=TOKENS.astype(float), module__kind=nn.GRU),
+    "gru": lambda: classifier(Recurrent, X=TOKENS, module__kind=nn.GRU),
+    "ids as floats": lambda: classifier(nn.EmbeddingBag(20, 3), X=TOKENS.astype(float)),
+    "tokens": lambda: classifier(nn.Embedding(20, 3), X=TOKENS, y=LABELS[TOKENS]),
+    "pixels": lambda: classifier(nn.Conv2d(1, 2, 1), X=IMAGES, y=(IMAGES[:, 0] > 0).astype(int)),
+    "own loss": lambda: classifier(bert, X={"input_ids": TOKENS}, criterion="module"),
+    "TabularClassifier": lambda: tabular(TabularClassifier, LABELS),
+    "TabularRegressor": lambda: tabular(TabularRegressor, 1e6 + TABLE[:, 0]),
     "attention": lambda: classifier(
         Attention,
         X=[row[: 2 + i % 5] for i, row in enumerate(TOKENS)],

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from netwrap import CheckpointEnsemble, NeuralNet, NeuralNetGAN, pack_sequences
+from netwrap import CheckpointEnsemble, NeuralNet, NeuralNetGAN, pack_sequences, pad_sequences
 from netwrap._export import file
 from netwrap._utils.nested import leaves
 from tests.export import cases
@@ -232,6 +232,43 @@ def test_checkpoints_count_by_their_weights(pt2, tmp_path):
     assert_same(opened(pt2)[0](torch.tensor(TABLE).float()), mean)
     with pytest.raises(ValueError, match="different classes"):
         CheckpointEnsemble(nets[0], paths).fit().export(pt2, TABLE[:1])
+
+
+@pytest.mark.parametrize("method", ["predict", "predict_proba"])
+def test_a_tagger_of_uneven_rows_gives_padded_rows(method, pt2):
+    X = [row[: 2 + i % 5] for i, row in enumerate(TOKENS)]
+    y, settings = [LABELS[row] for row in X], {"loader__collate_fn": pad_sequences}
+    net, _ = cases.classifier(nn.Embedding(20, 3), X=X, y=y, predict_batch_size=3, **settings)
+    net.export(pt2, X[:8], method)
+    for got, row in zip(opened(pt2)[0](net.encode(X)), getattr(net, method)(X), strict=True):
+        assert_same(got[: len(row)], np.searchsorted(net.classes_, row) if row.ndim == 1 else row)
+
+
+@pytest.mark.slow
+def test_a_language_model_leaves_its_cache_behind(pt2):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    module = GPT2LMHeadModel(GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2))
+    net = NeuralNet(module).initialize()
+    net.export(pt2, {"input_ids": TOKENS[:1]})
+    run, about = opened(pt2)
+    assert about["outputs"] == ["logits"]
+    assert_same(run(net.encode({"input_ids": TOKENS})), net.predict({"input_ids": TOKENS}))
+
+
+def test_graphs_have_a_module_but_no_file(pt2):
+    from torch_geometric.data import Data
+    from torch_geometric.nn import global_mean_pool
+
+    class Pooled(nn.Linear):
+        def forward(self, graph):
+            return super().forward(global_mean_pool(graph.x, graph.batch))
+
+    graphs = [Data(x=torch.randn(2 + i % 3, 5)) for i in range(60)]
+    net, _ = cases.classifier(Pooled(5, 3), X=graphs)
+    assert_same(net.to_module("predict_proba")(net.encode(graphs)), net.predict_proba(graphs))
+    with pytest.raises(ValueError, match="only tensors"):
+        net.export(pt2, graphs)
 
 
 def test_a_gan_exports_from_noise_to_rows(pt2):
