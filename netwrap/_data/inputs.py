@@ -50,7 +50,7 @@ class Reader:
             X = X.data
         if isinstance(X, DataLoader | IterableDataset):
             return Stream(X, self)
-        if isinstance(X, Dataset):
+        if isinstance(X, Dataset) or hasattr(X, "__getitems__"):  # as Hugging Face's datasets
             return Items(X, self)
         if graphs := as_graphs(X):
             return Items(graphs, self)

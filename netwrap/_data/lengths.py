@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from netwrap._data.inputs import Arrays, Inputs
 from netwrap._data.ordered import rows_of
-from netwrap._data.targets import TARGET_KEYS, length_of
+from netwrap._data.targets import IGNORED, TARGET_KEYS, length_of
 from netwrap._utils.nested import leaves
 
 _SEARCHED_ROWS = 256  # for two of unequal length
@@ -24,10 +24,10 @@ def row_lengths(inputs: Inputs, rows: np.ndarray | None = None) -> list[int] | N
     return None if None in lengths else lengths  # type: ignore[return-value]
 
 
-def labels_follow_rows(inputs: Inputs, y: np.ndarray | None) -> bool:
+def labels_follow_rows(inputs: Inputs, y: np.ndarray | None, ignored: Any, must: bool) -> bool:
     """Tell whether rows are padded sequences with a label for each entry, and check the padding.
 
-    Labels that come beside `inputs` are padded here, so they must then fit.
+    Ragged labels that come beside `inputs` are refused if they do not fit, but `must`.
     """
     collate, is_ragged = _collate_of(inputs), y is not None and y.dtype == object and y.ndim == 1
     items = list(itertools.islice(_items(inputs), _SEARCHED_ROWS)) if collate else []
@@ -36,9 +36,13 @@ def labels_follow_rows(inputs: Inputs, y: np.ndarray | None) -> bool:
         pairs = [[n, len(labels)] for n, labels in zip(lengths, y, strict=True)]
     unequal = next((row for row, (a, b) in enumerate(pairs) if a != b or a is None), None)
     if pairs and unequal is None:
-        _check_padding(collate, items, [n or 0 for n, _ in pairs[: len(items)]])
+        lengths = [n or 0 for n, _ in pairs[: len(items)]]
+        short, long = (items[lengths.index(pick(filter(None, lengths)))] for pick in (min, max))
+        _check_padding(collate([short]), both := collate([short, long]))
+        if y is None:
+            _check_labels(inputs.reader.unpack(both).y, min(filter(None, lengths)), ignored)
         return True
-    if not is_ragged:
+    if not (is_ragged and must):
         return False
     if unequal is not None and None not in pairs[unequal]:
         raise ValueError(
@@ -80,12 +84,19 @@ def _split(inputs: Inputs, item: Any) -> tuple[Any, Any]:
     return X, y
 
 
-def _check_padding(collate: Any, items: list[Any], lengths: list[int]) -> None:
+def _check_labels(y: Any, length: int, ignored: Any) -> None:
+    padding = set(y[0, length:].tolist() if torch.is_tensor(y) and y.ndim == 2 else ())
+    if padding - {IGNORED, ignored}:
+        raise ValueError(
+            f"The collate_fn pads labels with {min(padding)}, which would be trained and scored. "
+            "Pad them with -100, or use netwrap.pad_sequences; or, if no real label has that "
+            "value, make it the classifier's ignore_label."
+        )
+
+
+def _check_padding(short: Any, with_longer: Any) -> None:
     """Refuse padding in front, which would shift a row against its labels and predictions."""
-    short, long = (items[lengths.index(pick(filter(None, lengths)))] for pick in (min, max))
-    for alone, padded in zip(
-        leaves(collate([short])), leaves(collate([short, long])), strict=False
-    ):
+    for alone, padded in zip(leaves(short), leaves(with_longer), strict=False):
         if torch.is_tensor(alone) and alone.ndim > 1 and alone.shape[1] < padded.shape[1]:
             at_end, at_start = (x[:1, : alone.shape[1]] for x in (padded, padded.flip(1)))
             if at_start.flip(1).equal(alone) and not at_end.equal(alone):

@@ -88,7 +88,7 @@ def select_fields(data: Any, rows: np.ndarray) -> Any:
 
 def _select(field: Any, rows: np.ndarray) -> Any:
     """Pick rows of one array-like by position, keeping its type."""
-    if isinstance(field, Dataset):
+    if isinstance(field, Dataset) or hasattr(field, "__getitems__"):
         return Subset(field, rows.tolist())
     if isinstance(field, list | tuple):
         return [field[row] for row in rows]

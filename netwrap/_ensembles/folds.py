@@ -13,6 +13,7 @@ from netwrap._data.inputs import Items, Reader
 from netwrap._data.rows import Rows, is_record, same_count
 from netwrap._data.source import as_weights
 from netwrap._estimators.base import BaseNet
+from netwrap._tasks.classification import SeveralLabels
 from netwrap._training.targets import _scan_targets
 from netwrap._utils.nested import map_leaves
 from netwrap._utils.params import with_prefix
@@ -59,11 +60,14 @@ def _strata(net: BaseNet, X: Any, y: Any) -> np.ndarray | None:
     config = net._configure()
     task, X = net._new_task(config.params), Rows(X).data
     reader = Reader(torch.float32, True, with_prefix(config.params, "loader"))
-    if y is None and isinstance(inputs := reader.read(X), Items):
-        y = _scan_targets(inputs, task, config.batch_size, None)[0]
-    if y is None:
+    try:
+        if y is None and isinstance(inputs := reader.read(X), Items):
+            y = _scan_targets(inputs, task, config.batch_size, None)[0]
+        if y is None:
+            return None
+        task.learn(y := task.read(y), None)
+    except SeveralLabels:
         return None
-    task.learn(y := task.read(y), None)
     if config.params.get("classes") is not None:
         task.accept_codes(y)
     return task.strata(task.encode(y))

@@ -129,5 +129,6 @@ class NeuralNet(AdversarialNet):
         options = {**getattr(criterion, "keywords", {}), **config.recipes["criterion"].settings}
         ignored = options.get("ignore_index", getattr(criterion, "ignore_index", IGNORED))
         takes_labels = is_stock and kind in ("logits", "log_probabilities") and ignored == IGNORED
+        task.ignore_label = ignored if is_stock else None
         task.skips_padding = task.is_in_module or takes_labels
         return task

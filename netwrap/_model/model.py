@@ -410,7 +410,7 @@ class Model:
             raise ValueError("These rows came without targets: pass y (or y_val beside X_val).")
         source = Source(inputs, self.task, y, as_weights(sample_weight))
         if type(source.y) is Labels:
-            labels_follow_rows(inputs, source.y)
+            labels_follow_rows(inputs, source.y, None, must=not self.task.is_in_module)
         return source
 
     def total_weight(self, batch: Batch) -> float | torch.Tensor:

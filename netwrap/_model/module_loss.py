@@ -57,7 +57,11 @@ class ModuleLoss(Loss):
             raise ValueError(
                 "With criterion='module' the module must return its loss: a scalar, a dict of "
                 f"them, or an output with `loss`. It returned a {type(output).__name__} without one"
-                + ("; pass y, which for a language model is X." if batch.y is None else ".")
+                + (
+                    "; pass y, which for a language model is X, with -100 for padding."
+                    if batch.y is None
+                    else "."
+                )
             )
         count = self._count(batch)
         # A mean over no labels is NaN, though its gradients are 0.

@@ -40,7 +40,7 @@ _TARGETS = ("out_features", "row_shape", "output_shape", "reshaped", *_SCALE, "l
 _TASKS = {
     "general": ("out_features", "class_targets", "output", "reshaped", "listed", "heads"),
     "classification": _CLASSES,
-    "positions": (*_CLASSES, "ignore_label", "n_axes", "axis", "ragged"),
+    "positions": (*_CLASSES, "ignore_label", "n_axes", "has_channel", "axis", "ragged"),
     "regression": _TARGETS,
     "quantiles": (*_TARGETS, "levels"),
     "gaussian": (*_TARGETS, "gives_variance"),

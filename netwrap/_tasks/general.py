@@ -38,6 +38,7 @@ class Task:
     listed = False  # whether each row's target is a dict, and the module takes and gives lists
     heads: Mapping[str, dict[str, Any]] = {}  # what is known of each head of a module
     # What the loss can take. These follow from the parameters.
+    ignore_label: Any = None
     skips_padding = False
     takes_objects = False
     is_in_module = False
@@ -98,6 +99,9 @@ class Task:
             return
         self.class_targets = not sp.issparse(y) and to_numpy(y[:0]).dtype.kind in "iu"
         self.out_features = int(y.max()) + 1 if self.class_targets else math.prod(y.shape[1:])
+        if self.class_targets and self.ignore_label == self.out_features - 1 > 1:
+            others = int(np.max(y := to_numpy(y), initial=0, where=y != self.ignore_label)) + 1
+            self.out_features = others if others < self.ignore_label else self.out_features
 
     def learn_from_sample(self, y: Any) -> None:
         """Look at a few rows' targets, which need not hold the highest class number."""

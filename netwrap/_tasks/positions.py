@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn import functional as F
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from netwrap._data.batch import Batch
 from netwrap._data.columns import to_numpy
@@ -14,6 +15,7 @@ from netwrap._data.targets import IGNORED, Labels, objects, ragged_rows
 from netwrap._tasks.classification import Classification
 from netwrap._tasks.general import Task, Trials, entropy
 from netwrap._tasks.loss import Loss, main_output
+from netwrap._utils.errors import warn
 
 _BLOCK_SIZE = 2**20  # labels that are read at once
 
@@ -23,7 +25,8 @@ class PositionLabels(Classification):
 
     form = "positions"
     plain_labels = False
-    n_axes: int | None = None  # of `y`
+    n_axes: int | None = None  # of `y`, without its channel
+    has_channel = False  # whether `y` has the shape `(rows, 1, height, width)`
     axis: int | None = None  # of the classes in the output: 1 or -1
 
     def __init__(
@@ -62,7 +65,14 @@ class PositionLabels(Classification):
         labels = None if y is None else self.summary(y, None)[0][:, 0]
         if labels is not None and not len(labels) and self.classes is None:
             raise ValueError("All labels of y are ignored, so there is nothing to learn.")
+        is_open = self.classes is None and self.ignore_label is None
         super().learn(labels, None)
+        *others, highest = self.classes.tolist()
+        if is_open and highest == 255 and 1 < len(others) < 255:
+            warn(
+                "The label 255 is trained as a class. If it marks pixels without a label, set "
+                "ignore_label=255; otherwise name the labels in `classes`."
+            )
 
     def accept_codes(self, y: Any) -> None:
         pass
@@ -130,6 +140,12 @@ class PositionLabels(Classification):
 
     # Outputs
 
+    def main_output(self, output: Any) -> torch.Tensor:
+        is_packed = isinstance(output, PackedSequence)
+        return (
+            pad_packed_sequence(output, batch_first=True)[0] if is_packed else main_output(output)
+        )
+
     def forget_output(self, params: Mapping[str, Any]) -> None:
         super().forget_output(params)
         self.axis = None
@@ -139,11 +155,14 @@ class PositionLabels(Classification):
         if loss.takes_classes and loss.option("ignore_index") not in (None, IGNORED):
             raise ValueError(
                 f"The criterion has ignore_index={loss.option('ignore_index')}, but it gets "
-                "positions in classes_, not labels. Set the classifier's ignore_label instead."
+                "positions in classes_, not labels. Remove that, and set the classifier's "
+                "ignore_label."
             )
 
     def inspect_axes(self, output: Any, y: Any, resized: Iterator[torch.Size]) -> None:
-        shape = main_output(output).shape
+        shape = self.main_output(output).shape
+        self.has_channel |= y is not None and y.ndim > 3 and y.shape[1] == 1
+        y = y if y is None else y.squeeze(1) if self.has_channel else y
         self.n_axes = self.n_axes or (len(shape) - 1 if y is None else y.ndim)
         given = (-1, 1) if self.class_axis == "auto" else (self.class_axis,)
         axes = [axis for axis in given if self._fits(shape, y, axis)]
@@ -175,6 +194,13 @@ class PositionLabels(Classification):
             if self.axis == 1:
                 return loss.skipping_ignored(values.movedim(-1, 1), target, None)
             return loss.skipping_ignored(values.flatten(0, -2), target.flatten(), None)
+        if (
+            loss.kind is None
+            and target.ndim > 2
+            and weight is None
+            and self.weight_of_class is None
+        ):
+            return self._loss_of_images(loss, values, target)
         values, flat = values.flatten(0, -2), self._as_rows(target, weight, values.dtype)
         if loss.kind is None:  # it may take no weights, so it gets only what counts
             assert flat.weight is not None
@@ -182,6 +208,18 @@ class PositionLabels(Classification):
             values, weight = values[counts], None if is_even else flat.weight[counts]
             flat = Batch(None, flat.y[counts], weight, len(values))
         return self._flat.loss(loss, values, flat) if flat.n_rows else values.sum()
+
+    def _loss_of_images(self, loss: Loss, values: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        """Give the user's criterion images; if some pixels are ignored, one image of the others."""
+        if not (counts := y >= 0).all():
+            shape = 1, int(counts.sum()), *[1] * (y.ndim - 2)
+            values, y = values[counts].reshape(*shape, values.shape[-1]), y[counts].reshape(shape)
+        y = y[:, None] if self.has_channel else y
+        if self.n_columns == 1:
+            values, y = values.movedim(-1, 1), y.reshape(len(y), 1, *values.shape[1:-1]).to(values)
+        else:
+            values = values.movedim(-1, self.axis or -1)
+        return loss(values, y, None) if y.numel() else values.sum()
 
     def total_weight(self, loss: Loss, batch: Batch) -> Any:
         weights = batch.weight, self.weight_of_class, loss.option("weight")
@@ -195,7 +233,7 @@ class PositionLabels(Classification):
 
     def in_target_units(self, output: Any, target: Any) -> tuple[Any, Any]:
         values, target = self._aligned(output, target)
-        return values[target >= 0], target[target >= 0]
+        return values[target >= 0].squeeze(1), target[target >= 0]
 
     def counted_probabilities(self, output: Any, y: torch.Tensor) -> tuple[Any, torch.Tensor]:
         """Return the probabilities and the labels of the positions that are not ignored."""
@@ -224,7 +262,8 @@ class PositionLabels(Classification):
     def _each(self, function: Any, output: Any) -> torch.Tensor:
         values = self._aligned(output, None)[0]
         result: torch.Tensor = function(values.flatten(0, -2))
-        return result.reshape(*values.shape[:-1], *result.shape[1:])
+        result = result.reshape(*values.shape[:-1], *result.shape[1:])
+        return result[:, None] if self.has_channel else result
 
     def _by_position(self, output: Any) -> torch.Tensor:
         return self._aligned(output, None)[0].flatten(0, -2)
@@ -243,7 +282,8 @@ class PositionLabels(Classification):
 
     def _aligned(self, output: Any, y: Any) -> tuple[torch.Tensor, Any]:
         """Return the output with the classes last, and `y` with as many positions."""
-        values, axis = main_output(output), self.axis or -1
+        values, axis = self.main_output(output), self.axis or -1
+        y = y.squeeze(1) if y is not None and y.ndim > (self.n_axes or 0) else y
         if not self._fits(values.shape, y, axis):
             labels = "" if y is None else f" for labels of shape {tuple(y.shape)}"
             where = {"auto": "second or last", 1: "second", -1: "last"}[self.class_axis]
@@ -252,6 +292,8 @@ class PositionLabels(Classification):
                 f"labels' shape, with a {where} axis of the {len(self.classes)} classes "
                 f"{self.classes[:10].tolist()} added. If y marks what has no label, set "
                 "ignore_label; if it lacks some classes, name all in `classes`."
+                + " A recurrent layer needs batch_first=True, and pad_packed_sequence the "
+                "total_length of its input." * (self.n_axes == 2)
             )
         values = values[..., None] if values.ndim == self.n_axes else values.movedim(axis, -1)
         if y is not None and y.shape[1] < values.shape[1]:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional as F
 
 from netwrap._data.batch import Batch
+from netwrap._data.targets import IGNORED
 from netwrap._model.means import as_output
 from netwrap._model.model import Model
 from netwrap._model.module_loss import ModuleLoss
@@ -72,7 +73,11 @@ def compare_with_module_loss(model: Model, output: Any, batch: Batch) -> None:
     """Warn if the module has a loss of its own, which is not about each output and its target."""
     module, task = model.components["module"], model.task
     own, is_used = ModuleLoss(module), isinstance(model.loss, ModuleLoss)
-    if output is None or "labels" not in own.names or model.config.overrides("get_loss"):
+    if (
+        output is None
+        or not ("labels" in own.names or own.takes_more)
+        or model.config.overrides("get_loss")
+    ):
         return
     batch, message = replace(batch, weight=None), ""
     with ignoring_faults(), undisturbed([module], model.runtime.device), torch.no_grad():
@@ -90,6 +95,21 @@ def compare_with_module_loss(model: Model, output: Any, batch: Batch) -> None:
         )
     if message:
         warn(message + (_NOT_ALIGNED if is_used else _USE_MODULE))
+
+
+def check_masked_labels(model: Model, batch: Batch) -> None:
+    """Warn of labels at the positions that a tokenizer's mask calls padding."""
+    mask, y = batch.X.get("attention_mask") if isinstance(batch.X, Mapping) else None, batch.y
+    y = batch.X.get("labels") if y is None and mask is not None else y
+    if not (torch.is_tensor(mask) and torch.is_tensor(y)) or y.shape != mask.shape:
+        return
+    ignored = {IGNORED, model.loss.option("ignore_index")}
+    is_stock = not (y.is_floating_point() or model.config.overrides("get_loss", "compute_loss"))
+    if is_stock and set(y[mask == 0].tolist()) - ignored:
+        warn(
+            "y has labels where attention_mask is 0, so the padding is trained and scored. Mark "
+            "it, as by y.masked_fill(attention_mask == 0, -100)."
+        )
 
 
 @contextlib.contextmanager

@@ -31,6 +31,7 @@ from netwrap._training.callback import Callback
 from netwrap._training.callback_list import build_callbacks
 from netwrap._training.leaks import warn_of_leaks
 from netwrap._training.own_loss import (
+    check_masked_labels,
     check_own_loss,
     check_scaled_targets,
     compare_with_module_loss,
@@ -126,6 +127,7 @@ def _probe(fit: FitState, first: Batch | None) -> None:
             check_own_loss(steps, model.task, output, batch)
         check_scaled_targets(steps, model, output, batch)
         compare_with_module_loss(model, output, batch)
+        check_masked_labels(model, batch)
         parameters = (p for part in model.modules.values() for p in part.parameters())
         if any(map(nn.parameter.is_lazy, parameters)):
             with torch.no_grad():

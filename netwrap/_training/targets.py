@@ -12,7 +12,7 @@ from netwrap._data.graphs import is_graph
 from netwrap._data.inputs import Arrays, Inputs, Stream
 from netwrap._data.lengths import labels_follow_rows
 from netwrap._data.source import Source, as_weights, check_aligned
-from netwrap._data.targets import Labels, are_records
+from netwrap._data.targets import TARGET_KEYS, Labels, are_records
 from netwrap._model.config import Config
 from netwrap._model.probing import first_rows
 from netwrap._tasks.general import Task
@@ -41,7 +41,10 @@ def learn_targets(
         sample = y if y is not None or first.y is None else task.read(first.y)
         if sample is None and data.trains and config.requires_y:
             name = config.estimator_type.__name__
-            raise ValueError(f"{name} requires y to be passed, but the target y is None.")
+            raise ValueError(
+                f"{name} requires y to be passed, but the target y is None. Only a Dataset or "
+                f"a DataLoader brings its own: in items (x, y), or in dicts under {TARGET_KEYS}."
+            )
         if y is None:
             task.learn_from_sample(sample)
         else:
@@ -61,7 +64,9 @@ def learn_targets(
             )
         task.listed = task.is_in_module and are_records(sample)
     if isinstance(task, PositionLabels) or type(y) is Labels:
-        follows = labels_follow_rows(inputs, None if data.y is None else y)
+        follows = labels_follow_rows(
+            inputs, None if data.y is None else y, task.ignore_label, not task.is_in_module
+        )
         task.ragged = follows if is_new and isinstance(task, PositionLabels) else task.ragged
     is_cut_short = isinstance(inputs, Stream) and limit
     if balanced and is_cut_short and len(np.unique(y)) < (task.out_features or 0):

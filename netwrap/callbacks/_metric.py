@@ -214,4 +214,4 @@ class _Stateful(_Function):
 
     def _feed(self, y_pred: Any, y: Any) -> None:
         if not isinstance(y, torch.Tensor) or y.numel():  # else all its labels are ignored
-            self.metric.update(y_pred, y)
+            self.metric.update(getattr(y_pred, "logits", y_pred), y)

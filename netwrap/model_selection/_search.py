@@ -12,6 +12,7 @@ from netwrap._data.rows import splittable
 from netwrap._estimators.watching import is_watched
 from netwrap.model_selection._stand_in import clones_in_order, stand_in
 from netwrap.model_selection._supply import Supply
+from netwrap.model_selection._targets import for_positions, may_be_per_position
 
 
 class _Packing:
@@ -39,7 +40,10 @@ class _Packing:
         self
         """
         X, y = splittable(X), splittable(y)
-        given, run_search = {k: vars(self)[k] for k in ("estimator", "cv")}, self._run_search
+        given, run_search = (
+            {k: vars(self)[k] for k in ("estimator", "cv", "scoring")},
+            self._run_search,
+        )
         is_routed = get_config()["enable_metadata_routing"]
         fit_params = {k: v for k, v in params.items() if is_routed or k != "groups"}
         supply = Supply(vars(self), y, fit_params, is_watched(self))
@@ -55,6 +59,8 @@ class _Packing:
             restore()
             run_search(functools.partial(supply.evaluate, evaluate_candidates), **context)
 
+        if may_be_per_position(supply.base, y):
+            vars(self)["scoring"] = for_positions(given["scoring"])
         if clones_in_order():
             vars(self).update(estimator=outer, cv=supply.cv, _run_search=run_packed)
         try:

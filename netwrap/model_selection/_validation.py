@@ -7,10 +7,12 @@ import numpy as np
 from sklearn import model_selection
 from sklearn.preprocessing import LabelEncoder
 
-from netwrap._data.rows import splittable
+from netwrap._data.rows import Rows, select_fields, splittable
+from netwrap.model_selection._pipelines import last_step
 from netwrap.model_selection._search import for_sklearn
 from netwrap.model_selection._stand_in import stand_in
 from netwrap.model_selection._supply import Supply
+from netwrap.model_selection._targets import for_positions, in_row_order, may_be_per_position
 
 _COLUMN_PER_CLASS = ("decision_function", "predict_proba", "predict_log_proba")
 
@@ -121,7 +123,7 @@ def cross_val_predict(
 
     Returns
     -------
-    ndarray
+    ndarray, or the list or dict that `method` returns
         The result of `method` for each row, from the net that did not train on it.
 
     Examples
@@ -133,6 +135,15 @@ def cross_val_predict(
     (150, 3)
     """
     arguments = dict(locals())
+    criterion = getattr(last_step(estimator)[1], "criterion", None)
+    if isinstance(criterion, dict | str) or may_be_per_position(estimator, y):
+        del arguments["method"]
+        kept = {"return_estimator": True, "return_indices": True, "error_score": "raise"}
+        fits = cross_validate(**arguments, **kept, scoring=lambda *_, **__: 0)
+        X, folds = splittable(X), fits["indices"]["test"]
+        pairs = zip(fits["estimator"], folds, strict=True)
+        parts = [getattr(fit, method)(select_fields(X, rows)) for fit, rows in pairs]
+        return in_row_order(parts, folds, len(Rows(X)))
     encode = _label_codes if method in _COLUMN_PER_CLASS and y is not None else None
     return _validate(model_selection.cross_val_predict, arguments, encode)[0]
 
@@ -148,6 +159,8 @@ def _validate(
 ) -> tuple[Any, Supply]:
     """Call scikit-learn's `function`, which clones the estimator once per split."""
     arguments = arguments | {name: splittable(arguments[name]) for name in ("X", "y")}
+    if "scoring" in arguments and may_be_per_position(arguments["estimator"], arguments["y"]):
+        arguments["scoring"] = for_positions(arguments["scoring"])
     supply = Supply(arguments, arguments["y"], arguments["params"] or {})
     with supply.serving([{}], supply.cv, encode) as spy:
         replaced = {"estimator": stand_in(supply.base, supply), "cv": spy}

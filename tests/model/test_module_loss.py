@@ -115,6 +115,15 @@ def test_a_criterion_that_disagrees_with_the_modules_loss_is_noticed():
                 assert fitted.predict(ids).shape == y.shape
 
 
+def test_labels_under_a_tokenizers_padding_are_noticed():
+    ids = padded(sentences(16)[0], 0)
+    X = {"input_ids": ids, "attention_mask": (ids > 0).long()}
+    with pytest.warns(UserWarning, match="attention_mask is 0"):
+        net(gpt()).fit(X, ids)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        net(gpt()).fit(X, ids.masked_fill(ids == 0, -100))
+
+
 def test_an_encoder_decoder_needs_its_labels_to_run():
     from transformers import T5Config, T5ForConditionalGeneration
 
@@ -123,7 +132,8 @@ def test_an_encoder_decoder_needs_its_labels_to_run():
     ids, labels = torch.randint(1, 20, (8, 6)), torch.randint(1, 20, (8, 4))
     with pytest.raises(ValueError, match="criterion='module'"):
         net(module, criterion=None).fit(ids, labels)
-    fitted = net(module, device="cpu").fit(ids, labels)
+    ragged = [row[: 1 + i % 4].tolist() for i, row in enumerate(labels)]
+    fitted, labels = net(module, device="cpu").fit(ids, ragged), padded(ragged, -100)
     assert -fitted.score(ids, labels) == pytest.approx(own_loss(ids, labels)(fitted.module_).item())
 
 
@@ -135,6 +145,8 @@ def test_targets_by_name_and_lora(path):
     fitted = net(bert("DistilBertForQuestionAnswering"), device="cpu").fit(ids, y)
     assert -fitted.score(ids, y) == pytest.approx(fitted.module_(ids, **y).loss.item())
     module = get_peft_model(gpt(), LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+    with pytest.warns(UserWarning, match="criterion='module'"):  # its forward names no argument
+        net(get_peft_model(gpt(), LoraConfig(fan_in_fan_out=True)), criterion=None).fit(ids, ids)
     tuned = net(module).fit(ids, ids)
     assert tuned.history_[-1, "train_loss"] < tuned.history_[0, "train_loss"]
     tuned.save(path)

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from netwrap import NeuralNet, Rows
 from netwrap.callbacks import EarlyStopping
-from netwrap.model_selection import GridSearchCV, cross_val_score
+from netwrap.model_selection import GridSearchCV, cross_val_predict, cross_val_score
 from tests.support import weights
 from tests.tasks.test_positions import Items
 
@@ -109,6 +109,8 @@ def test_dict_targets_in_cross_validation(data):
     assert cross_val_score(net(), X, y, cv=3) == pytest.approx(expected)
     for form in (Rows, pd.DataFrame):
         assert model_selection.cross_val_score(net(), X, form(y), cv=3) == pytest.approx(expected)
+    first = net().fit(*parts[0][0]).predict(parts[0][1][0])["price"]
+    np.testing.assert_allclose(cross_val_predict(net(), X, y, cv=3)["price"][:100], first)
     search = GridSearchCV(net(), {"lr": [0.03, 0.0]}, cv=3).fit(X, y)
     assert search.best_score_ == pytest.approx(np.mean(expected))
 

@@ -7,8 +7,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.base import clone
 from sklearn.metrics import accuracy_score, f1_score, jaccard_score, log_loss, make_scorer
-from sklearn.model_selection import KFold, cross_val_score
+from sklearn.model_selection import KFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+from sklearn.utils import _safe_indexing as take
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_packed_sequence, pad_sequence
@@ -16,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from netwrap import NeuralNet, NeuralNetClassifier, pack_sequences, pad_sequences
 from netwrap.callbacks import Checkpoint, EarlyStopping
-from netwrap.model_selection import GridSearchCV
+from netwrap.model_selection import GridSearchCV, cross_val_predict, cross_val_score
 from tests.support import Interrupt, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -291,11 +295,65 @@ def test_files_pickles_and_resumed_fits(path, tmp_path):
     assert len(tagger().load(path).partial_fit(X[:5], y[:5]).history_) == 4
 
 
-def test_searches():
+@pytest.mark.parametrize("form", ["ragged", "binary"])
+def test_searches_score_and_predict_the_labels_that_count(form):
     X, y = sentences()
-    search = GridSearchCV(tagger(), {"lr": [0.0, 0.1]}, cv=3).fit(X, y)
-    expected = cross_val_score(tagger(lr=0.1), X, y, cv=KFold(3)).mean()
-    assert search.best_score_ == pytest.approx(expected) and expected > 0.9
+    base = tagger(lr=0.1, max_epochs=1)
+    if form == "binary":
+        X = np.random.default_rng(0).integers(1, 20, (60, 7))
+        base, y = make_pipeline(FunctionTransformer(), net(Tagger, max_epochs=1)), X % 2
+    scores, predicted = [], []
+    for train, test in KFold(3).split(X):
+        predicted += [*clone(base).fit(take(X, train), take(y, train)).predict(take(X, test))]
+        flat = np.concatenate(take(y, test)), np.concatenate(predicted[-20:])
+        scores.append(f1_score(*flat, average="macro"))
+    assert cross_val_score(base, X, y, cv=3, scoring="f1_macro") == pytest.approx(scores)
+    search = GridSearchCV(base, {}, cv=3, scoring=["f1_macro", "neg_log_loss"], refit="f1_macro")
+    assert search.fit(X, y).best_score_ == pytest.approx(np.mean(scores))
+    assert 0 < pickle.loads(pickle.dumps(search)).score(X, y) <= 1
+    found = cross_val_predict(base, X, y, cv=3)
+    assert [row.tolist() for row in found] == [row.tolist() for row in predicted]
+
+
+def dice(logits, y):
+    shares, truth = logits.softmax(1), F.one_hot(y, 3).permute(0, 3, 1, 2)
+    return 1 - (2 * (shares * truth).sum((2, 3)) / (shares + truth).sum((2, 3))).mean()
+
+
+def test_a_criterion_for_images_gets_images():
+    X, y = images()
+    fitted = net(Segmenter, criterion=dice, ignore_label=255, batch_size=None).fit(X, y)
+    logits, whole, counts = fitted.forward(X), torch.tensor(X.argmax(1)), torch.tensor(y != 255)
+    assert fitted.evaluate(X, whole)["loss"] == pytest.approx(dice(logits, whole).item())
+    pixels = logits.movedim(1, 0)[None, :, counts, None], whole[None, counts, None]
+    assert fitted.evaluate(X, y)["loss"] == pytest.approx(dice(*pixels).item())
+
+
+def test_masks_may_have_a_channel_axis():
+    X, y = images()
+    flat, deep = (
+        net(Segmenter, ignore_label=255, scoring="accuracy").fit(X, x) for x in (y, y[:, None])
+    )
+    np.testing.assert_array_equal(deep.predict(X), flat.predict(X)[:, None])
+    assert deep.history_[:, "valid_accuracy"] == flat.history_[:, "valid_accuracy"]
+
+
+def test_255_is_not_taken_for_a_class_in_silence():
+    X, y = images()
+    with pytest.warns(UserWarning, match="ignore_label=255"):
+        net(Segmenter).fit(X, y)
+    general = NeuralNet(Segmenter, criterion__ignore_index=255, max_epochs=1).fit(X, y)
+    assert general.predict(X).shape == (24, 3, 6, 6)
+
+
+def test_labels_that_a_collate_function_pads_with_a_class_are_refused():
+    def collate(items, value):
+        return [padded(x, v) for x, v in zip(zip(*items, strict=True), (0, value), strict=True)]
+
+    data = FORMS["pairs"](*sentences())[0]
+    with pytest.raises(ValueError, match="pads labels with 0"):
+        tagger(loader__collate_fn=lambda items: collate(items, 0)).fit(data)
+    assert tagger(loader__collate_fn=lambda items: collate(items, -100)).fit(data).score(data) > 0.6
 
 
 def in_front(rows):
@@ -308,7 +366,7 @@ def test_labels_that_do_not_fit_are_refused():
         net(Segmenter, ignore_label=255).fit(pixels, masks[:, :5])
     with pytest.raises(ValueError, match=r"\[0, 1, 2, 255\].* set ignore_label"):
         net(Segmenter()).fit(pixels, masks)
-    with pytest.raises(ValueError, match="classifier's ignore_label"):
+    with pytest.raises(ValueError, match="Remove that"):
         net(Segmenter, criterion__ignore_index=255).fit(pixels, masks)
     with pytest.raises(ValueError, match="cannot occur"):
         net(Segmenter, ignore_label="255").fit(pixels, masks)

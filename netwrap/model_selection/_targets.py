@@ -1,0 +1,70 @@
+"""Targets that scikit-learn's scorers and `cross_val_predict` cannot take."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from sklearn.base import is_classifier
+
+from netwrap._data.rows import is_record
+from netwrap._data.targets import length_of, ragged_rows
+from netwrap._estimators.base import BaseNet
+from netwrap._model.validation import build_scorers
+from netwrap._tasks.positions import PositionLabels
+from netwrap._utils.nested import map_leaves
+from netwrap.model_selection._pipelines import last_step
+
+
+def may_be_per_position(estimator: Any, y: Any) -> bool:
+    """Tell whether a classifier's `y` has several labels a row. Only its fit knows their kind."""
+    net = last_step(estimator)[1]
+    if not (isinstance(net, BaseNet) and is_classifier(net) and net.module is not None):
+        return False
+    if len(getattr(y, "shape", ())) > 1:
+        return bool(y.shape[1:] != (1,))
+    return y is not None and (length_of(next(iter(y), None)) or 0) > 1 or ragged_rows(y) is not None
+
+
+def for_positions(scoring: Any) -> Any:
+    """Let scikit-learn's scorers see the tokens or pixels that are not ignored."""
+    if isinstance(scoring, Mapping | list | tuple | set):
+        named = scoring if isinstance(scoring, Mapping) else {name: name for name in scoring}
+        return {name: for_positions(scorer) for name, scorer in named.items()}
+    is_sklearns = isinstance(scoring, str) or hasattr(scoring, "get_metadata_routing")
+    return _PositionScorer(build_scorers({"score": scoring})["score"]) if is_sklearns else scoring
+
+
+class _PositionScorer:
+    def __init__(self, scorer: Any) -> None:
+        self.scorer = scorer
+
+    def __call__(self, estimator: Any, X: Any, y: Any = None, **params: Any) -> float:
+        net = last_step(estimator)[1]
+        if not isinstance(net._fitted().task, PositionLabels):
+            return float(self.scorer(estimator, X, y, **params))
+        while estimator is not net:
+            X, estimator = estimator[:-1].transform(X) if len(estimator) > 1 else X, estimator[-1]
+        scores = net._evaluate(X, y, params.get("sample_weight"), {"score": self.scorer})
+        return float(scores["score"])
+
+    def get_metadata_routing(self) -> Any:
+        return self.scorer.get_metadata_routing()
+
+    def _accept_sample_weight(self) -> bool:  # a search asks this of each scorer that has it
+        return True
+
+
+def in_row_order(parts: Sequence[Any], folds: Sequence[np.ndarray], n_rows: int) -> Any:
+    """Join the predictions for each fold: arrays, lists of rows, or dicts and tuples of them."""
+    rows = np.concatenate(folds)
+    if not np.array_equal(np.sort(rows), np.arange(n_rows)):
+        raise ValueError("cross_val_predict only works for partitions")
+    order = np.argsort(rows)
+
+    def join(*same: Any) -> Any:
+        if not isinstance(same[0], list):
+            return None if same[0] is None else np.concatenate(same)[order]
+        joined = [row for part in same for row in part]
+        return [joined[position] for position in order]
+
+    return map_leaves(join, *parts, is_leaf=lambda node: not is_record(node))
