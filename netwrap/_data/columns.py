@@ -15,6 +15,11 @@ from netwrap._utils.nested import PerRow, map_leaves
 # An array, a CSR matrix, a tensor, or an object array of rows that await a `collate_fn`.
 Column = Any
 
+_CODES = "with a LabelEncoder, or use NeuralNetClassifier."
+_COLUMNS = (
+    "with a ColumnTransformer in a Pipeline, or drop them. TabularClassifier, TabularRegressor "
+    "and module=TabularMLP take such columns as they are."
+)
 NUMPY_FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
 
 
@@ -197,7 +202,7 @@ def _from_array_like(value: Any, name: str) -> np.ndarray:
     if array.dtype.kind not in "biufc":
         raise ValueError(
             f"{name} holds values that are not numbers (dtype {array.dtype}). Encode them first, "
-            "with a ColumnTransformer or a loader__collate_fn."
+            + ("with a ColumnTransformer or a loader__collate_fn." if name == "X" else _CODES)
         )
     return array
 
@@ -239,6 +244,6 @@ def _refuse(name: str, columns: dict[Any, Any]) -> None:
     if columns:
         listed = ", ".join(f"{key!r} ({dtype})" for key, dtype in list(columns.items())[:10])
         raise ValueError(
-            f"{name} has columns that are not numeric: {listed}. Encode them with a "
-            "ColumnTransformer in a Pipeline, or drop them."
+            f"{name} has columns that are not numeric: {listed}. Encode them "
+            + (_COLUMNS if name == "X" else _CODES)
         )

@@ -1,7 +1,9 @@
 """PyTorch Geometric's graphs. Each is a row; the module gets them joined into one `Batch`."""
 
+import copy
+import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from netwrap._utils.nested import leaves
@@ -27,3 +29,13 @@ def graph_collater(item: Any) -> Any:
     from torch_geometric.loader import DataLoader
 
     return DataLoader([item]).collate_fn
+
+
+def call_on_graph(module: Callable[..., Any], graph: Any) -> Any:
+    """Pass a batch; or its attributes by name, to a `forward(x, edge_index, ...)`."""
+    declared = inspect.signature(getattr(module, "forward", module)).parameters.values()
+    named = [p for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if sum(p.default is p.empty for p in named) < 2:
+        return module(copy.copy(graph))  # it may assign to it, and run again on these rows
+    found = {p.name: getattr(graph, p.name, None) for p in named if p.name != "y"}
+    return module(**{k: x for k, x in found.items() if x is not None and not callable(x)})

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from netwrap._data.batch import Batch
 from netwrap._data.columns import NUMPY_FLOATS, as_column, check_finite, column_names, take
 from netwrap._data.graphs import as_graphs, graph_collater, is_graph
 from netwrap._data.ordered import Ordered
-from netwrap._data.rows import Rows, is_record, map_fields, same_count
+from netwrap._data.rows import Rows, is_dataset, is_record, map_fields, same_count
 from netwrap._data.sequences import Padded
 from netwrap._data.tables.encoding import TableEncoding
 from netwrap._data.targets import TARGET_KEYS, are_records, length_of
@@ -50,7 +50,7 @@ class Reader:
             X = X.data
         if isinstance(X, DataLoader | IterableDataset):
             return Stream(X, self)
-        if isinstance(X, Dataset) or hasattr(X, "__getitems__"):  # as Hugging Face's datasets
+        if is_dataset(X):
             return Items(X, self)
         if graphs := as_graphs(X):
             return Items(graphs, self)

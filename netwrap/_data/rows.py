@@ -59,8 +59,14 @@ class Rows:
 
 
 def splittable(data: Any) -> Any:
-    """Wrap a dict in `Rows`, as scikit-learn would take its keys for the rows."""
-    return Rows(data) if isinstance(data, Mapping) and not sp.issparse(data) else data
+    """Wrap in `Rows` a dict or a dataset of Hugging Face's, which scikit-learn would misread."""
+    is_dict = isinstance(data, Mapping) and not sp.issparse(data)
+    return Rows(data) if is_dict or (is_dataset(data) and not isinstance(data, Dataset)) else data
+
+
+def is_dataset(data: Any) -> bool:
+    """Tell whether `data` is one of torch's datasets, or fetches items as those do."""
+    return isinstance(data, Dataset) or hasattr(type(data), "__getitems__")
 
 
 def is_record(data: Any) -> bool:
@@ -88,7 +94,7 @@ def select_fields(data: Any, rows: np.ndarray) -> Any:
 
 def _select(field: Any, rows: np.ndarray) -> Any:
     """Pick rows of one array-like by position, keeping its type."""
-    if isinstance(field, Dataset) or hasattr(field, "__getitems__"):
+    if is_dataset(field):
         return Subset(field, rows.tolist())
     if isinstance(field, list | tuple):
         return [field[row] for row in rows]

@@ -1,6 +1,6 @@
 """Targets that are no plain array: labels per token or pixel, and an object for each row."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,10 @@ def objects(rows: Iterable[Any]) -> np.ndarray:
 
 def is_listed(y: Any) -> bool:
     """Tell whether `y` is a list or a column whose rows may be anything."""
-    return isinstance(y, list) or (len(getattr(y, "shape", ())) == 1 and str(y.dtype) == "object")
+    is_objects = str(getattr(y, "dtype", "")) == "object"
+    return (isinstance(y, Sequence) and not isinstance(y, tuple | str)) or (
+        is_objects and len(y.shape) == 1
+    )
 
 
 def are_records(y: Any) -> bool:

@@ -29,8 +29,8 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
     Parameters
     ----------
     criterion : class, instance, function or "module", optional
-        By default cross-entropy; for multilabel targets, binary cross-entropy. It gets the
-        tokens or pixels that count. With ``"module"`` the module gets ``labels`` and returns its own loss.
+        By default cross-entropy; for multilabel targets, binary cross-entropy. With ``"module"``
+        the module gets ``labels`` and returns its own loss.
     class_weight : dict or "balanced", optional
         Weights by label, multiplied with ``sample_weight``.
     output : {"auto", "logits", "probabilities"}, default="auto"

@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch.optim import Adam
 
-from netwrap._data.targets import IGNORED
 from netwrap._estimators.adversarial import AdversarialNet
 from netwrap._estimators.docstrings import documented
 from netwrap._model.config import Config
 from netwrap._tasks.general import Task
 from netwrap._tasks.heads import Heads, are_heads
-from netwrap._tasks.loss import kind_of
 
 
 @documented
@@ -121,14 +119,15 @@ class NeuralNet(AdversarialNet):
     def _new_task(self, params: Mapping[str, Any]) -> Task:
         config, criterion = self._config(params), params["criterion"]
         is_stock = not config.overrides("get_loss", "compute_loss", "train_step")
+        settings = config.recipes["criterion"].settings
         if are_heads(criterion):
-            return Heads(list(criterion), is_stock)
-        task, kind = Task(), "logits" if criterion is None else kind_of(criterion)
-        task.is_in_module, task.takes_objects = isinstance(criterion, str), not (is_stock and kind)
-        # Whoever has chosen the label to ignore has dealt with the padding.
-        options = {**getattr(criterion, "keywords", {}), **config.recipes["criterion"].settings}
-        ignored = options.get("ignore_index", getattr(criterion, "ignore_index", IGNORED))
-        takes_labels = is_stock and kind in ("logits", "log_probabilities") and ignored == IGNORED
-        task.ignore_label = ignored if is_stock else None
-        task.skips_padding = task.is_in_module or takes_labels
+            if params["module"] is None and is_stock:
+                raise ValueError(f"Heads need a module that returns a dict of {list(criterion)}.")
+            return Heads(criterion, settings, is_stock)
+        task = Task()
+        task.takes_objects = True
+        if is_stock:
+            task.expect(criterion, settings)
+        if isinstance(criterion, str):
+            task.is_in_module = task.skips_padding = True
         return task

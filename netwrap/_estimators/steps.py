@@ -49,7 +49,7 @@ class StockSteps:
         y_pred = self._fitted().output_for(batch)
         if self._trainer is not None and self._trainer.hooks.forward_end:
             batch = self._trainer.forward_ended(batch, y_pred)
-        return {**as_output(self.get_loss(y_pred, batch)), "y_pred": y_pred}
+        return {"y_pred": y_pred, **as_output(self.get_loss(y_pred, batch))}
 
     def optimize(
         self, loss_fn: Callable[[Batch], Any], batch: Batch, *, optimizer: str = "optimizer"

@@ -7,6 +7,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from netwrap._data.graphs import is_graph
+from netwrap._model.inference import call
+
 _BY_KEYWORD = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
 _BY_KEYWORD += (F.feature_alpha_dropout, F.multi_head_attention_forward)  # type: ignore[assignment]
 # In these, the flag for training follows the rate.
@@ -21,8 +24,9 @@ class WithDropout(nn.Module):
         self.module, self.training = module, False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        is_on_graph = len(args) == 1 and is_graph(args[0])  # which goes by the module's signature
         with _Dropping() as dropping:
-            output = self.module(*args, **kwargs)
+            output = call(self.module, args[0]) if is_on_graph else self.module(*args, **kwargs)
         if not dropping.seen:
             raise ValueError(
                 "dropout=True would change nothing: in eval mode, the module calls no dropout "

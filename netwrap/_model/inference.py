@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from netwrap._data.batches import in_order
-from netwrap._data.graphs import is_graph
+from netwrap._data.graphs import call_on_graph, is_graph
 from netwrap._data.inputs import Arrays, Inputs, Stream
 from netwrap._data.source import Source
 from netwrap._model.modes import EvalMode, ModeLock
@@ -25,8 +25,10 @@ def call(module: Callable[..., Any], X: Any) -> Any:
     """Pass a dict as keyword arguments, a tuple as positional ones, and all else as it is."""
     if isinstance(X, (torch.Tensor, PackedSequence)):
         return module(X)
-    if isinstance(X, PerRow) or is_graph(X):
+    if isinstance(X, PerRow):
         return module(copy.copy(X))  # it may assign to the entries, and run again on these rows
+    if is_graph(X):
+        return call_on_graph(module, X)
     if isinstance(X, Mapping):
         return module(**X)
     return module(*X) if isinstance(X, list | tuple) else module(X)

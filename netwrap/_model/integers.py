@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from netwrap._data.casts import Casts, are_whole, fields, tensors
 from netwrap._data.schema import Schema
+from netwrap._utils.nested import PerRow
 
 _MOST_TRIALS = 64
 _ABOUT_TYPES = re.compile(r"type|Long|indices|not implemented for")  # in torch's messages
@@ -70,7 +71,7 @@ def find_casts(run: Callable[[Casts], Any], X: Any, *, must_run: bool) -> Casts 
 
 def _other_rule(key: Any, part: Any) -> str | None:
     """Name the rule that gives a field its other type, if that loses nothing."""
-    found = tensors(part)
+    found = [] if isinstance(part, PerRow) else tensors(part)  # a detector judges its own images
     floats = [x for x in found if x.is_floating_point()]
     if len(floats) < len(found):
         return "codes" if key is None and len(found) == 1 else "float"

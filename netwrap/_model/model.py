@@ -238,7 +238,9 @@ class Model:
     def _new_loss(self) -> Loss:
         criterion: Any = self.components.get("criterion")
         if isinstance(criterion, str):
-            return ModuleLoss(self.components["module"])
+            module, known = self.components["module"], vars(self).get("loss")
+            is_same = isinstance(known, ModuleLoss) and known.module is module
+            return known if known and is_same else ModuleLoss(module, self.task.kind != "general")
         if are_heads(criterion):
             return HeadLosses(criterion, self.config.loss_weights)
         return Loss(criterion)
@@ -286,7 +288,10 @@ class Model:
         """Wrap `X`, and check it against the first fit's input."""
         flattens = self.config.params["module"] is None
         is_table = self.runtime.casts.rule != "index" or self.schema.has_floats
-        return self.features.read(X, reader or self.reader, self.schema, flattens, is_table)
+        reader = reader or self.reader
+        if self.task.listed and isinstance(X, list) and not self.schema.probed_shapes:
+            reader = dataclasses.replace(reader, loader=reader.worker_options)  # it collated items
+        return self.features.read(X, reader, self.schema, flattens, is_table)
 
     def resolve_casts(self, batch: Batch, step: Callable[[Batch], Any] | None = None) -> None:
         """Find the types in which the module, or the user's own `step`, takes whole numbers."""
@@ -324,6 +329,8 @@ class Model:
         batch = probing.first_batch(source, self.config.batch_size, first)
         self.resolve_casts(batch, step or (self.output_for if self.task.is_in_module else None))
         batch = self.runtime.place(batch)
+        if isinstance(self.loss, ModuleLoss):
+            self.loss.learn(batch)
         is_own = self.task.is_in_module or self.config.overrides("compute_loss", "train_step")
         if self.task.kind == "general" and is_own:
             self.schema.is_probed = True
@@ -432,7 +439,7 @@ class Model:
     def compute_loss(self, batch: Batch) -> Output:
         """Run the module and the criterion."""
         y_pred = self.output_for(batch)
-        return {**as_output(self.loss_of(y_pred, batch)), "y_pred": y_pred}
+        return {"y_pred": y_pred, **as_output(self.loss_of(y_pred, batch))}
 
     def valid_epoch(
         self, batches: Iterable[Batch], step: Callable[[Batch], Any] | None = None

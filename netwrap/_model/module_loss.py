@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from netwrap._data.batch import Batch
 from netwrap._data.graphs import is_graph
 from netwrap._data.targets import IGNORED
 from netwrap._model.inference import call
-from netwrap._model.trials import undisturbed
+from netwrap._model.trials import ignoring_faults, undisturbed
 from netwrap._tasks.loss import Loss
+from netwrap._utils.nested import PerRow, map_tensors
 from netwrap._utils.params import keywords
 
 _NAMES = ("labels", "targets", "target", "label", "y")
@@ -24,25 +26,43 @@ _NAMES = ("labels", "targets", "target", "label", "y")
 class ModuleLoss(Loss):
     """Calls `module` with a batch's targets, and weighs batches by the labels that it counts."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, predicts: bool = False) -> None:
         super().__init__("module")
-        self.module = module
+        self.module, self.predicts = module, predicts  # as a classifier's must, without targets
         self.names, self.takes_more = keywords(module.forward)
-        # The label that the module skips, and how many it skips at the start of each row.
-        self.counting: tuple[int, int] | None = None
-        self.is_counted = False
+        self.is_known = False  # whether `learn` has seen a batch
+        self.ignored = IGNORED  # the label that the module skips
+        self.skipped: int | None = None  # labels at each row's start; `None` if it counts rows
+
+    def learn(self, batch: Batch) -> None:
+        """See which labels the module's cross-entropy counts."""
+        labels, self.is_known = _labels(batch), True
+        if labels is None:
+            return
+        valid = labels.clamp(min=0)
+        batch = (
+            replace(batch, X={**batch.X, "labels": valid})
+            if batch.y is None
+            else replace(batch, y=valid)
+        )
+        seen = _Targets()
+        with ignoring_faults(), undisturbed([self.module], labels.device), torch.no_grad(), seen:
+            call(self._bound(batch), map_tensors(torch.clone, batch.X))
+        for target, ignored in seen.found:
+            self.ignored = ignored
+            if target.numel() == valid.numel() and target.flatten().equal(valid.flatten()):
+                self.skipped = 0
+            elif valid.ndim == 2 and (target != ignored).sum() == (valid[:, 1:] != ignored).sum():
+                self.skipped = 1
 
     def output(self, batch: Batch) -> Any:
         """Run the module on a batch with its targets."""
-        labels = _labels(batch)
-        if self.is_counted or labels is None:
-            return call(self._bound(batch), batch.X)
-        with _Targets() as seen:
-            output = call(self._bound(batch), batch.X)
-        self._learn_counting(labels, seen.found)
-        return output
+        if not self.is_known:
+            self.learn(batch)
+        output = call(self._bound(batch), batch.X)
+        return PerRow(output) if type(output) is list and type(batch.y) is PerRow else output
 
-    def of(self, output: Any, batch: Batch) -> dict[str, torch.Tensor]:
+    def of(self, output: Any, batch: Batch) -> dict[str, Any]:
         """Return the loss in the module's `output`, and its parts if it has several."""
         if batch.weight is not None:
             raise ValueError(
@@ -65,7 +85,14 @@ class ModuleLoss(Loss):
             )
         count = self._count(batch)
         # A mean over no labels is NaN, though its gradients are 0.
-        return entries if count is None else {k: x.where(count > 0, 0) for k, x in entries.items()}
+        entries = (
+            entries if count is None else {k: x.where(count > 0, 0) for k, x in entries.items()}
+        )
+        if type(output) is tuple and len(output) > 1 and _is_scalar(output[0]):
+            return {**entries, "y_pred": output[1:]}
+        if self.predicts and _is_scalar(output) and not self.module.training:
+            return {**entries, "y_pred": call(self.module, batch.X)}
+        return entries
 
     def total_weight(self, batch: Batch, plain_labels: bool = False) -> float | torch.Tensor:
         count = self._count(batch) if batch.n_rows else None
@@ -73,6 +100,8 @@ class ModuleLoss(Loss):
 
     def _bound(self, batch: Batch) -> Callable[..., Any]:
         y, names = batch.y, self.names
+        if (labels := _labels(batch)) is not None and y is not None:
+            y = labels if self.ignored == IGNORED else labels.where(labels != IGNORED, self.ignored)
         if y is None or (len(names) == 1 and is_graph(batch.X)):  # X holds the targets
             return self.module
         if isinstance(y, Mapping) and set(y) <= set(names):
@@ -86,22 +115,10 @@ class ModuleLoss(Loss):
         return functools.partial(self.module, **{name: y})
 
     def _count(self, batch: Batch) -> torch.Tensor | None:
-        labels = _labels(batch)
-        if labels is None or (self.is_counted and not self.counting):
+        if (labels := _labels(batch)) is None or self.skipped is None:
             return None
-        ignored, skipped = self.counting or (IGNORED, 0)
-        return ((labels[:, skipped:] if skipped else labels) != ignored).sum()
-
-    def _learn_counting(self, labels: torch.Tensor, found: list[tuple[torch.Tensor, int]]) -> None:
-        """Compare the labels with those that the module's cross-entropy got."""
-        for target, ignored in found:
-            n_counted, counts = int((target != ignored).sum()), labels != ignored
-            if target.numel() == labels.numel() and target.flatten().equal(labels.flatten()):
-                self.counting = ignored, 0
-            elif labels.ndim == 2 and n_counted == int(counts[:, 1:].sum()):
-                self.counting = ignored, 1
-        self.is_counted = bool((labels != IGNORED).any())  # a batch without labels tells nothing
-        self.counting = self.counting if self.is_counted else None
+        labels = labels[:, 1:] if self.skipped else labels
+        return ((labels != self.ignored) & (labels != IGNORED)).sum()
 
     @contextlib.contextmanager
     def _as_in_training(self) -> Iterator[None]:
@@ -144,8 +161,9 @@ def _is_scalar(value: Any) -> bool:
 
 def _labels(batch: Batch) -> torch.Tensor | None:
     """Return a batch's class numbers, if it has those."""
-    y = batch.X.get("labels") if batch.y is None and isinstance(batch.X, Mapping) else batch.y
-    return y if isinstance(y, torch.Tensor) and y.dtype == torch.int64 else None
+    y: Any = batch.X.get("labels") if batch.y is None and isinstance(batch.X, Mapping) else batch.y
+    is_whole = isinstance(y, torch.Tensor) and not (y.is_floating_point() or y.dtype == torch.bool)
+    return y.long() if is_whole else None
 
 
 class _Targets(TorchFunctionMode):

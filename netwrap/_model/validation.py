@@ -82,7 +82,7 @@ class Validation:
             _observers.reset(token)
 
     def _observe(self, batch: Batch, output: Output) -> None:
-        if "y_pred" in output and self.task.keeps_outputs:
+        if "y_pred" in output and self.task.keeps_outputs(batch.y):
             self._outputs.update(output["y_pred"], batch.n_rows)
             self._n_observed += 1
 

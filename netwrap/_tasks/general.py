@@ -12,8 +12,8 @@ from torch import nn
 from netwrap._data.batch import Batch
 from netwrap._data.columns import as_column, is_dense, to_numpy
 from netwrap._data.rows import Rows, map_fields
-from netwrap._data.targets import Labels, are_records, objects, ragged_rows
-from netwrap._tasks.loss import Loss, in_shape_of, main_output
+from netwrap._data.targets import IGNORED, Labels, are_records, objects, ragged_rows
+from netwrap._tasks.loss import Loss, in_shape_of, kind_of, main_output
 from netwrap._tasks.probabilities import for_criterion, traits_of
 from netwrap._tasks.shapes import classes_second, paired, what_to_reshape, with_row_axis
 from netwrap._utils.nested import PerRow, leaves, map_tensors
@@ -41,11 +41,22 @@ class Task:
     ignore_label: Any = None
     skips_padding = False
     takes_objects = False
+    takes_numbers = False  # whether integers are amounts or flags, not class numbers
     is_in_module = False
 
     def __init__(self) -> None:
         self.out_features: int | None = None
         self.class_targets = False
+
+    def expect(self, criterion: Any, settings: Mapping[str, Any]) -> None:
+        """Note what the criterion will take, which the stock step hands the targets as they are."""
+        kind = "logits" if criterion is None else kind_of(criterion)
+        options = {**getattr(criterion, "keywords", {}), **settings}
+        self.ignore_label = options.get("ignore_index", getattr(criterion, "ignore_index", IGNORED))
+        self.takes_objects = kind is None
+        self.takes_numbers = kind not in (None, "logits", "log_probabilities")
+        # Whoever has chosen the label to ignore has dealt with the padding.
+        self.skips_padding = bool(kind) and not self.takes_numbers and self.ignore_label == IGNORED
 
     @property
     def n_outputs(self) -> Any:
@@ -61,10 +72,10 @@ class Task:
         """Whether `learn` needs a pass over a dataset's targets, not just its first batch."""
         return False
 
-    @property
-    def keeps_outputs(self) -> bool:
-        """Whether validation keeps outputs for the scorers; a language model's are too large."""
-        return not self.is_in_module
+    def keeps_outputs(self, y: Any) -> bool:
+        """Tell whether validation keeps outputs for scorers; logits per token are too large."""
+        is_per_token = self.class_targets and getattr(y, "ndim", 0) > 1 and y[:1].numel() > 1
+        return not (self.is_in_module or is_per_token)
 
     @property
     def knows_output(self) -> bool:
@@ -97,7 +108,8 @@ class Task:
         y = np.concatenate(y).astype(int) if type(y) is Labels else y
         if y is None or not hasattr(y, "shape") or not is_dense(y):
             return
-        self.class_targets = not sp.issparse(y) and to_numpy(y[:0]).dtype.kind in "iu"
+        is_whole = not sp.issparse(y) and to_numpy(y[:0]).dtype.kind in "iu"
+        self.class_targets = is_whole and not self.takes_numbers
         self.out_features = int(y.max()) + 1 if self.class_targets else math.prod(y.shape[1:])
         if self.class_targets and self.ignore_label == self.out_features - 1 > 1:
             others = int(np.max(y := to_numpy(y), initial=0, where=y != self.ignore_label)) + 1

@@ -10,6 +10,7 @@ from netwrap._data.columns import column_names
 from netwrap._data.rows import Rows
 from netwrap._tasks.general import Task
 from netwrap._tasks.loss import Loss
+from netwrap._utils.params import with_prefix
 
 
 def are_heads(criterion: Any) -> bool:
@@ -35,9 +36,14 @@ class HeadLosses(Loss):
 class Heads(Task):
     """Each head is a task of its own. Unless `is_stock`, the user's step may do as it likes."""
 
-    def __init__(self, names: list[str], is_stock: bool) -> None:
+    def __init__(
+        self, criteria: Mapping[str, Any], settings: Mapping[str, Any], is_stock: bool
+    ) -> None:
         super().__init__()
-        self.names, self.is_stock = names, is_stock
+        self.names, self.is_stock = list(criteria), is_stock
+        self._tasks = {name: Task() for name in criteria}
+        for name, task in self._tasks.items():
+            task.expect(criteria[name], with_prefix(settings, name))
 
     def read(self, y: Any) -> Any:
         y = y.data if isinstance(y, Rows) else y
@@ -61,7 +67,7 @@ class Heads(Task):
     def _size(self, y: Any, learn: Callable[[Task, Any], None]) -> None:
         if y is None or not self.is_stock:
             return learn(Task(), None) if isinstance(y, Mapping) else super().learn(y, None)
-        tasks = {name: Task() for name in self.names}
+        tasks = self._tasks
         for name, task in tasks.items():
             learn(task, y[name])
         self.heads = {name: {"out_features": task.out_features} for name, task in tasks.items()}

@@ -16,6 +16,7 @@ from netwrap._tasks.classification import Classification
 from netwrap._tasks.general import Task, Trials, entropy
 from netwrap._tasks.loss import Loss, main_output
 from netwrap._utils.errors import warn
+from netwrap._utils.nested import map_tensors
 
 _BLOCK_SIZE = 2**20  # labels that are read at once
 
@@ -200,7 +201,7 @@ class PositionLabels(Classification):
             and weight is None
             and self.weight_of_class is None
         ):
-            return self._loss_of_images(loss, values, target)
+            return self._loss_of_images(loss, loss.input(output), target)
         values, flat = values.flatten(0, -2), self._as_rows(target, weight, values.dtype)
         if loss.kind is None:  # it may take no weights, so it gets only what counts
             assert flat.weight is not None
@@ -209,17 +210,25 @@ class PositionLabels(Classification):
             flat = Batch(None, flat.y[counts], weight, len(values))
         return self._flat.loss(loss, values, flat) if flat.n_rows else values.sum()
 
-    def _loss_of_images(self, loss: Loss, values: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    def _loss_of_images(self, loss: Loss, output: Any, y: torch.Tensor) -> torch.Tensor:
         """Give the user's criterion images; if some pixels are ignored, one image of the others."""
-        if not (counts := y >= 0).all():
-            shape = 1, int(counts.sum()), *[1] * (y.ndim - 2)
-            values, y = values[counts].reshape(*shape, values.shape[-1]), y[counts].reshape(shape)
-        y = y[:, None] if self.has_channel else y
+        main, counts, axis = self.main_output(output), y >= 0, self.axis or -1
+        shape = 1, int(counts.sum()), *[1] * (y.ndim - 2)
+
+        def counted(x: torch.Tensor) -> torch.Tensor:
+            if x.shape != main.shape:  # an auxiliary head has the main one's shape
+                return x
+            if x.ndim == y.ndim:
+                return x[counts].reshape(shape)
+            return x.movedim(axis, -1)[counts].reshape(*shape, -1).movedim(-1, axis)
+
+        if not shape[1]:
+            return main.sum() * 0
+        if shape[1] < y.numel():
+            output, y = map_tensors(counted, output), y[counts].reshape(shape)
         if self.n_columns == 1:
-            values, y = values.movedim(-1, 1), y.reshape(len(y), 1, *values.shape[1:-1]).to(values)
-        else:
-            values = values.movedim(-1, self.axis or -1)
-        return loss(values, y, None) if y.numel() else values.sum()
+            return loss(output, y.to(main.dtype).reshape(self.main_output(output).shape), None)
+        return loss(output, y[:, None] if self.has_channel else y, None)
 
     def total_weight(self, loss: Loss, batch: Batch) -> Any:
         weights = batch.weight, self.weight_of_class, loss.option("weight")

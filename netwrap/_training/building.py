@@ -33,6 +33,11 @@ def new_model(
     config: Config, runtime: Runtime, task: Task, data: FitCall, seed: int
 ) -> tuple[Model, Source, Batch | None]:
     """Read the data and build the components. Return them with all rows and the first ones."""
+    if are_records(data.y) and isinstance(data.y, list) and not task.takes_objects:
+        raise ValueError(
+            "y has a dict for each row. Use NeuralNet with a criterion of your own; or with "
+            "criterion='module', for a module that computes its loss, as a detector does."
+        )
     task.listed = task.is_in_module and are_records(data.y)
     inputs = reader_for(config, runtime, task, first_encoding(config, data.X)).read(data.X)
     features, is_flat = Features(config.estimator_type.__name__), config.params["module"] is None

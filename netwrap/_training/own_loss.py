@@ -119,7 +119,7 @@ def suggesting_module_loss(model: Model) -> Iterator[None]:
         yield
     except Exception as error:
         own = ModuleLoss(model.components["module"])
-        if "labels" in own.names and not model.task.is_in_module:
+        if "labels" in own.names and not isinstance(model.loss, ModuleLoss):
             error.add_note(f"The module can compute its own loss. {_USE_MODULE}")
         raise
 

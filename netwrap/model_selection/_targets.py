@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import is_classifier
+from sklearn.metrics import get_scorer
 
 from netwrap._data.rows import is_record
 from netwrap._data.targets import length_of, ragged_rows
 from netwrap._estimators.base import BaseNet
-from netwrap._model.validation import build_scorers
 from netwrap._tasks.positions import PositionLabels
 from netwrap._utils.nested import map_leaves
 from netwrap.model_selection._pipelines import last_step
@@ -31,10 +31,12 @@ def for_positions(scoring: Any) -> Any:
         named = scoring if isinstance(scoring, Mapping) else {name: name for name in scoring}
         return {name: for_positions(scorer) for name, scorer in named.items()}
     is_sklearns = isinstance(scoring, str) or hasattr(scoring, "get_metadata_routing")
-    return _PositionScorer(build_scorers({"score": scoring})["score"]) if is_sklearns else scoring
+    return _PositionScorer(get_scorer(scoring)) if is_sklearns else scoring
 
 
 class _PositionScorer:
+    """A pickled search names this class, so it must stay here."""
+
     def __init__(self, scorer: Any) -> None:
         self.scorer = scorer
 

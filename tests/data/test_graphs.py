@@ -114,6 +114,18 @@ def test_cross_validation_and_regression(graphs):
     assert regressor.fit(graphs).score(graphs) > 0.5
 
 
+def test_a_module_may_take_the_attributes_by_name(pyg, graphs):
+    class ByName(Net):
+        def forward(self, x, edge_index, batch, edge_attr=None):
+            hidden = F.dropout(self.conv(x, edge_index), 0.1, self.training)
+            return self.head(pyg.nn.global_mean_pool(hidden, batch))
+
+    fitted, batch = net(ByName, device="cpu").fit(graphs), pyg.data.Batch.from_data_list(graphs)
+    expected = fitted.module_(batch.x, batch.edge_index, batch.batch).detach()
+    torch.testing.assert_close(fitted.forward(graphs), expected)
+    assert not torch.equal(fitted.forward(graphs, dropout=True), expected)
+
+
 @pytest.mark.cuda
 def test_batches_move_to_the_device(pyg, graphs):
     loader = pyg.loader.DataLoader(graphs, 16)

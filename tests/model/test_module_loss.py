@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from netwrap import NeuralNet, NeuralNetClassifier, pad_sequences
 from netwrap._utils.accumulators import Collector
 from netwrap._utils.nested import leaves
-from netwrap.callbacks import Checkpoint, EarlyStopping
+from netwrap.callbacks import Checkpoint, EarlyStopping, Metric
 from tests.support import Interrupt, weights
 from tests.tasks.test_positions import Items, padded, sentences
 
@@ -168,6 +168,7 @@ def test_validation_keeps_no_logits(monkeypatch):
     assert -row["valid_perplexity"] == pytest.approx(np.exp(row["valid_loss"]), 1e-4)
     tagger = nn.Sequential(nn.Embedding(200, 4), nn.Linear(4, 200))
     NeuralNetClassifier(tagger, max_epochs=1, scoring="accuracy").fit(ids, ids)
+    net(tagger, criterion=None, scoring=perplexity).fit(ids, ids)
     assert 0 < sum(kept) <= 2 * ids.numel()
 
 
@@ -262,6 +263,54 @@ def test_a_detector_validates_resumes_and_is_stored(as_dataset, tmp_path, path):
         np.testing.assert_array_equal(weights(twin.module_), before)
         assert len(twin.predict(images)) == 40
     assert len(pickle.loads(pickle.dumps(twin)).predict(images)) == 40
+
+
+class OwnIgnored(nn.Module):
+    def __init__(self, returns):
+        super().__init__()
+        self.embedding, self.returns = nn.Embedding(20, 3), returns
+
+    def forward(self, tokens, labels=None):
+        logits = self.embedding(tokens)
+        if labels is None:
+            return logits
+        loss = F.cross_entropy(logits.mT, labels, ignore_index=255)
+        return (loss, logits) if self.returns == "both" else loss
+
+
+@pytest.mark.parametrize("returns", ["both", "loss"])
+def test_a_module_gets_the_label_that_it_ignores_and_is_scored_by_its_outputs(returns):
+    X = np.random.default_rng(0).integers(20, size=(40, 5)).astype(np.uint16)
+    y, module = np.where(X < 5, 255, X % 3).astype(np.uint8), OwnIgnored(returns)
+    params = {
+        "ignore_label": 255,
+        "scoring": "accuracy",
+        "max_epochs": 3,
+        "random_state": 0,
+        "lr": 0.1,
+    }
+    own, plain = (
+        NeuralNetClassifier(module, criterion=x, **params).fit(X, y) for x in ("module", None)
+    )
+    for name in ("valid_loss", "valid_accuracy"):
+        assert own.history_[:, name] == pytest.approx(plain.history_[:, name], 1e-4)
+    general = net(module, predict_batch_size=7, lr=0.0).fit(X, y)
+    logits = module(torch.tensor(X.astype(int))).detach()
+    expected = F.cross_entropy(logits.mT, torch.tensor(y).long(), ignore_index=255)
+    assert -general.score(X, y) == pytest.approx(expected.item(), 1e-5)
+
+
+def test_a_metric_gets_a_detectors_rows_in_one_list():
+    (images, targets), count = scenes(12), Metric("rows", lambda y_pred, y: len(y_pred) + len(y))
+    params = {
+        "callbacks": [count],
+        "loader__collate_fn": lambda rows: tuple(zip(*rows, strict=True)),
+    }
+    dataset = Items(zip(images, targets, strict=True))
+    fitted = net(Detector, batch_size=4, **params).fit(dataset, X_val=dataset)
+    assert fitted.history_[-1, "valid_rows"] == 24 and len(fitted.predict(images)) == 12
+    with pytest.raises(ValueError, match="criterion='module'"):
+        net(Detector, criterion=None).fit(images, targets)
 
 
 def test_what_cannot_work_is_refused():

@@ -89,6 +89,15 @@ def test_each_head_has_its_own_mean_where_labels_are_ignored(data):
     assert fitted.set_params(predict_batch_size=50).evaluate(X, y) == pytest.approx(expected, 1e-5)
 
 
+@pytest.mark.parametrize("criterion", [nn.MSELoss, nn.BCEWithLogitsLoss])
+def test_whole_numbers_are_classes_only_for_a_loss_of_classes(data, criterion):
+    X, y = data[0], {**data[1], "price": (data[0][:, 0] > 1).astype(int)}
+    assert net(criterion={**CRITERIA, "price": criterion}).fit(X, y).predict(X)["price"].shape == (
+        300,
+        1,
+    )
+
+
 def test_settings_monitors_files_and_pickles(data, path):
     params = {"criterion__kind__weight": torch.tensor([1.0, 2, 3]), "module__last": softmax}
     fitted = net(**params, callbacks=[EarlyStopping("valid_price_loss")]).fit(*data)
@@ -137,6 +146,7 @@ def test_a_subclass_may_add_to_the_heads_or_use_the_dict_its_own_way(data):
     ("params", "message"),
     [
         ({"criterion": {"kind": nn.CrossEntropyLoss}}, "just those names"),
+        ({"module": None}, "returns a dict"),
         ({"loss_weights": {"cost": 1}}, "no such head"),
         ({"loss_weights": {"price": -1}}, "0 or more"),
         ({"module": nn.Linear(5, 3)}, "dict with the head 'kind'"),

@@ -315,6 +315,21 @@ def test_searches_score_and_predict_the_labels_that_count(form):
     assert [row.tolist() for row in found] == [row.tolist() for row in predicted]
 
 
+@pytest.mark.xdist_group("transformers")
+def test_a_dataset_of_hugging_faces_equals_lists():
+    import datasets
+
+    X, y = sentences()
+    data = datasets.Dataset.from_dict({"tokens": X, "labels": y})
+    expected = tagger(scoring="f1_macro").fit(X, y)
+    for rows in ([data], [data.with_format("torch")], [data["tokens"], data["labels"]]):
+        fitted = tagger(scoring="f1_macro").fit(*rows)
+        np.testing.assert_allclose(weights(fitted.module_), weights(expected.module_), atol=1e-6)
+        assert list(map(len, fitted.predict(rows[0]))) == list(map(len, X))
+    scores = [cross_val_score(tagger(), *rows, cv=2) for rows in ([data], (X, y))]
+    np.testing.assert_allclose(*scores)
+
+
 def dice(logits, y):
     shares, truth = logits.softmax(1), F.one_hot(y, 3).permute(0, 3, 1, 2)
     return 1 - (2 * (shares * truth).sum((2, 3)) / (shares + truth).sum((2, 3))).mean()
@@ -327,6 +342,20 @@ def test_a_criterion_for_images_gets_images():
     assert fitted.evaluate(X, whole)["loss"] == pytest.approx(dice(logits, whole).item())
     pixels = logits.movedim(1, 0)[None, :, counts, None], whole[None, counts, None]
     assert fitted.evaluate(X, y)["loss"] == pytest.approx(dice(*pixels).item())
+
+
+def test_a_criterion_gets_auxiliary_heads():
+    class Auxiliary(Segmenter):
+        def forward(self, images):
+            return {"out": super().forward(images), "aux": super().forward(2 * images)}
+
+    def both(output, y, **options):
+        return sum(F.cross_entropy(x, y, **options) for x in output.values())
+
+    X, y = images()
+    fitted = net(Auxiliary, criterion=both, ignore_label=255, batch_size=None).fit(X, y)
+    expected = both(fitted.forward(X), torch.tensor(y).long(), ignore_index=255)
+    assert fitted.evaluate(X, y)["loss"] == pytest.approx(expected.item(), 1e-5)
 
 
 def test_masks_may_have_a_channel_axis():
