@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,11 @@ def as_column(value: Any, name: str, *, collated: bool = False) -> Column:
         column = _from_arrow(value, name)
     elif is_lazy(value):
         raise ValueError(f"{name} is a lazy {type(value).__name__}. Pass {name}.collect().")
-    elif collated and (isinstance(value, list | tuple) or np.asarray(value).dtype.kind in "OUST"):
+    elif (
+        collated
+        and not isinstance(value, str)
+        and (isinstance(value, Sequence) or np.asarray(value).dtype.kind in "OUST")
+    ):
         return objects(value)
     else:
         column = _from_array_like(value, name)
