@@ -44,7 +44,7 @@ def enter_stream(
     seed: int, stream: int, device: torch.device, rank: int = 0
 ) -> np.random.Generator:
     """Seed the global generators for one worker; return a generator that all workers share."""
-    shared = np.random.default_rng((seed, stream))
+    shared = np.random.Generator(np.random.PCG64(np.array((seed, stream), np.uint32)))
     seed_globals((int(shared.bit_generator.random_raw()) + rank) % 2**32, device)
     return shared
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from netwrap._model.seeds import enter_stream
 from tests.support import noisy, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -34,3 +35,11 @@ def test_without_a_seed_torch_manual_seed_rules(blobs):
     first, second = fitted(), fitted()
     torch.manual_seed(3)
     assert (fitted() == first).all() and (first != second).all()
+
+
+@pytest.mark.parametrize(("seed", "stream"), [(0, 0), (0, 1), (7, 200), (2**32 - 1, 3)])
+def test_the_streams_are_those_that_stored_checkpoints_expect(seed, stream):
+    expected = np.random.default_rng((seed, stream))
+    first = int(expected.bit_generator.random_raw()) % 2**32
+    assert enter_stream(seed, stream, torch.device("cpu")).random() == expected.random()
+    assert torch.initial_seed() == first

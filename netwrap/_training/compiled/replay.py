@@ -24,7 +24,7 @@ from netwrap._training.step import LossFunction, Stepper, Updater
 from netwrap._utils.exports import is_own
 from netwrap._utils.nested import leaves, map_tensors
 
-_FEWEST_STEPS = 100  # that repay a recording
+_FEWEST_STEPS = 160  # that repay a recording
 _MAX_BYTES = 2**20  # of weights and activations; beyond it, the kernels are most of a step
 _MAX_VALUES = 2000  # to watch; comparing more would cost what a replay saves
 _MAX_RECORDINGS = 5  # in a fit
@@ -50,14 +50,13 @@ class ReplayingStepper(CompiledStepper):
 
     def _applies(self, updater: Updater, track: Track, batch: Batch) -> bool:
         if not track.abandoned and batch.n_rows not in self._sizes:
-            fit, model = self.fit, self.model
-            in_epoch = (fit.steps_per_epoch or 1) if batch.n_rows == fit.batching.size else 1
+            fit, model, is_full = self.fit, self.model, batch.n_rows == self.fit.batching.size
+            in_epoch = max((fit.steps_per_epoch or 0) - 1, 1) if is_full else 1
             steps = in_epoch * (fit.last_epoch - len(model.history) + 1)
             size = batch.n_rows * (model.schema.activation_bytes or _MAX_BYTES)
             if steps >= _FEWEST_STEPS and size + _bytes(updater.parameters()) <= _MAX_BYTES:
                 self._sizes.append(batch.n_rows)
-            elif batch.n_rows == fit.batching.size:
-                track.abandoned = True
+            track.abandoned = is_full and not self._sizes
         return not track.abandoned and batch.n_rows in self._sizes
 
     def _can_update(self, updater: Updater) -> bool:

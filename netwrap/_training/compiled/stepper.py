@@ -73,12 +73,9 @@ class CompiledStepper(Stepper):
             for batch in alike:
                 self._replayed = None
                 yield batch, train_step(batch)
-                recording, call = self._replayed or (None, None)
-                if (
-                    recording
-                    and call
-                    and _are(call.tensors, leaves([batch.X, batch.y, batch.weight]))
-                ):
+                tensors = leaves((batch.X, batch.y, batch.weight))
+                if self._replayed is not None and _are(self._replayed[1].tensors, tensors):
+                    recording, call = self._replayed
                     update = None if recording.update else self._clip_and_update
                     for step in recording.run_many(call, alike, update):
                         self.model.progress.step += 1

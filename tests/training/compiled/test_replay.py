@@ -63,16 +63,16 @@ def test_a_default_fit_gives_a_plain_loops_bits_and_runs_little_python(blobs, mo
 
     monkeypatch.setattr(sys, "gettrace", lambda: None)
     module, counts = Net(), counting(monkeypatch, None)
-    options = {"max_epochs": 15, "batch_size": 32, "shuffle": False, "device": "cpu", "lr": 0.01}
+    options = {"max_epochs": 20, "batch_size": 32, "shuffle": False, "device": "cpu", "lr": 0.01}
     net = NeuralNetClassifier(module, **options).fit(*blobs)
     optimizer = torch.optim.Adam(module.parameters(), 0.01, fused=True)
     batches = list(zip(*(torch.from_numpy(each).split(32) for each in blobs), strict=True))
-    for X, y in batches * 15:
+    for X, y in batches * 20:
         optimizer.zero_grad()
         F.cross_entropy(module(X), y).backward()
         optimizer.step()
     torch.testing.assert_close(net.module_.state_dict(), module.state_dict(), rtol=0, atol=0)
-    assert counts.runs == 15 * 9 - 2
+    assert counts.runs == 20 * 9 - 2
 
 
 @pytest.mark.parametrize(
