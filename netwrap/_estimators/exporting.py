@@ -168,7 +168,7 @@ class Exporting(Exports, Bridge):
         return (inputs for inputs, _ in twin._outputs(X).chunks)
 
     def _in_full_precision(self) -> Self:
-        return self._with(copy_instance(self._fitted().components["module"], to_cpu=True))
+        return self._with(copy_instance(self._fitted().components["module"], to_cpu=True).cpu())
 
     def _settle(self, X: Any) -> None:
         """Show rows to a module that has seen none, to find its casts and what its output means."""

@@ -23,7 +23,7 @@ class Predictor(nn.Module):
         with model.lock.exclusive():  # the first copy shares the tensors on the CPU
             self.module = copy_instance(copy_instance(model.components["module"], to_cpu=True))
         self.task, self.method = copy.deepcopy(model.task), method
-        self.eval()
+        self.cpu().eval()  # TorchScript is copied on its device
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         output = self.module(*args, **kwargs)

@@ -256,6 +256,7 @@ def test_a_language_model_leaves_its_cache_behind(pt2):
     assert_same(run(net.encode({"input_ids": TOKENS})), net.predict({"input_ids": TOKENS}))
 
 
+@pytest.mark.hardware
 def test_graphs_have_a_module_but_no_file(pt2):
     from torch_geometric.data import Data
     from torch_geometric.nn import global_mean_pool
