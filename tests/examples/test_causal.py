@@ -30,10 +30,12 @@ module, X = GPT2LMHeadModel(config), torch.randint({VOCABULARY}, ({10 * ROWS}, {
 shared = dict(max_epochs=1, batch_size=8, device="cpu")
 labels = dict(classes=range({VOCABULARY}), **shared)
 own = dict(criterion="module", **shared)
+scored = dict(scoring=lambda net, X, y: net.score(X, y))
 nets = dict(
     own_loss=NeuralNet(module, **own),
-    own_loss_scored=NeuralNet(module, scoring=lambda net, X, y: net.score(X, y), **own),
+    own_loss_scored=NeuralNet(module, **scored, **own),
     next_token=NeuralNet(module, **shared),
+    next_token_scored=NeuralNet(module, **scored, **shared),
     classifier=NeuralNetClassifier(module, **labels),
     classifier_scored=NeuralNetClassifier(module, scoring="accuracy", **labels),
 )
