@@ -134,7 +134,7 @@ def cross_val_predict(
     >>> cross_val_predict(net, *load_iris(return_X_y=True), method="predict_proba").shape
     (150, 3)
     """
-    arguments = dict(locals())
+    arguments: dict[str, Any] = dict(locals())
     criterion = getattr(last_step(estimator)[1], "criterion", None)
     if isinstance(criterion, dict | str) or may_be_per_position(estimator, y):
         del arguments["method"]

@@ -89,7 +89,8 @@ def compile_function(function: Program, inputs: Sequence[Tensor], static: Sequen
     def compile_inner(inner: Any, *args: Any, **kwargs: Any) -> Any:
         # Further inputs or outputs would mean that torch's wrappers have work to do.
         complete = on_cpu and _arity(inner) == arity
-        code: Any = compile_fx_inner(inner, *args, **kwargs | {"static_input_idxs": static})
+        kwargs["static_input_idxs"] = static
+        code: Any = compile_fx_inner(inner, *args, **kwargs)
         if complete:
             direct.append(code.current_callable)
         return code
