@@ -134,11 +134,11 @@ def cross_val_predict(
     >>> cross_val_predict(net, *load_iris(return_X_y=True), method="predict_proba").shape
     (150, 3)
     """
-    arguments: dict[str, Any] = dict(locals())
+    arguments = dict(locals())
     criterion = getattr(last_step(estimator)[1], "criterion", None)
     if isinstance(criterion, dict | str) or may_be_per_position(estimator, y):
         del arguments["method"]
-        kept = {"return_estimator": True, "return_indices": True, "error_score": "raise"}
+        kept: Any = {"return_estimator": True, "return_indices": True, "error_score": "raise"}
         fits = cross_validate(**arguments, **kept, scoring=lambda *_, **__: 0)
         X, folds = splittable(X), fits["indices"]["test"]
         pairs = zip(fits["estimator"], folds, strict=True)
