@@ -1,25 +1,51 @@
 site_name: netwrap
 theme: readthedocs
 nav:
-  - index.md
-  - data.md
-  - parameters.md
-  - search.md
-  - callbacks.md
-  - history.md
-  - saving.md
-  - custom-steps.md
-  - critics.md
-  - recipes.md
-  - compile.md
-  - scale.md
-  - performance.md
-  - limits.md
-  - upgrading.md
-  - from-skorch.md
-  - from-a-loop.md
-  - architecture.md
-  - api.md
+  - Overview: index.md
+  - tutorial.md
+  - Guides:
+      - guides/tables.md
+      - guides/text.md
+      - guides/images.md
+      - guides/time-series.md
+      - guides/targets.md
+      - guides/tuning.md
+      - guides/imbalance.md
+      - guides/recipes.md
+      - guides/uncertainty.md
+      - guides/explaining.md
+      - guides/embeddings.md
+      - guides/tracking.md
+      - guides/shipping.md
+      - guides/scale.md
+      - guides/custom-steps.md
+      - guides/critics.md
+      - guides/from-a-loop.md
+      - from-skorch.md
+  - Reference:
+      - data.md
+      - tables.md
+      - parameters.md
+      - validation.md
+      - callbacks.md
+      - history.md
+      - saving.md
+      - search.md
+      - compile.md
+      - scale.md
+      - limits.md
+      - upgrading.md
+  - API:
+      - api.md
+      - api/nets.md
+      - api/ensembles.md
+      - api/searches.md
+      - api/callbacks.md
+      - api/parts.md
+  - Explanations:
+      - performance.md
+      - architecture.md
+      - promises.md
 validation:
   omitted_files: warn
   anchors: warn
@@ -32,7 +58,7 @@ plugins:
             docstring_style: numpy
             force_inspection: true  # the estimators' docstrings are put together on import
             filters: ["!^_"]
-            heading_level: 3
+            heading_level: 2
             merge_init_into_class: true
             show_bases: false
             show_root_heading: true

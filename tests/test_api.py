@@ -67,9 +67,11 @@ def test_the_api_is_as_pinned():
 
 
 def test_public_objects_are_documented():
-    reference = (ROOT / "docs" / "api.md").read_text()
+    overview = (ROOT / "docs" / "api.md").read_text()
+    reference = "".join(page.read_text() for page in (ROOT / "docs" / "api").glob("*.md"))
     for name, value in public_objects():
         assert value.__doc__ and f"::: {name}\n" in reference, name
+        assert f"`{name.rpartition('.')[2]}`" in overview, name
         for member, content in own_members(value) if inspect.isclass(value) else ():
             assert not inspect.isfunction(content) or inspect.getdoc(getattr(value, member)), member
 

@@ -1,5 +1,6 @@
 """The Python blocks of each page run, top to bottom, in one namespace."""
 
+import configparser
 import re
 import runpy
 import subprocess
@@ -17,7 +18,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if BLOCK.search(page.read_text())],
+    ids=lambda page: page.relative_to(ROOT).as_posix().removeprefix("docs/"),
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     matplotlib.use("Agg")
@@ -37,6 +40,27 @@ def test_blocks_that_need_a_launcher_or_a_download_are_parts_of_tested_scripts()
     assert excerpts and all(any(lines(block) in each for each in scripts) for block in excerpts)
 
 
+def test_each_guide_opens_with_an_example():
+    for page in (ROOT / "docs" / "guides").glob("*.md"):
+        assert BLOCK.search(page.read_text().partition("\n## ")[0]), page.name
+
+
+@pytest.mark.parametrize(
+    "start", [ROOT / "README.md", ROOT / "docs" / "index.md"], ids=["readme", "index"]
+)
+def test_the_way_in_links_to_every_page(start):
+    linked = {start.parent / link for link in re.findall(r"\]\(([^)#:]+)[)#]", start.read_text())}
+    pages = {page for page in PAGES[1:] if page != start and page.parent.name != "api"}
+    assert pages <= linked and all(path.exists() for path in linked)
+
+
+def test_the_overview_names_every_extra():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    overview = (ROOT / "docs" / "index.md").read_text()
+    assert [x for x in setup["options.extras_require"] if f"`{x}`" not in overview] == []
+
+
 def test_the_demo_prints_the_table_and_the_accuracy(capsys):
     runpy.run_path(str(ROOT / "examples" / "demo.py"))
     printed = capsys.readouterr().out
@@ -46,4 +70,5 @@ def test_the_demo_prints_the_table_and_the_accuracy(capsys):
 def test_the_site_builds_without_a_warning(tmp_path):
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True)
-    assert "predict_batch_size" in (tmp_path / "api" / "index.html").read_text()
+    assert "predict_batch_size" in (tmp_path / "api/nets/index.html").read_text()
+    assert "netwrap.TabularClassifier.export" in (tmp_path / "api/ensembles/index.html").read_text()

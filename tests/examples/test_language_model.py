@@ -27,7 +27,7 @@ class WordModel(nn.Module):
 
 
 class LanguageModel(NeuralNet):
-    """The subclass that docs/scale.md shows."""
+    """The subclass that docs/guides/custom-steps.md shows."""
 
     def train_epoch(self, batches):
         self._train_state = None
