@@ -45,6 +45,7 @@ def epoch_means(
     loss: Loss,
     weight_of: Callable[[Batch], Any],
     observers: Sequence[Observer],
+    may_be_empty: bool = False,
 ) -> dict[str, float]:
     """Take batches with their results. Return each entry's mean, by weight and over all workers."""
     means: dict[str, WeightedMean] = collections.defaultdict(WeightedMean, loss=WeightedMean())
@@ -62,7 +63,7 @@ def epoch_means(
             observe(batch, output)
     results = {name: mean.compute() for name, mean in means.items()}
     results["loss"] += sum(factor * results[name] for name, factor in factors.items())
-    if not means["loss"].weight:
+    if not (means["loss"].weight or may_be_empty):
         raise ValueError(_NOTHING_COUNTS)
     return results
 

@@ -147,7 +147,9 @@ class Trainer:
     def train_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:
         """Run `train_step` over `batches`."""
         steps = self.stepper.steps(self.steps.train_step, batches)
-        return epoch_means(steps, self.model.loss, self.fit.total_weight, self.hooks.batch_end)
+        loss, weight_of = self.model.loss, self.fit.total_weight
+        drops_rows = bool(self.hooks.forward_end)  # SignalAnnealing may leave out all of an epoch's
+        return epoch_means(steps, loss, weight_of, self.hooks.batch_end, drops_rows)
 
     def _validate(self) -> dict[str, float]:
         """Pause the steps, and measure the validation rows if there are any."""

@@ -55,6 +55,13 @@ def test_annealing_with_no_rows_left_changes_nothing(blobs, accumulate):
     assert_same(net, module, rtol=0, atol=0)
 
 
+def test_annealing_goes_on_after_an_epoch_with_no_rows_left():
+    y = torch.arange(60) % 2
+    net = NeuralNetClassifier(callbacks=[SignalAnnealing("exp")], lr=0.05, max_epochs=8)
+    net.set_params(random_state=0).fit(10.0 * y[:, None] - 5, y)
+    assert 0 in net.history_[:-1, "train_loss"] and net.n_iter_ == 8
+
+
 def test_annealing_reads_a_single_probability_column(blobs):
     X, y = blobs[0], blobs[1] == 0
     module = nn.Sequential(linear(5, 1), nn.Sigmoid())
