@@ -79,14 +79,14 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
             for name, component in _declared(type(self)).items()
         }
         kind = {"estimator_type": type(self), "overridden": self._overridden(), **self._traits}
-        kind |= {k: self._later(params, k) for k in ("categorical_features", "loss_weights")}
+        kind["later"] = {name: self._later_value(params, name) for name in LATER}
         return Config.of(params, recipes=recipes, **kind)
 
     def _configure(self) -> Config:
         """Check the parameters, and read them."""
         params, declared = self.get_params(), _declared(type(self))
         check_params(type(self), params, [*declared, *_optimizers(declared)])
-        check_later({name: self._later(params, name) for name in LATER})
+        check_later({name: self._later_value(params, name) for name in LATER})
         return self._config(params)
 
     def _check_model(self, model: Model) -> None:
@@ -222,10 +222,10 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         # skops asks for the state directly, unlike pickle and copy, and cannot store a tensor.
-        state = self._state()
+        state = self._pickled_state()
         return state if _IS_PICKLING.get() else {"_plain": plain.for_skops(state)}
 
-    def _state(self) -> dict[str, Any]:
+    def _pickled_state(self) -> dict[str, Any]:
         state = {k: v for k, v in vars(self).items() if k not in ("_model", "_trainer")}
         if model := self._current():
             state["_stored"] = form.for_pickle(model)

@@ -61,7 +61,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
     ['setosa', 'virginica']
     """
 
-    _traits = {"fixed": ("output", "classes", "ignore_label", "class_axis"), "requires_y": True}
+    _traits = {"fixed": ("output", "classes"), "requires_y": True}
     ignore_label: Any = None
     class_axis: int | str = LATER["class_axis"]
 
@@ -220,7 +220,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         return cast(Classification, self._fitted().task)
 
     def _new_task(self, params: Mapping[str, Any]) -> Classification:
-        ignored, axis = (self._later(params, name) for name in ("ignore_label", "class_axis"))
+        ignored, axis = (self._later_value(params, name) for name in ("ignore_label", "class_axis"))
         if ignored is None and axis == "auto":  # y will tell
             return Classification(params["output"], params["classes"])
         return PositionLabels(params["output"], params["classes"], ignored, axis)

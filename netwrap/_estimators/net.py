@@ -110,7 +110,7 @@ class NeuralNet(AdversarialNet):
     def _config(self, params: Mapping[str, Any]) -> Config:
         config, criterion = super()._config(params), params["criterion"]
         heads = list(criterion) if are_heads(criterion) else []
-        for name in (name for name in config.loss_weights or () if name not in heads):
+        for name in (name for name in config.later["loss_weights"] or () if name not in heads):
             raise ValueError(f"loss_weights has {name!r}, but the criterion has no such head.")
         entries = tuple(f"{name}_loss" for name in heads)
         both = {k: getattr(config, k) + entries for k in ("train_entries", "valid_entries")}

@@ -16,6 +16,19 @@ from netwrap._tasks.loss import is_gaussian
 from netwrap._tasks.regression import Regression
 
 
+class _Standardization:
+    """A part of the targets' scale. Unlike a property, it gives way to a subclass's attribute."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, owner: BaseNet | None, kind: type | None = None) -> Any:
+        if owner is None:
+            return self
+        task = cast(Regression, owner._fitted().task)
+        return np.array(np.broadcast_to(getattr(task, self.name), task.row_shape))[()]
+
+
 @documented
 class NeuralNetRegressor(RegressorMixin, BaseNet):
     """A scikit-learn regressor for one or many targets, around a PyTorch module.
@@ -49,8 +62,9 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
     True
     """
 
-    _traits = {"fixed": ("scale_target", "quantiles"), "requires_y": True}
+    _traits = {"fixed": ("scale_target",), "requires_y": True}
     quantiles: Sequence[float] | None = None
+    target_mean_, target_scale_ = _Standardization("mean"), _Standardization("scale")
 
     def __init__(
         self,
@@ -105,7 +119,7 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
         """
         if not return_std:
             return self._ready().predict(X)
-        if not isinstance(task := self._task, Gaussian):
+        if not isinstance(task := self._fitted().task, Gaussian):
             raise ValueError(
                 "return_std needs a net that has learned its spread. Fit with "
                 "criterion=torch.nn.GaussianNLLLoss, or use a NeuralNetEnsemble."
@@ -124,7 +138,7 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
         ndarray of shape (n_samples, n_quantiles) or (n_samples, n_targets, n_quantiles)
             In the units of ``y``.
         """
-        if not isinstance(task := self._task, Quantiles):
+        if not isinstance(task := self._fitted().task, Quantiles):
             raise ValueError("This net has learned none. Fit with quantiles=[0.05, 0.5, 0.95].")
         return self._outputs(X).join(task.predict_quantiles)
 
@@ -144,25 +158,13 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
 
         return self._score(X, y, sample_weight, r2_score)
 
-    @property
-    def target_mean_(self) -> np.ndarray:
-        """What standardization subtracts from the targets."""
-        return np.array(np.broadcast_to(self._task.mean, self._task.row_shape))[()]
-
-    @property
-    def target_scale_(self) -> np.ndarray:
-        """What standardization divides the targets by."""
-        return np.array(np.broadcast_to(self._task.scale, self._task.row_shape))[()]
-
-    @property
-    def _task(self) -> Regression:
-        return cast(Regression, self._fitted().task)
-
     def _new_task(self, params: Mapping[str, Any]) -> Regression:
-        quantiles, config = self._later(params, "quantiles"), self._config(params)
+        quantiles, config = self._later_value(params, "quantiles"), self._config(params)
         # A loss that the user's own step calls has outputs of the user's own meaning.
         is_own = config.overrides("get_loss", "compute_loss", "train_step")
-        gaussian = is_gaussian(params["criterion"]) and not is_own
+        gaussian = (
+            is_gaussian(params["criterion"], config.recipes["criterion"].settings) and not is_own
+        )
         scaled = params["scale_target"]
         if scaled == "auto":
             is_new = params["module"] is None or config.recipes["module"].asks_for_table

@@ -6,7 +6,6 @@ from typing import Any
 from sklearn.exceptions import NotFittedError
 
 from netwrap._data.batch import Batch
-from netwrap._model.means import as_output
 from netwrap._model.model import Model
 from netwrap._training.state import STEPS, FitCall, FitState, Host
 from netwrap._training.trainer import Trainer
@@ -46,10 +45,11 @@ class StockSteps:
         dict
             ``"loss"``, ``"y_pred"`` and the other entries of `get_loss`.
         """
-        y_pred = self._fitted().output_for(batch)
+        model = self._fitted()
+        y_pred = model.output_for(batch)
         if self._trainer is not None and self._trainer.hooks.forward_end:
             batch = self._trainer.forward_ended(batch, y_pred)
-        return {"y_pred": y_pred, **as_output(self.get_loss(y_pred, batch))}
+        return model.step_output(self.get_loss(y_pred, batch), y_pred)
 
     def optimize(
         self, loss_fn: Callable[[Batch], Any], batch: Batch, *, optimizer: str = "optimizer"

@@ -5,9 +5,7 @@ import io
 import logging
 import os
 import re
-import shutil
 import traceback
-import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -20,6 +18,7 @@ from netwrap._export import checking
 from netwrap._export.capture import FIXED_ROWS, capture, free_axes, recurrent_loops
 from netwrap._export.formats import as_onnx, as_pt2
 from netwrap._export.predictor import named, plain
+from netwrap._storage.file import replacing
 from netwrap._utils.errors import import_extra
 from netwrap._utils.nested import leaves
 
@@ -98,7 +97,8 @@ def export(
                 content = checked(free_sizes=False)
     except Exception as error:
         raise ValueError(f"Cannot export {path.name}: {_cause(error, module, X)}") from error
-    _write(content, path.resolve())
+    with replacing(path) as file:
+        file.write(content)
 
 
 def _cause(error: BaseException, module: nn.Module, X: Any) -> str:
@@ -141,14 +141,3 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
-
-
-def _write(content: bytes, path: Path) -> None:
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        temporary.write_bytes(content)
-        with contextlib.suppress(OSError):  # there may be no old file
-            shutil.copymode(path, temporary)
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)

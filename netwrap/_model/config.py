@@ -25,8 +25,7 @@ class Config:
     min_steps: int = 200  # for max_epochs="auto"
     train_entries: tuple[str, ...] = ("loss",)  # of the stock training step
     valid_entries: tuple[str, ...] = ("loss",)
-    categorical_features: Any = None
-    loss_weights: Mapping[str, float] | None = None
+    later: Mapping[str, Any] = dataclasses.field(default_factory=LATER.copy)  # netwrap's own
 
     lr: float | None
     param_groups: Sequence[tuple[str, Mapping[str, Any]]] | None
@@ -70,9 +69,10 @@ class Config:
     def refused_changes(self, earlier: "Config") -> list[str]:
         """Name the changed parameters that a continued fit cannot take over."""
         optimizers = (recipe.optimizer for recipe in self.recipes.values())
-        fixed = {*optimizers, "param_groups", "input_dtype", "categorical_features", *self.fixed}
-        changed = differences({**LATER, **earlier.params}, {**LATER, **self.params})
-        return [key for key in changed if key in fixed or key.partition("__")[0] in self.recipes]
+        fixed = {*optimizers, "param_groups", "input_dtype", *self.fixed}
+        changed = differences(earlier.params, self.params)
+        refused = [key for key in changed if key in fixed or key.partition("__")[0] in self.recipes]
+        return refused + [k for k in differences(earlier.later, self.later) if k != "loss_weights"]
 
 
 _FIELDS = [field.name for field in dataclasses.fields(Config)]

@@ -242,7 +242,7 @@ class Model:
             is_same = isinstance(known, ModuleLoss) and known.module is module
             return known if known and is_same else ModuleLoss(module, self.task.kind != "general")
         if are_heads(criterion):
-            return HeadLosses(criterion, self.config.loss_weights)
+            return HeadLosses(criterion, self.config.later["loss_weights"])
         return Loss(criterion)
 
     def _new_optimizer(self, name: str, config: Config) -> Optimizer:
@@ -391,6 +391,11 @@ class Model:
         """Run the module on rows that are read and checked."""
         module = WithDropout(self.components["module"]) if dropout else self.components["module"]
         outputs = inference.outputs(module, data, size, self.runtime, self.lock)
+        if self.task.is_in_module:  # its losses are no predictions
+            chunks = (
+                (map_tensors(lambda x: x if x.ndim else None, x), n) for x, n in outputs.chunks
+            )
+            outputs = outputs._replace(chunks=chunks)
         if not (self.task.ragged or self.task.listed):
             return outputs
         rows = (data.inputs, data.rows()) if isinstance(data, Source) else (data, None)
@@ -439,7 +444,12 @@ class Model:
     def compute_loss(self, batch: Batch) -> Output:
         """Run the module and the criterion."""
         y_pred = self.output_for(batch)
-        return {"y_pred": y_pred, **as_output(self.loss_of(y_pred, batch))}
+        return self.step_output(self.loss_of(y_pred, batch), y_pred)
+
+    def step_output(self, loss: Any, y_pred: Any) -> Output:
+        """Join a loss's entries and the output, which a module's own loss may have to amend."""
+        entries, is_own = as_output(loss), type(self.loss) is ModuleLoss
+        return {"y_pred": y_pred, **entries} if is_own else {**entries, "y_pred": y_pred}
 
     def valid_epoch(
         self, batches: Iterable[Batch], step: Callable[[Batch], Any] | None = None

@@ -16,7 +16,7 @@ from netwrap._data.graphs import is_graph
 from netwrap._data.targets import IGNORED
 from netwrap._model.inference import call
 from netwrap._model.trials import ignoring_faults, undisturbed
-from netwrap._tasks.loss import Loss
+from netwrap._tasks.loss import Loss, main_output
 from netwrap._utils.nested import PerRow, map_tensors
 from netwrap._utils.params import keywords
 
@@ -94,6 +94,12 @@ class ModuleLoss(Loss):
             return {**entries, "y_pred": call(self.module, batch.X)}
         return entries
 
+    def aligned(self, output: Any, y: Any) -> tuple[Any, Any]:
+        """Pair a causal model's logits with the labels that they predict."""
+        if not (self.skipped and isinstance(y, torch.Tensor)):
+            return output, y
+        return main_output(output)[:, :-1], y[:, 1:]
+
     def total_weight(self, batch: Batch, plain_labels: bool = False) -> float | torch.Tensor:
         count = self._count(batch) if batch.n_rows else None
         return batch.n_rows if count is None else count
@@ -122,9 +128,9 @@ class ModuleLoss(Loss):
 
     @contextlib.contextmanager
     def _as_in_training(self) -> Iterator[None]:
-        """Switch all but torch's own layers, so that BatchNorm and dropout stay in eval mode."""
-        is_torchs = [type(x).__module__.startswith("torch.nn.") for x in self.module.modules()]
-        layers = [x for x, own in zip(self.module.modules(), is_torchs, strict=True) if not own]
+        """Switch the parts that hold others, so that norms and dropout of any kind stay as is."""
+        layers = [x for x in self.module.modules() if x is self.module or any(x.children())]
+        layers = [x for x in layers if not type(x).__module__.startswith("torch.nn.")]
         with undisturbed([self.module], next(self.module.parameters()).device):
             try:
                 for layer in layers:

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from netwrap._training.observer import RECORDING
+
 Outside = Callable[[Callable[[], Tensor]], Tensor]  # calls what a replay must call as a whole
 Step = Callable[[Tensor, Outside], list[Tensor]]
 
@@ -31,7 +33,7 @@ class Replayed:
         recorder = _recorder(rows) if self.calls == 2 else None  # many steps come only once
         if recorder is None:
             return self.step(rows, lambda make: make())
-        with recorder:
+        with RECORDING, recorder:
             results = self.step(rows, recorder.outside)
         self.replay = recorder.function(results)
         return results

@@ -10,6 +10,7 @@ import shutil
 import uuid
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -41,13 +42,20 @@ def write(state: dict[str, Any], path: File, *, small: bool = False) -> None:
             taken = path.write(bytes(rest[: 2**24]))
             rest = rest[2**24 if taken is None else taken :]
         return
+    with replacing(path) as file:
+        _dump(content, file, str(path), small)
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` only once it is whole."""
     path = Path(os.path.expanduser(path)).resolve()  # writes through a link, as `open` does
     if not path.parent.exists():
         raise FileNotFoundError(f"Could not write {path}: the folder does not exist.")
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{TEMPORARY_SUFFIX}")
     try:
         with open(temporary, "w+b") as file:
-            _dump(content, file, str(path), small)
+            yield file
             file.flush()
             try:
                 os.fsync(file.fileno())

@@ -50,11 +50,13 @@ def kind_of(criterion: Any) -> str | None:
     return next((kind for key, kind in _KINDS.items() if key in candidates), None)
 
 
-def is_gaussian(criterion: Any) -> bool:
-    """Tell whether a class, an instance or a function is torch's Gaussian loss."""
-    criterion = getattr(criterion, "func", criterion)
+def is_gaussian(criterion: Any, settings: Mapping[str, Any]) -> bool:
+    """Tell whether a criterion is torch's Gaussian loss, and still needs its variance."""
+    given, criterion = getattr(criterion, "keywords", {}), getattr(criterion, "func", criterion)
     kind = criterion if isinstance(criterion, type) else type(criterion)
-    return criterion is F.gaussian_nll_loss or issubclass(kind, nn.GaussianNLLLoss)
+    if issubclass(kind, nn.GaussianNLLLoss):
+        return len(_required(kind.forward)) > 3
+    return criterion is F.gaussian_nll_loss and "var" not in {*given, *settings}
 
 
 class Loss:
@@ -64,7 +66,7 @@ class Loss:
         self.criterion = criterion
         self._function, self.kind = getattr(criterion, "func", criterion), kind_of(criterion)
         self.takes_classes = self.kind in ("logits", "log_probabilities")
-        self.is_torchs = getattr(self._function, "__module__", "").startswith("torch.nn.")
+        self.is_torchs = str(getattr(self._function, "__module__", "")).startswith("torch.nn.")
         self.sums = self.option("reduction") == "sum"
 
     def __call__(self, output: Any, target: Any, weight: torch.Tensor | None) -> torch.Tensor:
@@ -164,8 +166,7 @@ def _apply(criterion: Any, output: Any, target: Any) -> Any:
     try:
         return criterion(output, target)
     except TypeError as error:
-        declared = inspect.signature(getattr(criterion, "forward", criterion)).parameters.values()
-        needed = [p.name for p in declared if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+        needed = _required(getattr(criterion, "forward", criterion))
         if len(needed) <= 2:
             raise
         raise TypeError(
@@ -173,6 +174,11 @@ def _apply(criterion: Any, output: Any, target: Any) -> Any:
             "output and y. Override get_loss(self, y_pred, batch) to call it, as in "
             "self.criterion_(*y_pred) for a module that returns all of them."
         ) from error
+
+
+def _required(function: Any) -> list[str]:
+    declared = inspect.signature(function).parameters.values()
+    return [p.name for p in declared if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
 
 
 def long_axes(shape: Sequence[int]) -> list[int]:

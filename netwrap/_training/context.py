@@ -15,6 +15,7 @@ from netwrap._data.batch import Batch
 from netwrap._history.history import History
 from netwrap._model.attributes import load_state
 from netwrap._model.means import batch_means
+from netwrap._model.module_loss import ModuleLoss
 from netwrap._storage import form
 from netwrap._tasks.classification import Classification
 from netwrap._tasks.regression import Regression
@@ -269,6 +270,8 @@ class Context:
     def in_target_units(self, y_pred: Any, y: Any) -> tuple[Any, Any]:
         """Undo a regressor's standardization, and match a spare axis of the output to ``y``.
 
+        Of tokens and pixels it keeps those that count; a causal model's it shifts to their labels.
+
         Parameters
         ----------
         y_pred, y : tensor or nested tensors
@@ -278,7 +281,10 @@ class Context:
         -------
         y_pred, y
         """
-        return self._model.task.in_target_units(y_pred, y)
+        loss, task = self._model.loss, self._model.task
+        if isinstance(loss, ModuleLoss) and task.is_in_module:
+            return loss.aligned(y_pred, y)
+        return task.in_target_units(y_pred, y)
 
     # Training rows
 

@@ -154,7 +154,7 @@ class Guard:
         if isinstance(value, type):
             if not is_library(value.__module__):
                 self._watch(operator.getitem, vars(value), self._named(value, vars(value)))
-                self._pending += value.__bases__
+            self._pending += value.__bases__  # torch's parametrizations subclass the user's layer
             return
         self._visit_contents(value)
         self._pending.append(type(value))

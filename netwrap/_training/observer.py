@@ -4,6 +4,7 @@ import contextlib
 import gc
 import random
 import sys
+import threading
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -21,6 +22,8 @@ _STATELESS = {
     *("copyreg", "round", "sorted", "sum"),
 }
 READS_VALUES = "the loss reads a tensor's values in Python or has shapes that depend on them"
+# torch's dispatch modes set flags of the whole process, which threads would restore out of turn.
+RECORDING = threading.RLock()
 DRAWS = "the loss uses random numbers that are not from torch's global generator, or reseeds it"
 
 

@@ -16,7 +16,7 @@ from netwrap._model.model import Model
 def first_encoding(config: Config, X: Any) -> TableEncoding | None:
     """Lay out all rows, as the module is built before some are held out."""
     if not config.recipes["module"].asks_for_table:
-        if config.categorical_features is not None:
+        if config.later["categorical_features"] is not None:
             raise ValueError(
                 "categorical_features is set, but the module does not ask for a table. Use "
                 "module=netwrap.TabularMLP, or one whose constructor requires `cardinalities`."
@@ -29,7 +29,7 @@ def first_encoding(config: Config, X: Any) -> TableEncoding | None:
         )
     if config.params.get("loader__collate_fn") is not None:
         raise ValueError("A table is encoded as a whole, so loader__collate_fn would not see it.")
-    return TableEncoding.learn(X, config.categorical_features)
+    return TableEncoding.learn(X, config.later["categorical_features"])
 
 
 def encoded_for_training(model: Model, train: Source) -> Source:

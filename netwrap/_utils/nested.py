@@ -56,12 +56,13 @@ def map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
 
 
 def concatenate(parts: Sequence[Any]) -> Any:
-    """Join equally nested batches row-wise."""
+    """Join equally nested batches row-wise; rows of unequal shape in a list."""
 
     def join(*same: Any) -> Any:
-        if isinstance(same[0], PerRow):
-            return PerRow(itertools.chain(*same))
-        return None if same[0] is None else torch.cat(same)
+        if same[0] is None:
+            return None
+        is_uneven = isinstance(same[0], PerRow) or len({x.shape[1:] for x in same}) > 1
+        return PerRow(itertools.chain(*same)) if is_uneven else torch.cat(same)
 
     return map_leaves(join, *parts, is_leaf=lambda node: isinstance(node, PerRow))
 

@@ -21,29 +21,38 @@ class Parameters:
 
     # Kept apart from the attributes: `module__lambda_` would pass for a fitted one.
     _extra_params: Mapping[str, Any] = {}
-    _stored_later: Sequence[str] = ()  # those of `LATER` that `__init__` got a value for
+    _later_given: tuple[str, ...] = ()  # those of `LATER` that came by `__init__` or `set_params`
 
     def _store(self, arguments: dict[str, Any]) -> None:
         """Store the `locals()` of an `__init__` that ends in `**kwargs`."""
         for name, value in arguments.items():
-            if name in LATER and value is LATER[name] and hasattr(self, name):
-                continue  # the class has that default, unless a subclass has set its own value
+            if name in LATER and hasattr(type(self), name):
+                if value is LATER[name]:
+                    continue  # the class has that default
+                self._later_given += (name,)
             if name not in ("self", "kwargs", "__class__"):
                 setattr(self, name, value)
         self._extra_params = dict(arguments["kwargs"])
-        if given := [k for k in LATER if arguments.get(k, LATER[k]) is not LATER[k]]:
-            self._stored_later = given
 
-    def _later(self, params: Mapping[str, Any], name: str) -> Any:
+    def _is_users(self, name: str) -> bool:
+        """Tell whether a subclass has an attribute of its own under one of the `LATER` names."""
+        if name not in LATER or name in self._later_given or is_own(type(self)):
+            return False
+        bases = (base for base in type(self).__mro__ if not is_own(base))
+        return name in vars(self) or any(name in vars(base) for base in bases)
+
+    def _later_value(self, params: Mapping[str, Any], name: str) -> Any:
         """Read one of the `LATER` parameters, unless a subclass keeps that name for itself."""
-        value, cls = params.get(name, LATER[name]), type(self)
-        users = [base for base in cls.__mro__[:-1] if not is_own(base)]
-        if value is LATER[name] or any(name in vars(base) for base in users):
-            return LATER[name]
-        is_declared = any(name in keywords(base.__init__)[0] for base in users)  # type: ignore
-        if is_declared:  # see whether it hands the value on
-            return value if name in cls(**params)._stored_later else LATER[name]
-        return value
+        return LATER[name] if self._is_users(name) else params.get(name, LATER[name])
+
+    def _parameter_names(self) -> Sequence[str]:
+        """List the named parameters, but for a `LATER` one that a plain attribute hides."""
+        names = named_parameters(type(self))
+        if is_own(type(self)):
+            return names
+        inits = [vars(base).get("__init__") for base in type(self).__mro__[:-1] if not is_own(base)]
+        declared = {name for init in inits if init for name in keywords(init)[0]}
+        return [name for name in names if name in declared or not self._is_users(name)]
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Get the parameters, the prefixed ones included.
@@ -58,7 +67,7 @@ class Parameters:
         dict
             Values by parameter name.
         """
-        named = {name: getattr(self, name) for name in named_parameters(type(self))}
+        named = {name: getattr(self, name) for name in self._parameter_names()}
         assigned = {k: v for k, v in vars(self).items() if "__" in k and not k.startswith("_")}
         return {**named, **self._extra_params, **assigned}
 
@@ -74,9 +83,11 @@ class Parameters:
         -------
         self
         """
-        named = named_parameters(type(self))
+        named = self._parameter_names()
         for name, value in params.items():
             if name in named:
+                if name in LATER and hasattr(type(self), name) and not self._is_users(name):
+                    self._later_given = tuple({*self._later_given, name})
                 setattr(self, name, value)
             else:
                 if "__" in name:

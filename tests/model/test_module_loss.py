@@ -78,6 +78,18 @@ def test_a_causal_model_trains_on_its_own_loss(form):
         )
 
 
+def test_a_metric_gets_a_causal_models_logits_beside_their_labels():
+    from torchmetrics.text import Perplexity
+
+    X = sentences(24)[0]
+    data, metric = Items({"input_ids": x, "labels": x} for x in X), Perplexity(ignore_index=-100)
+    params = {"scoring": {"rows": lambda net, X, y: len(y)}, "loader__collate_fn": pad_sequences}
+    fitted = net(gpt(), callbacks=[Metric("perplexity", metric)], batch_size=4, **params)
+    row = fitted.fit(data, X_val=data).history_[-1]
+    assert row["valid_perplexity"] == pytest.approx(np.exp(row["valid_loss"]), 1e-4)
+    assert row["valid_rows"] == 24
+
+
 def test_accumulation_weighs_batches_by_their_tokens():
     X, module = sentences(32)[0], gpt()
     params = {"loader__collate_fn": pad_sequences, "shuffle": False}
@@ -172,16 +184,22 @@ def test_validation_keeps_no_logits(monkeypatch):
     assert 0 < sum(kept) <= 2 * ids.numel()
 
 
+class Leaf(nn.Module):
+    """Stands where a backbone has stochastic depth, which validation must leave off."""
+
+
 class Detector(nn.Module):
     """Takes and gives lists, and has losses only in training, as torchvision's detectors."""
 
     def __init__(self):
         super().__init__()
         self.conv, self.norm = nn.Conv2d(3, 4, 1), nn.BatchNorm1d(4)
+        self.leaf = Leaf()
         self.boxes, self.kinds = nn.Linear(4, 4), nn.Linear(4, 2)
 
     def forward(self, images, targets=None):
         assert isinstance(images, list)
+        assert self.norm.training == self.leaf.training
         features = self.norm(torch.stack([self.conv(image).mean((1, 2)) for image in images]))
         boxes, kinds = self.boxes(features), self.kinds(features)
         if not self.training:
@@ -252,7 +270,7 @@ def test_a_detector_validates_resumes_and_is_stored(as_dataset, tmp_path, path):
     whole = make("whole").fit(*data)
     before = weights(whole.module_)
     reference = copy.deepcopy(whole.module_).cpu().train()
-    reference.norm.eval()
+    reference.norm.eval(), reference.leaf.eval()
     expected = sum(reference(images[:16], targets[:16]).values()).item()
     assert -whole.score(images[:16], targets[:16]) == pytest.approx(expected, 1e-4)
     assert (weights(whole.module_) == before).all() and whole.history_[-1, "valid_boxes"] > 0

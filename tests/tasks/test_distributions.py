@@ -1,9 +1,11 @@
 import copy
+import functools
 import pickle
 
 import numpy as np
 import pytest
 import torch
+from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import mean_pinball_loss
 from sklearn.model_selection import GridSearchCV as PlainSearch
@@ -223,3 +225,35 @@ def test_a_subclass_keeps_its_own_sense_of_the_new_names():
     np.testing.assert_array_equal(net.predict(X), net.forward(X)[0])
     net = HandsOn(max_epochs=1).set_params(quantiles=LEVELS)
     assert net.fit(X, y).predict_quantiles(X).shape == (50, 3)
+
+
+class ByAttribute(NeuralNetRegressor):
+    def __init__(self, module=None, **kwargs):
+        super().__init__(module, **kwargs)
+        self.quantiles, self.categorical_features = (0.9, 0.1), [0]
+
+    def fit(self, X, y):
+        self.target_mean_, self._task, self._state = y.mean(), "mine", {}
+        return super().fit(X, y - self.target_mean_)
+
+    get_loss = OwnQuantiles.get_loss
+
+
+class OfTwo(nn.GaussianNLLLoss):
+    def forward(self, output, y):
+        return super().forward(output, y, torch.ones_like(y))
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_other_programs_from_before_the_new_names():
+    X, y = uneven(50)[0], uneven(50)[0][:, 0] + 3
+    net = copy.deepcopy(clone(ByAttribute(nn.Linear(3, 2), max_epochs=1)).fit(X, y))
+    assert net.forward(X).shape == (50, 2) and net.target_mean_ == y.mean()
+    own = OwnQuantiles(nn.Linear(3, 2), max_epochs=1).fit(X, y)
+    assert own.set_params(quantiles=(0.8, 0.2)).partial_fit(X, y).n_iter_ == 2
+    for criterion in (OfTwo, functools.partial(F.gaussian_nll_loss, var=1.0)):
+        assert regressor(nn.Linear(3, 1), criterion=criterion).fit(X, y).predict(X).shape == (50,)
+    with pytest.raises(ValueError, match="quantiles changed"):
+        regressor(quantiles=LEVELS).fit(X, y).set_params(quantiles=[0.2, 0.5, 0.8]).partial_fit(
+            X, y
+        )

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from netwrap._training.guard import PLAIN
-from netwrap._training.observer import DRAWS, READS_VALUES, Observer
+from netwrap._training.observer import DRAWS, READS_VALUES, RECORDING, Observer
 from netwrap._utils.nested import leaves
 
 aten = torch.ops.aten
@@ -22,6 +22,7 @@ _OPTIONS = (*PLAIN, torch.dtype, torch.device, torch.layout, torch.memory_format
 _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 # Their backward pass needs a workspace that they only fill under autograd.
 _RECURRENT = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_lstm_mps")
+_READ_IN_C = {f"__{name}__" for name in ("float", "int", "index", "complex", "array", "dlpack")}
 _MAX_OPERATIONS = 5000
 _FREE = {aten.detach.default: "", aten.t.default: ".t()"}
 
@@ -116,7 +117,7 @@ class Recorder(TorchDispatchMode):
     def recording(self) -> Iterator[None]:
         """Record, with the backward pass kept on this thread for the observer to see."""
         same_thread = torch.autograd.set_multithreading_enabled(False)
-        with same_thread, self, _Conversions(self), self.observer.active():
+        with RECORDING, same_thread, self, _Conversions(self), self.observer.active():
             yield
 
     def undo(self) -> None:
@@ -218,6 +219,11 @@ class _Conversions(TorchFunctionMode):
         self.recorder = recorder
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _READ_IN_C or (
+            name == "tensor_split" and sum(map(torch.is_tensor, leaves([args, kwargs]))) > 1
+        ):
+            self.recorder.observer.object(f"{READS_VALUES} ({name})")
         n_lifted, result = self.recorder.n_lifted, func(*args, **(kwargs or {}))
         if self.recorder.n_lifted > n_lifted:
             lists = [x for x in (*args, *(kwargs or {}).values()) if isinstance(x, list | tuple)]

@@ -233,3 +233,48 @@ def test_a_replay_that_differs_is_dropped(fit_both, blobs, monkeypatch):
 def test_no_replay_around_compiled_code(fit_both, blobs):
     squash = torch.compile(lambda hidden: hidden.sin(), backend="eager")
     assert fit_both(lambda: classifier(custom(lambda m, h: squash(h))), *blobs)[2] == 0
+
+
+class Counted(nn.Linear):
+    calls = 0
+
+    def forward(self, X):
+        type(self).__mro__[1].calls += self.training
+        return super().forward(X) * min(1, self.calls / 10)
+
+
+class Reading(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.head, self.read = nn.Linear(5, 3), read
+
+    def forward(self, X):
+        return self.head(self.read(X))
+
+
+def under_weight_norm():
+    Counted.calls = 0
+    return nn.utils.parametrizations.weight_norm(Counted(5, 3))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    "module",
+    [
+        lambda: Reading(lambda X: X / torch.FloatTensor([X.abs().max()])),
+        lambda: Reading(lambda X: X * torch.LongTensor([X[0].argmax()])),
+        lambda: Reading(lambda X: torch.cat(X.tensor_split(X[:1].argmax(1), 1)[::-1], 1)),
+        under_weight_norm,
+    ],
+)
+def test_values_that_leave_no_operation_are_not_frozen(fit_both, blobs, module):
+    assert fit_both(lambda: classifier(module), *blobs)[2] == 0
+
+
+@pytest.mark.cpu
+def test_a_loss_may_follow_the_history(fit_both, blobs):
+    class Ramped(NeuralNetClassifier):
+        def get_loss(self, y_pred, batch):
+            return super().get_loss(y_pred, batch) + self.n_iter_ * y_pred.square().mean()
+
+    assert fit_both(lambda: Ramped(max_epochs=3, batch_size=16, random_state=0), *blobs)[2] > 0
