@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
+TORCH_WITH_VISION ?= torch==2.14.1 torchvision==0.29.1
 
 # Most installed files are never imported, so Python compiles and caches them on first use instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-devices test-slow lint bench notebooks docs
+.PHONY: demo test test-quick test-devices test-slow test-vision lint bench notebooks docs
 
 demo: $(VENV)/.with-pandas
 	$(BIN)/python examples/demo.py
@@ -22,7 +23,7 @@ test-quick: $(VENV)/.with-test
 
 # On a simulated device, device="auto" is the GPU, so the ordinary tests run its paths.
 ON_DEVICE := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -p tests.simulated_device
-ON_CUDA := $(addprefix tests/,callbacks ensembles estimators model storage loading wrappers packs/test_many.py) \
+ON_CUDA := $(addprefix tests/,callbacks ensembles estimators model storage loading wrappers tabular packs/test_many.py) \
 	$(addprefix tests/training/test_,context.py step.py trainer.py update.py) \
 	--ignore-glob '*/test_gan.py' --ignore-glob '*/test_sklearn_checks.py' \
 	--ignore-glob '*/test_checkpoint_kill.py' --ignore-glob '*/test_loggers.py'
@@ -34,6 +35,12 @@ test-devices: $(VENV)/.with-test
 
 test-slow: $(VENV)/.with-test
 	$(BIN)/pytest -q -m slow
+	$(MAKE) --no-print-directory test-vision
+
+# torchvision needs the build of torch that it was made for, so it has an environment of its own.
+test-vision:
+	$(MAKE) --no-print-directory VENV=$(VENV)-vision TORCH="$(TORCH_WITH_VISION)" $(VENV)-vision/.with-vision
+	$(VENV)-vision/bin/pytest -q -m slow tests/vision
 
 lint: $(VENV)/.with-test
 	$(BIN)/ruff check .
@@ -53,7 +60,7 @@ docs: $(VENV)/.with-test
 # version. uv installs the rest, several times as fast.
 $(VENV)/.with-torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q --no-compile "$(TORCH)" uv
+	$(BIN)/pip install -q --no-compile $(TORCH) uv
 	touch $@
 
 $(VENV)/.with-%: setup.cfg $(VENV)/.with-torch

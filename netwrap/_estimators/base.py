@@ -9,7 +9,7 @@ from netwrap._data.schema import Schema
 from netwrap._estimators.exporting import Exporting
 from netwrap._estimators.storing import Storing
 from netwrap._history.history import History
-from netwrap._model.model import Progress
+from netwrap._model.parts import Progress
 from netwrap._model.seeds import draw_seed
 from netwrap._model.validation import build_scorers
 from netwrap._training import preparation

@@ -15,7 +15,8 @@ from netwrap._data.features import Features
 from netwrap._data.schema import Schema
 from netwrap._history.history import History
 from netwrap._model.config import Config
-from netwrap._model.model import Model, Progress
+from netwrap._model.model import Model
+from netwrap._model.parts import Progress
 from netwrap._model.runtime import PRECISIONS, Runtime
 from netwrap._storage import entries, file, frozen, known, parts
 from netwrap._storage.file import File, PathLike

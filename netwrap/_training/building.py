@@ -15,7 +15,8 @@ from netwrap._data.targets import are_records
 from netwrap._model import seeds
 from netwrap._model.config import Config
 from netwrap._model.inference import call
-from netwrap._model.model import Model, reader_for
+from netwrap._model.model import Model
+from netwrap._model.parts import reader_for
 from netwrap._model.probing import first_batch, first_rows
 from netwrap._model.runtime import Runtime
 from netwrap._model.trials import ignoring_faults, undisturbed

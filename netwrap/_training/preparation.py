@@ -18,8 +18,9 @@ from netwrap._data.split import hold_out
 from netwrap._model import seeds
 from netwrap._model.config import Config
 from netwrap._model.inference import with_gradients_if_needed
-from netwrap._model.model import Model, Progress, reader_for
+from netwrap._model.model import Model
 from netwrap._model.modes import EvalMode
+from netwrap._model.parts import Progress, reader_for
 from netwrap._model.position_scores import validation_for
 from netwrap._model.runtime import Runtime
 from netwrap._model.trials import preserved_attributes

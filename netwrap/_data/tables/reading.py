@@ -225,7 +225,7 @@ def _as_array(X: Any) -> np.ndarray:
     if isinstance(X, torch.Tensor):
         X = to_numpy(X)
     elif isinstance(X, np.ma.MaskedArray):
-        X = X.astype(object).filled(np.nan)
+        X = np.ma.filled(X.astype(object), np.nan)
     elif isinstance(X, list | tuple):
         X = np.array(X, dtype=object)  # or one text would turn all numbers into text
     return check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
