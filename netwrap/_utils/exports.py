@@ -14,8 +14,11 @@ def export(namespace: Mapping[str, Any]) -> dict[str, Any]:
     """Make a package the `__module__` of its `__all__`, so that pickles name no private file."""
     public = {k: namespace[k] for k in namespace["__all__"] if callable(namespace.get(k))}
     for value in public.values():
-        members = vars(value).values() if isinstance(value, type) else ()
-        for each in (*filter(inspect.isfunction, members), value):
+        members = vars(value) if isinstance(value, type) else {}
+        # The manual leaves out a method behind scikit-learn's wrappers unless it moves too.
+        inner = (inspect.unwrap(getattr(value, k, value)) for k in members if k[0] != "_")
+        functions = filter(inspect.isfunction, (*members.values(), *inner))
+        for each in (*filter(is_own, functions), value):
             each.__module__ = namespace["__name__"]
     return public
 
