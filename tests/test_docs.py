@@ -71,4 +71,6 @@ def test_the_site_builds_without_a_warning(tmp_path):
     command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
     subprocess.run(command, cwd=ROOT, check=True)
     assert "predict_batch_size" in (tmp_path / "api/nets/index.html").read_text()
-    assert "netwrap.TabularClassifier.export" in (tmp_path / "api/ensembles/index.html").read_text()
+    page = (tmp_path / "api/ensembles/index.html").read_text()
+    inherited, wrapped = "TabularClassifier.export", "NeuralNetTransformer.transform"
+    assert all(f'id="netwrap.{name}"' in page for name in (inherited, wrapped))
