@@ -228,7 +228,8 @@ class Parts:
             is_same = isinstance(known, ModuleLoss) and known.module is module
             return known if known and is_same else ModuleLoss(module, self.task.kind != "general")
         if are_heads(criterion):
-            return HeadLosses(criterion, self.config.later["loss_weights"])
+            is_own = self.config.overrides("get_loss", "compute_loss", "train_step", "valid_step")
+            return HeadLosses(criterion, self.config.later["loss_weights"], not is_own)
         return Loss(criterion)
 
     def _new_optimizer(self, name: str, config: Config) -> Optimizer:

@@ -238,6 +238,8 @@ def _class_parts(cls: type) -> list[Any]:
     for name, member in sorted(vars(cls).items()):
         if name.endswith("_") and is_own(type(member)):  # an estimator's view of its model
             continue
+        if name == "set_predict_request" and is_own(getattr(cls, "predict", cls)):
+            continue  # scikit-learn adds it for `return_std`, which format 1 did not have
         if isinstance(member, types.FunctionType):
             parts += [name, _function_parts(member, with_data)]
         elif not name.startswith(("__", "_abc_")) and (with_data or isinstance(member, _CODE)):

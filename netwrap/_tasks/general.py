@@ -111,9 +111,6 @@ class Task:
         is_whole = not sp.issparse(y) and to_numpy(y[:0]).dtype.kind in "iu"
         self.class_targets = is_whole and not self.takes_numbers
         self.out_features = int(y.max()) + 1 if self.class_targets else math.prod(y.shape[1:])
-        if self.class_targets and self.ignore_label == self.out_features - 1 > 1:
-            others = int(np.max(y := to_numpy(y), initial=0, where=y != self.ignore_label)) + 1
-            self.out_features = others if others < self.ignore_label else self.out_features
 
     def learn_from_sample(self, y: Any) -> None:
         """Look at a few rows' targets, which need not hold the highest class number."""

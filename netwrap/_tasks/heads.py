@@ -22,14 +22,17 @@ def are_heads(criterion: Any) -> bool:
 class HeadLosses(Loss):
     """The criteria of the heads, and their weights in the sum."""
 
-    def __init__(self, criteria: Mapping[str, Any], weights: Mapping[str, float] | None) -> None:
+    def __init__(
+        self, criteria: Mapping[str, Any], weights: Mapping[str, float] | None, is_stock: bool
+    ) -> None:
         super().__init__(criteria)
+        self.is_stock = is_stock  # else the user's step may sum the heads in its own way
         self.heads = {name: Loss(criterion) for name, criterion in criteria.items()}
         self.weights = dict.fromkeys(criteria, 1.0) | dict(weights or {})
 
     def terms(self, batch: Batch) -> Iterator[tuple[str, float, Any]]:
-        for name, loss in self.heads.items() if isinstance(batch.y, Mapping) else ():
-            own = Batch(None, batch.y.get(name), batch.weight, batch.n_rows)
+        for name, loss in self.heads.items() if self.is_stock else ():
+            own = Batch(None, batch.y[name], batch.weight, batch.n_rows)
             yield f"{name}_loss", self.weights[name], loss.total_weight(own)
 
 

@@ -97,7 +97,8 @@ class Loss:
         """Apply a loss of class numbers, and give 0 instead of NaN if it ignores all of them."""
         ignored = self.option("ignore_index")
         counts = target != (IGNORED if ignored is None else ignored)
-        return self(output, target, weight).where(counts.any(), 0)
+        value = self(output, target, weight)
+        return value.where(counts.any(), 0) if isinstance(value, torch.Tensor) else value
 
     def terms(self, batch: Batch) -> Iterable[tuple[str, float, Any]]:
         """List the entries that the loss sums, each with its factor and its own total weight."""

@@ -83,6 +83,11 @@ class Guard:
         self._empty: list[Any] = []
         self._copied: list[tuple[Callable[[], Any], Any]] = []
         self._pending = [*roots, os.environ]
+        # The user's functions that ran with variables of an earlier call, which no root leads to.
+        closures = {x for x in code if x.co_freevars and not is_library(code[x].get("__name__"))}
+        self.unseen_closures = closures - {
+            x for each in code for x in each.co_consts if type(x) is CodeType
+        }
         for each, namespace in code.items():
             self._visit_code(each, namespace)
         self._all_names = bool(self._own_names & _REFLECTION)
@@ -152,9 +157,11 @@ class Guard:
                 self._watch(dict.get, vars(value), self._names & vars(value).keys())
             return
         if isinstance(value, type):
-            if not is_library(value.__module__):
+            # torch's parametrizations make a subclass of the user's layer.
+            if not all(is_library(base.__module__) for base in value.__mro__):
                 self._watch(operator.getitem, vars(value), self._named(value, vars(value)))
-            self._pending += value.__bases__  # torch's parametrizations subclass the user's layer
+                self._sized.append(vars(value))
+                self._pending += value.__bases__
             return
         self._visit_contents(value)
         self._pending.append(type(value))
@@ -195,6 +202,7 @@ class Guard:
                 "read a tensor that is made once, as by torch.from_numpy"
             )
         elif isinstance(value, FunctionType):
+            self.unseen_closures.discard(value.__code__)
             if value.__code__ in self._code:  # not, say, the factory that made the module
                 self._pending += [value.__defaults__, value.__kwdefaults__]
                 for cell in value.__closure__ or ():

@@ -50,8 +50,7 @@ class Parameters:
         names = named_parameters(type(self))
         if is_own(type(self)):
             return names
-        inits = [vars(base).get("__init__") for base in type(self).__mro__[:-1] if not is_own(base)]
-        declared = {name for init in inits if init for name in keywords(init)[0]}
+        declared = users_parameters(type(self))
         return [name for name in names if name in declared or not self._is_users(name)]
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -111,6 +110,12 @@ def _named_parameters(cls: type) -> tuple[str, ...]:
             if not takes_more:
                 break
     return tuple(names)
+
+
+def users_parameters(cls: type) -> set[str]:
+    """Name the parameters that the user's own subclasses declare."""
+    inits = [vars(base).get("__init__") for base in cls.__mro__[:-1] if not is_own(base)]
+    return {name for init in inits if init for name in keywords(init)[0]}
 
 
 def keywords(function: Any) -> tuple[list[str], bool]:

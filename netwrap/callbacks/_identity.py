@@ -10,7 +10,7 @@ from netwrap._storage.fingerprint import Known, fingerprint
 from netwrap._storage.form import OTHER_ARCHITECTURE
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
-from netwrap._utils.params import LATER
+from netwrap._utils.params import LATER, users_parameters
 
 # These change how long, where and how visibly a fit runs, but not which fit it is.
 _NOT_IN_KEY = (
@@ -25,7 +25,8 @@ def fit_keys(ctx: Context) -> list[str]:
     Before its dash, the first hashes the data and the parameters; after it, code and instances.
     """
     params = {name: value for name, value in ctx.params.items() if name not in _NOT_IN_KEY}
-    params = {k: v for k, v in params.items() if k not in LATER or repr(v) != repr(LATER[k])}
+    later = LATER.keys() - users_parameters(ctx.estimator_type)
+    params = {k: v for k, v in params.items() if k not in later or repr(v) != repr(LATER[k])}
     given = params.pop("callbacks") or ()
     given = [given] if isinstance(given, Callback) else given
     callbacks = []

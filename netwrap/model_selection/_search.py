@@ -12,7 +12,7 @@ from netwrap._data.rows import splittable
 from netwrap._estimators.watching import is_watched
 from netwrap.model_selection._stand_in import clones_in_order, stand_in
 from netwrap.model_selection._supply import Supply
-from netwrap.model_selection._targets import for_positions, may_be_per_position
+from netwrap.model_selection._targets import as_given, for_positions, may_be_per_position
 
 
 class _Packing:
@@ -68,6 +68,8 @@ class _Packing:
         finally:
             restore()
         self.plan_ = supply.plan
+        if hasattr(self, "best_estimator_"):
+            self.scorer_: Any = as_given(self.scorer_, self.best_estimator_)
         return self
 
 

@@ -34,6 +34,21 @@ def for_positions(scoring: Any) -> Any:
     return _PositionScorer(get_scorer(scoring)) if is_sklearns else scoring
 
 
+def as_given(scorer: Any, estimator: Any) -> Any:
+    """Undo `for_positions` if the fitted `estimator` has turned out to be multilabel."""
+    if isinstance(scorer, dict):
+        return {name: as_given(each, estimator) for name, each in scorer.items()}
+    return (
+        scorer.scorer
+        if type(scorer) is _PositionScorer and not _is_per_position(estimator)
+        else scorer
+    )
+
+
+def _is_per_position(estimator: Any) -> bool:
+    return isinstance(last_step(estimator)[1]._fitted().task, PositionLabels)
+
+
 class _PositionScorer:
     """A pickled search names this class, so it must stay here."""
 
@@ -41,9 +56,9 @@ class _PositionScorer:
         self.scorer = scorer
 
     def __call__(self, estimator: Any, X: Any, y: Any = None, **params: Any) -> float:
-        net = last_step(estimator)[1]
-        if not isinstance(net._fitted().task, PositionLabels):
+        if not _is_per_position(estimator):
             return float(self.scorer(estimator, X, y, **params))
+        net = last_step(estimator)[1]
         while estimator is not net:
             X, estimator = estimator[:-1].transform(X) if len(estimator) > 1 else X, estimator[-1]
         scores = net._evaluate(X, y, params.get("sample_weight"), {"score": self.scorer})

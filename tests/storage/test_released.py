@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import netwrap
+from netwrap.callbacks._identity import fit_keys
 from tests.fixtures import stored
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -125,3 +126,19 @@ def test_a_pickle_of_a_later_release_says_so(monkeypatch):
         content = pickle.dumps(net.fit(*data))
     with pytest.raises(ValueError, match="newer format 99"):
         pickle.loads(content)
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the folders' names hash bytecode")
+def test_a_subclass_finds_the_checkpoint_folder_of_format_1(tmp_path):
+    class Mine(netwrap.NeuralNetRegressor):
+        pass
+
+    class Keys(netwrap.callbacks.Callback):
+        run_stage = "report"
+
+        def on_train_begin(self, ctx):
+            self.keys = fit_keys(ctx)
+
+    X, callbacks = np.arange(8.0).reshape(4, 2), [netwrap.callbacks.Checkpoint(tmp_path), Keys()]
+    net = Mine(max_epochs=1, random_state=0, callbacks=callbacks).fit(X, X[:, 0])
+    assert net.callbacks_["Keys"].keys[1] == "d70c12b309b678b8"  # as the release named it

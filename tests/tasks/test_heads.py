@@ -138,6 +138,15 @@ def test_a_subclass_may_add_to_the_heads_or_use_the_dict_its_own_way(data):
 
     row = Added(Shop(), criterion=CRITERIA, max_epochs=1).fit(*data).history_[-1]
     assert row["train_loss"] == pytest.approx(row["train_kind_loss"] + row["train_price_loss"] + 1)
+
+    class Tenfold(NeuralNet):
+        def get_loss(self, y_pred, batch):
+            losses = super().get_loss(y_pred, batch)
+            return {**losses, "loss": 10 * losses["kind_loss"]}
+
+    y = {**data[1], "kind": np.where(np.arange(300) % 7 < 3, -100, data[1]["kind"])}
+    row = Tenfold(Shop(), criterion=CRITERIA, max_epochs=1).fit(data[0], y).history_[-1]
+    assert row["train_loss"] == pytest.approx(10 * row["train_kind_loss"])
     own = Own(Shop, criterion={"a": nn.MSELoss()}, module__out_features=None, lr=0.03)
     assert own.fit(data[0], data[1]["price"]).history_[-1, "train_loss"] < 0.1
 

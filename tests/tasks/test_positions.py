@@ -371,8 +371,6 @@ def test_255_is_not_taken_for_a_class_in_silence():
     X, y = images()
     with pytest.warns(UserWarning, match="ignore_label=255"):
         net(Segmenter).fit(X, y)
-    general = NeuralNet(Segmenter, criterion__ignore_index=255, max_epochs=1).fit(X, y)
-    assert general.predict(X).shape == (24, 3, 6, 6)
 
 
 def test_labels_that_a_collate_function_pads_with_a_class_are_refused():

@@ -79,7 +79,11 @@ class ReplayingStepper(CompiledStepper):
                     guard = Guard(call.objects, observer.code)
                     self._observed[call.signature] = guard, False
                     is_small = _bytes(guard.tensors.values()) <= 4 * _MAX_BYTES
-                    goes_on = is_small and guard.size <= _MAX_VALUES and not guard.problem
+                    goes_on = (
+                        is_small
+                        and guard.size <= _MAX_VALUES
+                        and not (guard.problem or guard.unseen_closures)
+                    )
         elif not is_pure:
             addresses, output = guard.addresses(), ordinary()
             goes_on = not side_effect(guard, addresses, call, Call(loss_fn, batch))

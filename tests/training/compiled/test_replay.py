@@ -239,7 +239,7 @@ class Counted(nn.Linear):
     calls = 0
 
     def forward(self, X):
-        type(self).__mro__[1].calls += self.training
+        type(self).calls += self.training
         return super().forward(X) * min(1, self.calls / 10)
 
 
@@ -278,3 +278,10 @@ def test_a_loss_may_follow_the_history(fit_both, blobs):
             return super().get_loss(y_pred, batch) + self.n_iter_ * y_pred.square().mean()
 
     assert fit_both(lambda: Ramped(max_epochs=3, batch_size=16, random_state=0), *blobs)[2] > 0
+
+
+@pytest.mark.cpu
+def test_a_closure_that_nothing_leads_to_runs_at_every_step(fit_both, blobs):
+    packed = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: packed.append(1) or x, lambda x: x):
+        assert fit_both(classifier, *blobs)[2] == 0
