@@ -26,6 +26,7 @@ from netwrap._data.columns import is_frame
 from netwrap._model.seeds import preserved_generators, seed_globals
 from netwrap._storage.migrations import first_home
 from netwrap._utils.exports import is_installed, is_own
+from netwrap._utils.params import keywords
 
 # What counts of the user's classes and functions: their names; their instructions, and the
 # variables that those read; or, as in the folders of format 1, those and their docstrings.
@@ -238,13 +239,17 @@ def _class_parts(cls: type) -> list[Any]:
     for name, member in sorted(vars(cls).items()):
         if name.endswith("_") and is_own(type(member)):  # an estimator's view of its model
             continue
-        if name == "set_predict_request" and is_own(getattr(cls, "predict", cls)):
+        if name == "set_predict_request" and not _predicts_with_options(cls):
             continue  # scikit-learn adds it for `return_std`, which format 1 did not have
         if isinstance(member, types.FunctionType):
             parts += [name, _function_parts(member, with_data)]
         elif not name.startswith(("__", "_abc_")) and (with_data or isinstance(member, _CODE)):
             parts += [name, member]
     return parts
+
+
+def _predicts_with_options(cls: Any) -> bool:
+    return not is_own(cls.predict) and len(keywords(cls.predict)[0]) > 2
 
 
 def _function_parts(function: Any, with_data: bool) -> list[Any]:
