@@ -50,9 +50,10 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
 
     Attributes
     ----------
-    target_mean_, target_scale_ : ndarray
-        The standardization, in the shape of a row of ``y``: a prediction is the module's output
-        times the scale, plus the mean. Without one they are 0 and 1.
+    target_mean_ : ndarray
+        What standardization subtracts, in the shape of a row of ``y``; 0 without one.
+    target_scale_ : ndarray
+        What it divides by; 1 without one. A prediction is the output times this, plus the mean.
 
     Examples
     --------

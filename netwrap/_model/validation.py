@@ -24,6 +24,7 @@ from netwrap._model.runtime import Runtime
 from netwrap._tasks.general import Task
 from netwrap._utils.accumulators import Collector
 from netwrap._utils.errors import warn
+from netwrap._utils.nested import concatenate
 from netwrap._utils.params import keywords
 from netwrap._utils.workers import ALONE, Workers
 
@@ -145,7 +146,7 @@ class Validation:
         return scorer(*arguments)
 
     def _collected_targets(self) -> tuple[Any, np.ndarray | None]:
-        encoded, weight = self._targets.compute()
+        encoded, weight = concatenate([x for x, _ in self._targets.batches()], uneven=True)
         y = None if encoded is None else self.task.decode(encoded)
         return y, None if weight is None else to_numpy(weight)
 

@@ -55,14 +55,14 @@ def map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
     return map_leaves(lambda x: function(x) if isinstance(x, torch.Tensor) else x, data)
 
 
-def concatenate(parts: Sequence[Any]) -> Any:
-    """Join equally nested batches row-wise; rows of unequal shape in a list."""
+def concatenate(parts: Sequence[Any], *, uneven: bool = False) -> Any:
+    """Join equally nested batches row-wise; with `uneven`, rows of unequal shape in a list."""
 
     def join(*same: Any) -> Any:
         if same[0] is None:
             return None
-        is_uneven = isinstance(same[0], PerRow) or len({x.shape[1:] for x in same}) > 1
-        return PerRow(itertools.chain(*same)) if is_uneven else torch.cat(same)
+        is_list = isinstance(same[0], PerRow) or (uneven and len({x.shape[1:] for x in same}) > 1)
+        return PerRow(itertools.chain(*same)) if is_list else torch.cat(same)
 
     return map_leaves(join, *parts, is_leaf=lambda node: isinstance(node, PerRow))
 

@@ -68,7 +68,7 @@ class Mixup(Callback):
         keys = self._keys(X)
         chosen = X if keys is None else [X[key] for key in keys]
         _check(chosen, batch.n_rows, "X", "Name the float inputs in Mixup(fields=...).")
-        _check(y, batch.n_rows, "y", "Pass float targets, or one label a row to a classifier.")
+        _check(y, batch.n_rows, "y", "Pass floats, or one label a row to NeuralNetClassifier.")
 
         drawn = np.random.beta(self.alpha, self.alpha)
         share = min(drawn, 1 - drawn)  # the partner's: fields left unmixed suit the larger part

@@ -49,7 +49,7 @@ def test_the_error_names_the_callback(blobs, name):
 
 
 def test_skorchs_training_collate_fn_is_not_sent_to_prediction_unawares(blobs):
-    with pytest.raises(ValueError, match="also applies in validation and predict.*on_batch_begin"):
+    with pytest.raises(ValueError, match="also applies in validation and predict.*Augment"):
         classifier(iterator_train__collate_fn=list).fit(*blobs)
 
     class Negate(Callback):
