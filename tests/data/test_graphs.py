@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,7 +21,8 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def pyg():
-    import torch_geometric
+    with mock.patch("torch.cuda.is_available", lambda: False):  # a simulated one has no cuDNN
+        import torch_geometric
 
     return torch_geometric
 

@@ -291,7 +291,8 @@ def test_files_pickles_and_resumed_fits(path, tmp_path):
     resumed = make("broken").fit(X, y)
     assert resumed.callbacks_["Checkpoint"].resumed_from_
     for twin in (resumed, tagger().load(path), pickle.loads(pickle.dumps(whole))):
-        np.testing.assert_array_equal(*(np.vstack(x.predict_proba(X)) for x in (twin, whole)))
+        np.testing.assert_array_equal(weights(twin.module_), weights(whole.module_))
+        np.testing.assert_allclose(*(np.vstack(x.predict_proba(X)) for x in (twin, whole)), 1e-5)
     assert len(tagger().load(path).partial_fit(X[:5], y[:5]).history_) == 4
 
 
