@@ -57,7 +57,7 @@ class StoringEnsemble:
         if (oof := vars(self).get("oof_prediction_")) is not None:  # not in a class of the user's
             kind: Any = tuple if isinstance(oof, tuple) else dict
             state["oof_prediction"] = kind(oof) if isinstance(oof, tuple | Mapping) else oof
-        file.write(state, path, small=not frozen)
+        file.write(state | self._own_state(), path, small=not frozen)
 
     def load(self, path: str | os.PathLike[str] | BinaryIO) -> Self:
         """Take the members from a file that `save` wrote. `netwrap.load` builds the ensemble too.
@@ -87,6 +87,10 @@ class StoringEnsemble:
         for net in self._members():
             net.trim()
         return self
+
+    def _own_state(self) -> State:
+        """Return what a subclass has learned beside its members."""
+        return {}
 
     def _restore(self, content: State, path: str) -> Self:
         if "members" not in content:

@@ -74,9 +74,14 @@ def obstacle(net: BaseNet) -> str | None:
     if own_callbacks(net, net.verbose):
         return "verbose prints each fit's epochs"
     for callback in build_callbacks(params).values():
-        if type(callback) not in (EarlyStopping, LRScheduler):
+        if type(callback) not in (EarlyStopping, LRScheduler) and not _wants_pack(callback):
             return f"the callback {type(callback).__name__} needs fits of its own"
     return None
+
+
+def _wants_pack(callback: object) -> bool:
+    """Tell whether one of netwrap's own callbacks compares fits epoch by epoch."""
+    return bool(vars(type(callback)).get("_wants_pack"))
 
 
 def is_start_of_longer_fit(net: BaseNet) -> bool:
@@ -216,5 +221,7 @@ def data_bytes(trainer: Trainer) -> int:
 
 def most_members(trainer: Trainer) -> float:
     """Return the size up to which a pack of such fits gains speed."""
+    if any(map(_wants_pack, trainer.hooks.callbacks)):
+        return math.inf
     on_cpu = trainer.model.runtime.device.type == "cpu"
     return _CACHE_BYTES // step_bytes(trainer) if on_cpu else math.inf
