@@ -23,9 +23,10 @@ FAMILIES = (
     "search",
     "compiled",
     "distributed",
+    "tables",
 )
 # Their question has the same answer at any thread count, or fixes the count itself.
-ONE_THREAD_ONLY = ("scaling", "distributed")
+ONE_THREAD_ONLY = ("scaling", "distributed", "tables")
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
@@ -58,7 +59,12 @@ def run_families(names, threads, repeats):
     failures = []
     for name in names:
         try:
-            for workload in importlib.import_module(f"benchmarks.{name}").workloads():
+            family = importlib.import_module(f"benchmarks.{name}")
+            if hasattr(family, "lines"):  # one report for all its workloads
+                for line in family.lines():
+                    print(line, flush=True)
+                continue
+            for workload in family.workloads():
                 results = harness.compare(workload, repeats)
                 print(report.section(workload, results), flush=True)
                 if harness.disagreeing(workload, results):

@@ -9,26 +9,31 @@ from torch import Tensor, nn
 
 from netwrap._modules.mlp import MLP
 
-_WAVES, _NUMBER_WIDTH = 8, 3
+_WAVES, _NUMBER_WIDTH = 10, 4
+_SLOWEST, _FASTEST = 0.7, 40.0  # radians per interquartile range
 _MOST_ONE_HOT, _CATEGORY_WIDTH = 32, 8
-_SCALE_GAIN = 10.0  # Adam moves the input scale this many times as fast as the weights
+_SCALE_GAIN = 5.0  # Adam moves the scales this many times as fast as the weights
 
 
 class TabularMLP(nn.Module):
-    """A multilayer perceptron for tables, with embedded numbers and a learned scale per input.
+    """A multilayer perceptron for raw tables.
+
+    Each number comes with four learned mixtures of waves, which can follow steps and peaks.
+    Categories are one-hot, or embedded if a column has more than 32. Each of these inputs has a
+    learned scale, which lets the net tune out what is of no use.
 
     Parameters
     ----------
     in_features : int
-        The number of scaled numbers in a row. An estimator takes this and the next two from the
-        data.
+        The number of scaled numbers in a row. An estimator takes the first three parameters from
+        the data.
     cardinalities : list of int
         The number of codes of each column of categories.
     out_features : int
-    hidden : tuple of int or int, default=(96, 96)
+    hidden : tuple of int or int, default=(128, 64, 64)
         The widths of the hidden layers.
-    dropout : float, default=0.0
-        The dropout probability after each hidden layer.
+    dropout : float, default=0.06
+        The dropout probability of the inputs to the first layer.
 
     Examples
     --------
@@ -43,58 +48,76 @@ class TabularMLP(nn.Module):
         in_features: int,
         cardinalities: Sequence[int],
         out_features: int,
-        hidden: Sequence[int] | int = (96, 96),
-        dropout: float = 0.0,
+        hidden: Sequence[int] | int = (128, 64, 64),
+        dropout: float = 0.06,
     ) -> None:
         super().__init__()
         self.numbers = _Numbers(in_features) if in_features else None
         self.categories = _Categories(cardinalities) if len(cardinalities) else None
         width = sum(part.width for part in (self.numbers, self.categories) if part)
         self.scale = nn.Parameter(torch.zeros(width))
-        self.layers = MLP(width, out_features, hidden, "silu", dropout)
+        self.dropout = nn.Dropout(dropout)
+        self.layers = MLP(width, out_features, hidden, "silu")
 
     def forward(self, numbers: Tensor, categories: Tensor) -> Tensor:
         """Map ``(n, in_features)`` numbers and ``(n, len(cardinalities))`` codes to the outputs."""
         parts = self.numbers(numbers) if self.numbers else []
         parts += self.categories(categories, numbers) if self.categories else []
-        return self.layers(torch.cat(parts, 1) * (1 + _SCALE_GAIN * self.scale))
+        return self.layers(self.dropout(torch.cat(parts, 1) * (1 + _SCALE_GAIN * self.scale)))
 
 
 class _Numbers(nn.Module):
+    """Periodic embeddings, whose frequencies are spread evenly on a logarithmic scale."""
+
+    frequency: Tensor
+    phase: Tensor
+
     def __init__(self, count: int) -> None:
         super().__init__()
         self.width = count * (1 + _NUMBER_WIDTH)
-        self.frequency = nn.Parameter(2 * math.pi * torch.randn(count, _WAVES, 1))
-        self.phase = nn.Parameter(2 * math.pi * torch.rand(count, _WAVES, 1))
+        place = (torch.arange(_WAVES)[:, None] + torch.rand(count, _WAVES, 1)) / _WAVES
+        self.register_buffer("frequency", _SLOWEST * (_FASTEST / _SLOWEST) ** place)
+        self.register_buffer("phase", 2 * math.pi * torch.rand(count, _WAVES, 1))
+        # Learned as changes, so that weight decay does not pull all waves to one.
+        self.change = nn.Parameter(torch.zeros(2, count, _WAVES, 1))
         weight = torch.empty(count, _NUMBER_WIDTH, _WAVES).uniform_(-1, 1)
         self.weight = nn.Parameter(weight / math.sqrt(_WAVES))
 
     def forward(self, numbers: Tensor) -> list[Tensor]:
-        waves = torch.addcmul(self.phase, self.frequency, numbers.T.contiguous()[:, None]).cos()
-        return [numbers, (self.weight @ waves).flatten(0, 1).T]
+        phase, frequency = self.phase + self.change[0], self.frequency + self.change[1]
+        # With the rows on the last axis, each kernel runs along contiguous memory.
+        waves = torch.addcmul(phase, frequency, numbers.T.contiguous()[:, None]).cos()
+        # Fast waves start faint, so that a trend is learned before its wiggles.
+        weight = self.weight * (self.frequency.mT / 4) ** -0.25
+        return [numbers, (weight @ waves).flatten(0, 1).T]
 
 
 class _Categories(nn.Module):
+    """All columns in two calls: one for those with few codes, one for those with many."""
+
+    order: Tensor
+    starts: Tensor
+
     def __init__(self, cardinalities: Sequence[int]) -> None:
         super().__init__()
-        self.few = [i for i, n in enumerate(cardinalities) if n <= _MOST_ONE_HOT]
-        self.many = [i for i, n in enumerate(cardinalities) if n > _MOST_ONE_HOT]
-        few, many = (
-            [0, *itertools.accumulate(cardinalities[i] for i in each)]
-            for each in (self.few, self.many)
-        )
-        self.starts, self.n_hot = few[:-1] + many[:-1], few[-1]
-        self.width = self.n_hot + len(self.many) * _CATEGORY_WIDTH
-        self.table = (
-            nn.Parameter(0.1 * torch.randn(many[-1], _CATEGORY_WIDTH)) if self.many else None
-        )
+        order = sorted(range(len(cardinalities)), key=lambda i: cardinalities[i] > _MOST_ONE_HOT)
+        few = [n for n in cardinalities if n <= _MOST_ONE_HOT]
+        many = [n for n in cardinalities if n > _MOST_ONE_HOT]
+        starts = [x for sizes in (few, many) for x in [0, *itertools.accumulate(sizes)][:-1]]
+        self.register_buffer("order", torch.tensor(order))
+        self.register_buffer("starts", torch.tensor(starts))
+        self.n_few, self.n_hot = len(few), sum(few)
+        self.width = self.n_hot + len(many) * _CATEGORY_WIDTH
+        self.table = nn.Parameter(0.1 * torch.randn(sum(many), _CATEGORY_WIDTH)) if many else None
 
     def forward(self, categories: Tensor, like: Tensor) -> list[Tensor]:
-        codes = categories[:, self.few + self.many] + categories.new_tensor(self.starts)
-        few, many = codes[:, : len(self.few)], codes[:, len(self.few) :]
+        codes = categories.index_select(1, self.order) + self.starts
+        few, many = codes[:, : self.n_few], codes[:, self.n_few :]
         parts = (
-            [like.new_zeros(codes.shape[0], self.n_hot).scatter(1, few, 1.0)] if self.few else []
+            [like.new_zeros(codes.shape[0], self.n_hot).scatter(1, few, 1.0)] if self.n_few else []
         )
-        if self.table is not None:
-            parts.append(nn.functional.embedding(many, self.table).flatten(1))
+        if self.table is not None:  # on a CPU, the backward pass of `embedding` is slower
+            parts.append(
+                self.table.index_select(0, many.flatten()).unflatten(0, many.shape).flatten(1)
+            )
         return parts

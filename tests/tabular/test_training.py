@@ -1,0 +1,61 @@
+"""A member's course against a plain loop, and the jury against losses made up for it."""
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import log_loss
+from torch import nn
+
+from netwrap import NeuralNetClassifier
+from netwrap._tabular.training import _SHARPNESS, Course, Jury, Record
+
+
+def jury_of(*curves):
+    jury = Jury(lambda: None)
+    jury.records = {i: Record(losses=[np.atleast_1d(x) for x in c]) for i, c in enumerate(curves)}
+    return jury
+
+
+def test_a_course_is_that_of_a_plain_loop(blobs):
+    (X, y), jury, module = blobs, jury_of(), nn.Linear(5, 3).double()
+    weight = 1.0 + y[200:]
+    settings = {"optimizer": torch.optim.SGD, "lr": 0.5, "batch_size": None, "max_epochs": 9}
+    NeuralNetClassifier(module, callbacks=[Course(jury)], device="cpu", **settings).fit(
+        X[:200], y[:200], X_val=X[200:], y_val=y[200:], sample_weight_val=weight
+    )
+    rows, average = torch.tensor(X).double(), [0, 0]
+    for step, share in enumerate(np.array([1, 2, 3, 3, 3, 3, 3, 2, 1]) / 3, 1):
+        loss = nn.functional.cross_entropy(module(rows[:200]), torch.tensor(y[:200]))
+        grads = torch.autograd.grad(loss, module.parameters())
+        for i, (own, grad) in enumerate(zip(module.parameters(), grads, strict=True)):
+            own.data -= 0.5 * share * grad
+            average[i] += (own.data - average[i]) * min(1, 4 / step)
+    (record,) = jury.records.values()
+    torch.testing.assert_close(record.weights[-1], average)
+    logits = nn.functional.linear(rows[200:], *average)
+    expected = [
+        log_loss(y[200:], (logits * factor).softmax(1), sample_weight=weight, normalize=False)
+        for factor in _SHARPNESS
+    ]
+    np.testing.assert_allclose(record.losses[-1], expected)
+
+
+def test_all_folds_decide():
+    assert jury_of([3, 1, 2, 4], [9, 8, 2, 1]).verdict(10**6) == (2, 1.0)
+
+
+def test_of_near_ties_few_rows_take_the_last():
+    jury = jury_of([2, 1, 1.01, 1.2])
+    assert (jury.verdict(500)[0], jury.verdict(10**5)[0]) == (2, 1)
+
+
+def test_overconfident_members_are_tempered():
+    losses = 1 + np.abs(_SHARPNESS - 0.5)
+    assert jury_of([losses + 1, losses]).verdict(100) == (1, pytest.approx(0.5**0.5))
+
+
+def test_members_that_train_later_stop_where_the_first_did():
+    jury = jury_of([2, 1, 2, 3, 4])
+    assert [jury.has_seen_enough(count) for count in range(6)] == [False] * 5 + [True]
+    jury.records[1] = Record(losses=[np.array([x]) for x in (50, 40, 30, 20, 10)])
+    assert jury.has_seen_enough(5) and jury.verdict(10**6)[0] == 4
