@@ -21,7 +21,7 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def pyg():
-    with mock.patch("torch.cuda.is_available", lambda: False):  # a simulated one has no cuDNN
+    with mock.patch("torch.__config__.show", str):  # which a simulated GPU cannot answer
         import torch_geometric
 
     return torch_geometric

@@ -13,7 +13,7 @@ import torch
 
 import netwrap
 from netwrap.callbacks._identity import fit_keys
-from tests.fixtures import stored
+from tests.fixtures import since_2, stored
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 OPENERS = {"pkl": lambda path: pickle.loads(path.read_bytes()), "joblib": joblib.load}
@@ -142,3 +142,18 @@ def test_a_subclass_finds_the_checkpoint_folder_of_format_1(tmp_path):
     X, callbacks = np.arange(8.0).reshape(4, 2), [netwrap.callbacks.Checkpoint(tmp_path), Keys()]
     net = Mine(max_epochs=1, random_state=0, callbacks=callbacks).fit(X, X[:, 0])
     assert net.callbacks_["Keys"].keys[1] == "d70c12b309b678b8"  # as the release named it
+
+
+@pytest.mark.parametrize(
+    "later", sorted(stored.FOLDER.glob("*/since_2")), ids=lambda x: x.parent.name
+)
+@pytest.mark.parametrize("kind", since_2.PICKLED)
+def test_the_kinds_that_came_with_format_2(later, kind):
+    estimator, data, needed = since_2.case(kind)
+    opened, path = [OPENERS["pkl"](later / f"{kind}.pkl")], later / f"{kind}.pt"
+    if kind in since_2.FILES:
+        opened += [estimator.load(path), netwrap.load(path, **needed)]
+    for each in opened:
+        np.testing.assert_allclose(
+            since_2.outputs(kind, each, data), expected(later, kind), 1e-4, 1e-5
+        )
