@@ -16,7 +16,10 @@ from netwrap._utils.nested import PerRow, map_leaves
 # An array, a CSR matrix, a tensor, or an object array of rows that await a `collate_fn`.
 Column = Any
 
-_CODES = "with a LabelEncoder, or use NeuralNetClassifier."
+_CODES = (
+    "as numbers: amounts by pd.to_numeric, durations by total_seconds, and classes by a "
+    "LabelEncoder. A classifier takes one column of labels as it is."
+)
 _COLUMNS = (
     "with a ColumnTransformer in a Pipeline, or drop them. TabularClassifier, TabularRegressor "
     "and module=TabularMLP take such columns as they are."

@@ -89,7 +89,7 @@ class Classification(Task):
         if labels.dtype.kind == "c" or (labels.dtype.kind == "f" and (labels % 1).any()):
             raise ValueError(
                 "Unknown label type: continuous. A classifier takes class labels; for numbers to "
-                "predict, use NeuralNetRegressor."
+                "predict, use NeuralNetRegressor or TabularRegressor."
             )
         if labels.ndim != 1 and not (labels.ndim == 2 and np.isin(labels, (0, 1)).all()):
             raise SeveralLabels(f"y has shape {labels.shape}: {_ONE_LABEL}")
@@ -108,7 +108,7 @@ class Classification(Task):
         if self.out_features < 2:
             raise ValueError(
                 f"y has only one class ({self.classes.tolist()}); a classifier needs at least two. "
-                "If more will come, name them all in `classes`."
+                "If more will come, name them all in a net's `classes`."
             )
 
     def accept_codes(self, y: Any) -> None:

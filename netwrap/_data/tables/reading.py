@@ -227,6 +227,8 @@ def _as_array(X: Any) -> np.ndarray:
     elif isinstance(X, np.ma.MaskedArray):
         X = np.ma.filled(X.astype(object), np.nan)
     elif isinstance(X, list | tuple):
+        if X and isinstance(X[0], Mapping):
+            raise TypeError("X is a list of dicts. Make a frame of it, as by pandas.DataFrame(X).")
         X = np.array(X, dtype=object)  # or one text would turn all numbers into text
     return check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
 
