@@ -88,7 +88,7 @@ class BaseTabular(BaseEnsemble):
         twin = copy.copy(self)  # a fit that fails leaves the estimator as it was
         twin._encoding = encoding
         BaseEnsemble.fit(twin, encoded, y, sample_weight, groups=groups)
-        vars(self).update(vars(twin))
+        self.__dict__.update(vars(twin))
         return self
 
     def _train(self, nets: Iterable[BaseNet], data: Mapping[str, Any]) -> list[BaseNet]:
@@ -128,7 +128,8 @@ class BaseTabular(BaseEnsemble):
             bar.total = bar.n  # the members may stop early
 
     def _encoded(self, X: Any) -> Any:
-        self._members()
+        for net in self._members():
+            net.device = self.device  # as for a net, another device needs no new fit
         return self._encoding.transform(X)
 
     @property

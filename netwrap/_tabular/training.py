@@ -107,7 +107,7 @@ class Course(Callback):
         if ctx.epoch in self._candidates and len(self._record.losses) < self.jury.most:
             self._record.epochs.append(ctx.epoch)
             self._record.weights.append([each.to("cpu", copy=True) for each in self._spare])
-            self._record.losses.append(sum(_losses(ctx, *each) for each in self._outputs))
+            self._record.losses.append(np.sum([_losses(ctx, *each) for each in self._outputs], 0))
         self.jury.on_epoch()
 
     def _schedule(self, step: int) -> None:

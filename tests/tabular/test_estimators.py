@@ -103,6 +103,12 @@ def test_to_module_is_calibrated_too(fitted):
     np.testing.assert_allclose(output, predict(X_NEW), rtol=1e-4, atol=1e-6)
 
 
+def test_the_members_follow_a_new_device(fitted):
+    model = pickle.loads(pickle.dumps(fitted[0])).set_params(device="cpu")
+    model.predict(X_NEW)
+    assert {net.device for net in model.estimators_} == {"cpu"}
+
+
 def test_a_failed_fit_leaves_the_last_one(fitted):
     model, predict = fitted
     before = predict(X_NEW)
