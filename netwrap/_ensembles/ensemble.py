@@ -109,7 +109,7 @@ class BaseEnsemble(StoringEnsemble, ExportingEnsemble, BaseEstimator):
     def _check(self, net: BaseNet, X: Any, X_val: Any) -> None:
         if not isinstance(net, BaseNet) or not hasattr(net, "predict"):
             raise TypeError(
-                f"estimator must be a netwrap estimator that predicts, got {type(net).__name__}. "
+                f"estimator must be a single netwrap net that predicts, got {type(net).__name__}. "
                 "With a Pipeline, pass its net here and make the ensemble its last step."
             )
         if not isinstance(self.folds, bool | np.bool_):

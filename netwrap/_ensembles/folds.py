@@ -35,7 +35,7 @@ def assign_folds(net: BaseNet, data: Mapping[str, Any], count: int, seed: int) -
     )
     if (n_units := len(np.unique(units[rows]))) < count:
         raise ValueError(
-            f"folds=True needs a {'row' if groups is None else 'group'} for each of the {count} "
+            f"Folds need a {'row' if groups is None else 'group'} for each of the {count} "
             f"members, but there are {n_units} (n_samples={n_rows}). Lower n_members."
         )
     labels, fold = np.zeros(n_rows, int) if strata is None else strata, np.zeros(n_rows, int)

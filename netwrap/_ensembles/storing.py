@@ -101,6 +101,9 @@ class StoringEnsemble:
             share = {"n_bytes": content["n_bytes"] // len(members)}
             states = [{"netwrap_format": content["netwrap_format"], **x, **share} for x in members]
             own = [{k: plain.decode(x) for k, x in each["params"].items()} for each in members]
+            kind, wanted = states[0]["task"]["kind"], template._new_task(template.get_params()).kind
+        if {kind, wanted} == {"classification", "regression"}:
+            raise form.mismatch(path, f"it holds a {kind} model, unlike {type(self).__name__}")
         for state, params in zip(states, own, strict=True):
             params.pop("device", None)
             nets.append(clone(template).set_params(**params)._restore(state, path))

@@ -46,7 +46,7 @@ class _DiffersError(Exception):
 
 def destination(path: str | os.PathLike[str]) -> Path:
     """Refuse a path that cannot be written, before any work is done."""
-    target = Path(path).expanduser()
+    target = Path(path if isinstance(path, str | os.PathLike) else "").expanduser()
     if target.suffix not in _FORMATS:
         raise ValueError(f"path must end in .onnx or .pt2, got {str(path)!r}.")
     if not target.parent.is_dir():

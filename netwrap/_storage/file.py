@@ -95,7 +95,8 @@ def read(path: File) -> dict[str, Any]:
     version = content.get("netwrap_format") if isinstance(content, dict) else None
     if not isinstance(version, int) or version < 1:
         raise ValueError(
-            f"{name} is not a netwrap file. For a state_dict, load it into the module."
+            f"{name} is not a netwrap file, as `save` writes them. Open a pickle with pickle or "
+            "joblib, and load a state_dict into the module."
         )
     check_version(version, name)
     with entries.reading(name, ValueError, RuntimeError):

@@ -94,3 +94,9 @@ def test_a_huge_cardinality_is_refused(table, path):
     altered(net, path, ("schema", "table", "columns", 1, "cardinality"), 10**9)
     with pytest.raises(ValueError, match="far larger"), NoLargeTensor():
         netwrap.load(path)
+
+
+def test_a_classifiers_file_does_not_open_as_a_regressor(blobs, path):
+    netwrap.TabularClassifier(n_members=2, max_epochs=1).fit(*blobs).save(path)
+    with pytest.raises(ValueError, match="holds a classification model"):
+        netwrap.TabularRegressor().load(path)
