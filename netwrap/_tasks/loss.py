@@ -153,7 +153,11 @@ class Loss:
 
     def _unreduced(self) -> Any:
         if hasattr(self.criterion, "reduction"):
-            twin = copy.copy(self.criterion)
+            if self.is_torchs:  # `copy` is slower, and torch.compile patches it for good
+                twin = object.__new__(type(self.criterion))
+                vars(twin).update(vars(self.criterion))
+            else:
+                twin = copy.copy(self.criterion)
             twin.reduction = "none"
             return twin
         if not isinstance(self.criterion, nn.Module) and "reduction" in keywords(self.criterion)[0]:
