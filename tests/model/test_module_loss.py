@@ -331,6 +331,12 @@ def test_a_metric_gets_a_detectors_rows_in_one_list():
         net(Detector, criterion=None).fit(images, targets)
 
 
+def test_a_detectors_whole_number_images_are_not_cast_in_silence():
+    images, targets = scenes()
+    with pytest.raises(RuntimeError, match="type"):
+        net(Detector, device="cpu").fit([(255 * x).byte() for x in images], targets)
+
+
 def test_what_cannot_work_is_refused():
     ids = torch.randint(20, (8, 6))
     with pytest.raises(ValueError, match="weights cannot apply"):
