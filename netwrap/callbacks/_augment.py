@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from netwrap._data.batch import Batch
@@ -139,7 +140,11 @@ class Augment(Callback):
             # A second mask shows where the transform has padded.
             blank = _marked(torch.full_like(y[0], _IGNORED), X)
             X, labels, blank = self.function(X, *marked, blank)
-            result: Any = X, labels.masked_fill(blank != _IGNORED, _IGNORED)
+            labels = labels.masked_fill(blank != _IGNORED, _IGNORED)
+            for fill in _mask_fills(self.function):
+                for position in np.flatnonzero(ctx.all_classes == fill):
+                    labels = labels.masked_fill(blank == fill, int(position))
+            result: Any = X, labels
         else:
             result = self.function(X, *marked) if y else (self.function(X),)
         is_whole = isinstance(result, list | tuple) and len(result) == 1 + len(y)
@@ -162,7 +167,8 @@ class Augment(Callback):
                 f"{sizes[1]:.3g}, and prediction will get the former. Scale X before fit, or in "
                 "the module. torchvision expects floats from 0 to 1."
             )
-        if self.targets and ctx.task == "classification" and _is_map(y, X):
+        has_masks = self.targets and ctx.task == "classification" and _is_map(y, X)
+        if has_masks and not _is_transform(self.function):
             with preserved_generators(ctx.device):
                 blank = torch.full_like(y[:2], _IGNORED)
                 pads = any((self._apply(ctx, X[:2], blank)[1] >= 0).any() for _ in range(8))
@@ -176,6 +182,14 @@ class Augment(Callback):
 def _is_transform(function: Any) -> bool:
     v2 = sys.modules.get("torchvision.transforms.v2")
     return v2 is not None and isinstance(function, v2.Transform)
+
+
+def _mask_fills(transform: Any) -> set[Any]:
+    """Collect the labels that a transform, or one of its steps, names as the fill of masks."""
+    fill, mask = getattr(transform, "fill", None), sys.modules["torchvision.tv_tensors"].Mask
+    own = np.ravel(fill.get(mask, ())).tolist() if isinstance(fill, Mapping) else ()
+    steps = (*getattr(transform, "transforms", ()), *getattr(transform, "children", tuple)())
+    return set(own).union(*map(_mask_fills, steps))
 
 
 def _is_map(y: Any, X: Any) -> bool:

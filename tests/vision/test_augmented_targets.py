@@ -32,6 +32,15 @@ def test_padding_is_ignored(per_row, fill):
     assert (shown == 0).any() and torch.equal(labels, torch.where(shown > 0, shown - 1, -100))
 
 
+@pytest.mark.filterwarnings("error:Augment")
+@pytest.mark.parametrize("per_row", [False, True])
+def test_a_class_that_is_named_as_the_fill_of_masks_is_trained(per_row):
+    named = v2.RandomApply([v2.Pad(1, fill={Mask: 6, "others": 2})], p=1)
+    shown, labels = augmented_pixels(v2.Compose([named, v2.Pad(1)]), per_row)
+    assert (labels[:, 1, 1:-1] == 1).all() and (labels[:, 0] == -100).all()
+    assert torch.equal(labels, torch.where(shown > 0, shown - 1, -100))
+
+
 def test_a_transform_inside_a_function_needs_its_fill(recwarn):
     shown, labels = augmented_pixels(lambda *both: v2.Pad(1, {Mask: -100, "others": 0})(*both))
     assert torch.equal(labels == -100, shown == 0)
