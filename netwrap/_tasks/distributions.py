@@ -15,6 +15,8 @@ from netwrap._tasks.loss import Loss, Normal, main_output
 from netwrap._tasks.probabilities import widened
 from netwrap._tasks.regression import Regression
 
+_MEANS = ("mean", "means", "mu", "loc")
+
 
 class Distribution(Regression):
     """A distribution for each target, whose centre is the prediction."""
@@ -116,7 +118,9 @@ class Gaussian(Distribution):
         self.gives_variance = None
 
     def main_output(self, output: Any) -> torch.Tensor:
-        parts = list(output.values()) if isinstance(output, dict) else output
+        parts = output._asdict() if hasattr(output, "_asdict") else output
+        if isinstance(parts, dict):
+            parts = [parts[name] for name in sorted(parts, key=lambda name: name not in _MEANS)]
         if isinstance(parts, list | tuple) and len(parts) > 1:
             mean, spread = (x.reshape(x.shape[0] if x.ndim else 1, -1) for x in parts[:2])
             if mean.shape[1] != self.n_outputs or mean.shape == spread.shape:

@@ -1,3 +1,4 @@
+import collections
 import copy
 import functools
 import pickle
@@ -257,3 +258,21 @@ def test_other_programs_from_before_the_new_names():
         regressor(quantiles=LEVELS).fit(X, y).set_params(quantiles=[0.2, 0.5, 0.8]).partial_fit(
             X, y
         )
+
+
+class SpreadFirst(nn.Linear):
+    def forward(self, X):
+        mean, spread = super().forward(X).chunk(2, 1)
+        return self.pack(var=spread.exp(), mean=mean)
+
+
+@pytest.mark.parametrize("pack", [dict, collections.namedtuple("Both", "var mean")])
+def test_the_mean_is_found_by_its_name(pack):
+    X, module = uneven(20)[0], SpreadFirst(3, 2)
+    module.pack = pack
+    net = NeuralNetRegressor(module, max_epochs=1, **GAUSSIAN).fit(X, X[:, 0])
+    raw = (
+        F.linear(torch.tensor(X), net.module_.weight.cpu(), net.module_.bias.cpu()).detach().numpy()
+    )
+    expected = raw[:, 0], np.exp(raw[:, 1] / 2)
+    np.testing.assert_allclose(net.predict(X, return_std=True), expected, atol=1e-5)
