@@ -24,6 +24,11 @@ def as_own_target(net: BaseNet, X: Any) -> tuple[Any, Any]:
             "target='X' takes arrays or a Dataset with rows to index. Pass the loader's dataset; "
             "or let the stream yield (x, x), and set target='y'."
         )
+    if net._configure().recipes["module"].asks_for_table:
+        raise ValueError(
+            "target='X' cannot rebuild a raw table, which the module sees only encoded. Encode and "
+            "scale the columns in a Pipeline, and use a module that does not require cardinalities."
+        )
     if isinstance(data, Dataset):
         return _Twice(data), None
     criterion = net.get_params()["criterion"]

@@ -21,7 +21,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
-from netwrap import NeuralNet, NeuralNetRegressor, NeuralNetTransformer, pad_sequences
+from netwrap import NeuralNet, NeuralNetRegressor, NeuralNetTransformer, TabularMLP, pad_sequences
 from netwrap.callbacks import Callback
 from tests.support import classifier, loader, weights
 
@@ -233,3 +233,9 @@ def test_the_checks_of_scikit_learn(transformer):
     estimator_checks.check_transformer_get_feature_names_out_pandas("it", transformer)
     estimator_checks.check_get_feature_names_out_error("it", transformer)
     estimator_checks.check_set_output_transform("it", transformer)
+
+
+def test_an_autoencoder_refuses_a_raw_table():
+    """Its inputs would be matched by name, and its targets by position."""
+    with pytest.raises(ValueError, match="cannot rebuild a raw table"):
+        NeuralNetTransformer(NeuralNet(TabularMLP), target="X").fit(pd.DataFrame(np.eye(3)))
