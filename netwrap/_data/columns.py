@@ -10,7 +10,7 @@ import scipy.sparse as sp
 import torch
 
 from netwrap._data.rows import is_lazy, map_fields
-from netwrap._data.targets import Labels, objects
+from netwrap._data.targets import Labels, as_lists, objects
 from netwrap._utils.nested import PerRow, map_leaves
 
 # An array, a CSR matrix, a tensor, or an object array of rows that await a `collate_fn`.
@@ -62,7 +62,7 @@ def as_column(value: Any, name: str, *, collated: bool = False) -> Column:
         and not isinstance(value, str)
         and (isinstance(value, Sequence) or np.asarray(value).dtype.kind in "OUST")
     ):
-        return objects(value)
+        return objects(as_lists(value))
     else:
         column = _from_array_like(value, name)
     if column.ndim == 0:

@@ -29,6 +29,14 @@ def objects(rows: Iterable[Any]) -> np.ndarray:
     return np.fromiter(rows, object)
 
 
+def as_lists(column: Any) -> Any:
+    """Turn a polars or Arrow column of lists into Python's lists; leave all else as it is."""
+    if hasattr(column, "to_pylist"):
+        return column.to_pylist() if "list<" in str(getattr(column, "type", "")) else column
+    is_polars = str(getattr(column, "dtype", "")).startswith(("List(", "Object"))
+    return column.to_list() if is_polars else column
+
+
 def is_listed(y: Any) -> bool:
     """Tell whether `y` is a list or a column whose rows may be anything."""
     is_objects = str(getattr(y, "dtype", "")) == "object"
@@ -53,7 +61,7 @@ def length_of(row: Any) -> int | None:
 
 def ragged_rows(y: Any) -> np.ndarray | None:
     """Return `y` as a column of arrays, if its rows are sequences of unequal length."""
-    y = y.to_list() if hasattr(y, "list") and not hasattr(y, "iloc") else y  # a polars Series
+    y = as_lists(y)
     if not is_listed(y) or are_records(y) or length_of(next(iter(y), None)) is None:
         return None
     if len(set(map(length_of, y))) == 1:

@@ -10,7 +10,7 @@ import torch
 from netwrap._data.batch import Batch
 from netwrap._data.casts import Casts
 from netwrap._data.inputs import Arrays, Inputs, Reader, Stream
-from netwrap._data.lengths import labels_follow_rows, row_lengths
+from netwrap._data.lengths import labels_follow_rows, may_sort_rows, row_lengths, warn_if_sorted
 from netwrap._data.source import Source, as_weights
 from netwrap._data.targets import Labels
 from netwrap._model import inference, probing
@@ -20,9 +20,17 @@ from netwrap._model.integers import find_casts
 from netwrap._model.means import Observer, Output, as_output, epoch_means
 from netwrap._model.module_loss import ModuleLoss
 from netwrap._model.parts import Parts
+from netwrap._model.seeds import preserved_generators
 from netwrap._model.trials import undisturbed
 from netwrap._model.validation import Validation, current_observers
 from netwrap._utils.nested import map_tensors
+
+
+def check_row_order(inputs: Inputs) -> None:
+    """Warn if batches do not keep the order of their rows, where results are matched by it."""
+    if may_sort_rows(inputs):
+        with preserved_generators(torch.device("cpu")):
+            warn_if_sorted(inputs)
 
 
 class Model(Parts):
@@ -115,6 +123,7 @@ class Model(Parts):
             return self.known[1]
         data = X if isinstance(X, Source) else self.read(X)
         inputs = data.inputs if isinstance(data, Source) else data
+        check_row_order(inputs)
         if not (self.task.knows_output and (self.schema.is_probed or self.schema.casts)):
             first = self._peek(inputs, any_order=False)  # the module has seen no rows yet
             with self.evaluating():

@@ -14,6 +14,7 @@ from netwrap._data.lengths import labels_follow_rows
 from netwrap._data.source import Source, as_weights, check_aligned
 from netwrap._data.targets import TARGET_KEYS, Labels, are_records
 from netwrap._model.config import Config
+from netwrap._model.model import check_row_order
 from netwrap._model.probing import first_rows
 from netwrap._tasks.general import Task
 from netwrap._tasks.positions import PositionLabels
@@ -32,6 +33,7 @@ def learn_targets(
     if y is not None:
         y = task.read(y)
         check_aligned(inputs, y, weight)
+        check_row_order(inputs)
     elif not isinstance(inputs, Arrays) and (balanced or (is_new and task.needs_all_targets)):
         y, own = _scan_targets(inputs, task, size, limit)
         weight = None if isinstance(task, PositionLabels) else weight  # they have no rows any more

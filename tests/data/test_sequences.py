@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from netwrap import pack_sequences, pad_sequences
 from tests.data.support import Pairs
@@ -27,6 +28,37 @@ def test_sequences_of_unequal_length_are_rows(collate, blobs):
     for data in ((sequences, y), (Pairs(sequences, y),)):
         assert net.fit(*data).score(*data) > 0.95
         assert [batch.n_rows for batch in seen(net)[:3]] == [128, 128, 44]
+
+
+SEQUENCES, LABELS = [np.full((1 + i % 3, 2), i / 9, "f") for i in range(9)], np.arange(9) % 2
+
+
+@pytest.mark.filterwarnings("error:The collate_fn")
+@pytest.mark.parametrize("join", [pad_sequences, pack_sequences])
+def test_a_collate_fn_that_sorts_is_warned_of_where_the_order_counts(join):
+    def pairs(items):
+        return join(sorted(items, key=lambda item: -len(item[0])))
+
+    net = classifier(Recurrent, max_epochs=1)
+    net.set_params(loader__collate_fn=lambda rows: join(sorted(rows, key=len)))
+    with pytest.warns(UserWarning, match="sorts the rows"):
+        net.fit(SEQUENCES, LABELS)
+    dataset = Pairs(SEQUENCES, LABELS)
+    net.set_params(loader__collate_fn=pairs).fit(dataset).score(dataset)  # labels move along
+    for rows in dataset, DataLoader(dataset, 4, collate_fn=pairs):
+        with pytest.warns(UserWarning, match="sorts the rows"):
+            net.predict(rows)
+
+
+@pytest.mark.filterwarnings("error:The collate_fn")
+@pytest.mark.parametrize(
+    "collate", [functools.partial(pack_sequences), lambda x: torch.ones(len(x), 1, 2)]
+)
+def test_a_collate_fn_that_keeps_the_order_passes(collate):
+    net = classifier(Recurrent, loader__collate_fn=collate, max_epochs=1).fit(SEQUENCES, LABELS)
+    assert net.predict_proba(SEQUENCES)[:1] == pytest.approx(
+        net.predict_proba(SEQUENCES[:1]), abs=1e-6
+    )
 
 
 def test_padding_keeps_fractions_and_pads_each_field():

@@ -388,6 +388,23 @@ def in_front(rows):
     return pad_sequences([row[::-1] for row in rows]).flip(1)
 
 
+@pytest.mark.filterwarnings("error:The collate_fn")
+def test_a_token_that_is_added_in_front_is_warned_of():
+    X, y = sentences()
+    tagger(loader__collate_fn=lambda rows: pad_sequences([[*row, 1] for row in rows])).fit(X, y)
+    with pytest.warns(UserWarning, match="adds entries"):
+        tagger(loader__collate_fn=lambda rows: pad_sequences([[1, *row] for row in rows])).fit(X, y)
+
+
+@pytest.mark.parametrize("library, name", [("polars", "Series"), ("pyarrow", "array")])
+def test_columns_of_lists_are_sequences(library, name):
+    column = getattr(pytest.importorskip(library), name)
+    X, y = ([np.asarray(row).tolist() for row in rows] for rows in sentences())
+    found = tagger().fit(column(X), column(y)).predict_proba(column(X))
+    expected = tagger().fit(X, y).predict_proba(X)
+    np.testing.assert_array_equal(np.concatenate(found), np.concatenate(expected))
+
+
 def test_labels_that_do_not_fit_are_refused():
     (X, y), (pixels, masks) = sentences(), images()
     with pytest.raises(ValueError, match=r"\(8, 3, 6, 6\) for labels of shape \(8, 5, 6\)"):
