@@ -140,7 +140,10 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
             In the units of ``y``.
         """
         if not isinstance(task := self._fitted().task, Quantiles):
-            raise ValueError("This net has learned none. Fit with quantiles=[0.05, 0.5, 0.95].")
+            raise ValueError(
+                "This net has learned no quantiles. Fit NeuralNetRegressor(quantiles=[...]); "
+                "for a raw table, with module=TabularMLP."
+            )
         return self._outputs(X).join(task.predict_quantiles)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:

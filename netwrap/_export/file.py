@@ -70,7 +70,7 @@ def export(
         if not isinstance(x, torch.Tensor) or not x.ndim:
             raise ValueError(
                 f"Cannot export {path.name}: a file takes only tensors with one entry per row, "
-                f"but {name!r} is a {type(x).__name__}. Collate to padded tensors."
+                f"but {name!r} is a {type(x).__name__}. Collate to padded tensors, or use save."
             )
     if path.suffix == ".onnx" and sum(x.nbytes for x in module.parameters()) >= _LARGEST_ONNX:
         raise ValueError(f"Cannot export {path.name}: one ONNX file holds 2 GB. Use .pt2.")

@@ -321,7 +321,8 @@ class Classification(Task):
             raise ValueError(
                 f"The module has {width} outputs per row, but y has {n_classes} "
                 f"{'labels' if self.multilabel else 'classes'}. Give it {n_classes} outputs, or "
-                "let its constructor take `out_features`."
+                "let its constructor take `out_features`. If y lacks some classes, name all in "
+                "`classes`."
             )
         return values
 

@@ -221,6 +221,11 @@ class Task:
         output = main_output(output)
         if not loss.takes_classes:
             target = target.to(torch.promote_types(output.dtype, torch.float32))
+        elif target.is_floating_point() and target.numel() < output.numel():
+            raise ValueError(
+                f"The module's output has shape {tuple(output.shape)}, and the target is floats of "
+                f"shape {tuple(target.shape)}. Class numbers must be integers: use astype(int)."
+            )
         if target.is_floating_point():
             output = for_criterion(in_shape_of(output, target), self.output, loss)
             return loss(output, target, batch.weight)

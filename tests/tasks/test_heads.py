@@ -167,3 +167,11 @@ def test_a_subclass_may_add_to_the_heads_or_use_the_dict_its_own_way(data):
 def test_what_cannot_work_is_refused(data, params, message):
     with pytest.raises(ValueError, match=message):
         net(**params).fit(*data)
+
+
+def test_class_numbers_in_floats_are_named():
+    X, y = np.eye(5), pd.DataFrame({"kind": [0.0, 1, 2, 1, 0], "price": 1.0})
+    net = NeuralNet(Shop(), criterion=CRITERIA, max_epochs=1)
+    with pytest.raises(ValueError, match=r"Head 'kind'.* astype\(int\)"):
+        net.fit(X, y)
+    net.fit(X, y.astype({"kind": int}))
