@@ -94,9 +94,9 @@ def warn_if_sorted(inputs: Inputs) -> None:
             is_sorted = _same(both, collated(long, short)) and not _same(both, collated(long, long))
     if is_sorted:
         warn(
-            "The collate_fn sorts the rows of a batch, so they no longer match y or the order of "
-            "the predictions. Keep their order: use netwrap.pad_sequences or pack_sequences, or "
-            "pack with enforce_sorted=False."
+            "The collate_fn sorts the rows of a batch, or drops some, so they no longer match y or "
+            "the predictions. Keep them in order: use netwrap.pad_sequences or pack_sequences, "
+            "or pack with enforce_sorted=False."
         )
 
 
