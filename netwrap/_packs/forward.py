@@ -30,7 +30,7 @@ def batched_forward(
     """
     places = _places(module)
 
-    def one(own: Tensors, X: Any, position: torch.Tensor) -> Any:
+    def one(own: Tensors, X: Any) -> Any:
         used = {place: own[name] for place, name in places.items()}
         padded = [] if padded_names is None else [X, *(own[name] for name in padded_names)]
 
@@ -38,7 +38,7 @@ def batched_forward(
             # torch's own tying leaves our tensors behind in a layer that is registered twice.
             return functional_call(module, used, args, kwargs, tie_weights=False)
 
-        with InPack(position, generators, outside, padded):
+        with InPack(next(iter(own.values())), generators, outside, padded):
             output = call(forward, X)
         if any(used[place] is not own[name] for place, name in places.items()):
             raise Unpackable("the module replaces a buffer or a parameter while it runs")
@@ -47,7 +47,7 @@ def batched_forward(
         return output
 
     # Any other random operation is an error, as its draws would depend on the other members.
-    return vmap(one, randomness="error")(tensors, X, torch.arange(len(generators)))
+    return vmap(one, randomness="error")(tensors, X)
 
 
 def _places(module: nn.Module) -> dict[str, str]:

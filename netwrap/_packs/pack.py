@@ -112,6 +112,7 @@ class Pack:
         clips = [member.trainer.stepper.clip for member in members]
         limits = [math.inf if clip is None else clip for clip in clips]
         self.clips = self.weights.new_tensor(limits) if any(clips) else None
+        self._ones = self.weights.new_ones(len(members))
         self._backwards: dict[tuple[int, int, int], Replayed] = {}
 
     def _stack(self) -> None:
@@ -189,7 +190,8 @@ class Pack:
                 if size:
                     if (a, b, size) not in self._backwards:
                         backward = functools.partial(self._backward, a, b)
-                        self._backwards[a, b, size] = Replayed(backward)
+                        is_common = self.is_audited and sizes in sizes_by_step[step + 3 :]
+                        self._backwards[a, b, size] = Replayed(backward, at_once=is_common)
                     batch = rows[a:b, start : start + size]
                     losses[step, a:b], weights[step, a:b] = self._backwards[a, b, size](batch)
                 a = b
@@ -216,7 +218,7 @@ class Pack:
             output = batched_forward(self.first.module, tensors, X, generators, outside, padded)
         losses, weights = batched_loss(self.first.model, output, y, weight, rows.shape[1])
         leaves = [tensors[name] for name in self.trained]
-        grads = torch.autograd.grad(losses.sum(), leaves, allow_unused=True)
+        grads = torch.autograd.grad(losses, leaves, self._ones[a:b].to(losses), allow_unused=True)
         if any(grad is None for grad in grads):
             raise Unpackable("the loss does not depend on all trainable parameters")
         for name, grad, place in zip(

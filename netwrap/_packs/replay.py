@@ -18,10 +18,13 @@ Step = Callable[[Tensor, Outside], list[Tensor]]
 
 
 class Replayed:
-    """Calls `step` on tensors of one shape. All other tensors that it uses must stay in place."""
+    """Calls `step` on tensors of one shape. All other tensors that it uses must stay in place.
 
-    def __init__(self, step: Step) -> None:
-        self.step, self.calls = step, 0
+    It records the second call, as many steps come only once; or else the first, `at_once`.
+    """
+
+    def __init__(self, step: Step, at_once: bool = False) -> None:
+        self.step, self.calls = step, int(at_once)
         self.replay: Callable[[Tensor], list[Tensor]] | None = None
 
     def __call__(self, rows: Tensor) -> list[Tensor]:
@@ -30,7 +33,7 @@ class Replayed:
             with torch.inference_mode():
                 return self.replay(rows)
         self.calls += 1
-        recorder = _recorder(rows) if self.calls == 2 else None  # many steps come only once
+        recorder = _recorder(rows) if self.calls == 2 else None
         if recorder is None:
             return self.step(rows, lambda make: make())
         with RECORDING, recorder:

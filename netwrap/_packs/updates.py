@@ -1,5 +1,6 @@
 """Each member's optimizer step, on its row of a pack's weights and gradients."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,14 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.sgd import sgd
 
-from netwrap._training.update import is_plain_adam, step_adam
+from netwrap._training.update import Group, is_plain_adam, step_adam
 
 _ADAM_OPTIONS = ("lr", "betas", "eps", "weight_decay", "decoupled_weight_decay", "maximize")
 _SGD_OPTIONS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
+_adam_options, _sgd_options = (
+    operator.itemgetter(*_ADAM_OPTIONS),
+    operator.itemgetter(*_SGD_OPTIONS),
+)
 
 
 def scatter(row: Tensor, sizes: Sequence[int], like: Sequence[Tensor]) -> list[Tensor]:
@@ -38,16 +43,19 @@ class Update:
         self.optimizer, self.parameters = optimizer, parameters
         self.weights, self.grads, self.sizes = weights, grads, sizes
         self.options = optimizer.param_groups[0]
-        self.names = _SGD_OPTIONS if type(optimizer) is SGD else _ADAM_OPTIONS
+        self.is_sgd = type(optimizer) is SGD
         self.state: dict[str, Tensor] | None = None
         is_adam = type(optimizer) in (Adam, AdamW) and is_plain_adam(self.options)
-        self._fits_in_rows = len(optimizer.param_groups) == 1 and (
-            is_adam or type(optimizer) is SGD
-        )
+        self._fits_in_rows = len(optimizer.param_groups) == 1 and (is_adam or self.is_sgd)
+        if all(map(optimizer.state.get, parameters)):  # from an earlier pack
+            self._lay_out_state()
 
     def step_alone(self) -> None:
         """Take the optimizer's own step."""
         self.optimizer.step()
+        self._lay_out_state()
+
+    def _lay_out_state(self) -> None:
         if not self._fits_in_rows:
             return
         states = [self.optimizer.state.get(parameter, {}) for parameter in self.parameters]
@@ -70,19 +78,19 @@ class Update:
 
 def take_steps(updates: Sequence[Update]) -> None:
     """Step all, in one call for those that have the same options now."""
-    groups: dict[Any, list[Update]] = {}
+    adams: dict[Any, Group] = {}
+    sgds: dict[Any, Group] = {}
     for update in updates:
-        if update.state is None or (update.options.get("momentum") and not update.state):
+        options = update.options
+        if update.state is None or (options.get("momentum") and not update.state):
             update.step_alone()
-        else:
-            key = tuple([update.options[name] for name in update.names])
-            groups.setdefault(key, []).append(update)
-    for key, group in groups.items():
-        first = group[0]
-        options = dict(zip(first.names, key, strict=True))
-        weights, grads = [each.weights for each in group], [each.grads for each in group]
-        states: list[Any] = [each.state for each in group]
-        if first.names is _ADAM_OPTIONS:
-            step_adam(weights, grads, states, options)
-        else:
-            sgd(weights, grads, [state.get("momentum_buffer") for state in states], **options)
+            continue
+        groups, key = (sgds, _sgd_options) if update.is_sgd else (adams, _adam_options)
+        weights, grads, states, _ = groups.setdefault(key(options), ([], [], [], options))
+        weights.append(update.weights)
+        grads.append(update.grads)
+        states.append(update.state)
+    step_adam(list(adams.values()))
+    for values, (weights, grads, states, _) in sgds.items():
+        buffers = [state.get("momentum_buffer") for state in states]
+        sgd(weights, grads, buffers, **dict(zip(_SGD_OPTIONS, values, strict=True)))

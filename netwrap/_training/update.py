@@ -17,6 +17,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from netwrap._model.optimizers import adam_kernel
 
+Group = tuple[
+    list[Tensor], list[Any], list[Any], Mapping[str, Any]
+]  # weights, grads, states, options
+
 _adam_state = operator.itemgetter("exp_avg", "exp_avg_sq", "step")
 _grad = operator.attrgetter("grad")
 
@@ -83,29 +87,32 @@ def is_plain_adam(options: Mapping[str, Any]) -> bool:
     return bool(options["fused"] and not options["amsgrad"] and adam_kernel(options))
 
 
-def step_adam(
-    weights: list[Tensor], grads: list[Any], states: list[Any], options: Mapping[str, Any]
-) -> None:
+def step_adam(groups: Sequence[Group]) -> None:
     """Call the kernel of `Adam.step` without its bookkeeping, which costs more than the kernel."""
-    first, second, steps = map(list, zip(*map(_adam_state, states), strict=True))
-    beta1, beta2 = options["betas"]
+    counts = [state["step"] for _, _, states, _ in groups for state in states]
+    if not counts:
+        return
     with torch.set_grad_enabled(False):
-        _for_each("add_", steps, _one(steps[0].device), alpha=1.0)
-        adam_kernel(options)(
-            *(weights, grads, first, second, [], steps),
-            lr=options["lr"],
-            beta1=beta1,
-            beta2=beta2,
-            weight_decay=options["weight_decay"],
-            eps=options["eps"],
-            amsgrad=False,
-            maximize=options["maximize"],
-        )
+        _for_each("add_", counts, _one(counts[0].device), alpha=1.0)
+        for weights, grads, states, options in groups:
+            first, second, steps = zip(*map(_adam_state, states), strict=True)
+            beta1, beta2 = options["betas"]
+            adam_kernel(options)(
+                *(weights, grads, first, second, (), steps),
+                lr=options["lr"],
+                beta1=beta1,
+                beta2=beta2,
+                weight_decay=options["weight_decay"],
+                eps=options["eps"],
+                amsgrad=False,
+                maximize=options["maximize"],
+            )
 
 
 def _step_adam_directly(optimizer: Optimizer) -> bool:
     """Return `False`, having done nothing, if the case is not plain."""
-    work, state = [], optimizer.state
+    work: list[Group] = []
+    state = optimizer.state
     for group in optimizer.param_groups:
         parameters, grads = group["params"], list(map(_grad, group["params"]))
         if any(map(operator.is_, grads, itertools.repeat(None))):
@@ -121,8 +128,7 @@ def _step_adam_directly(optimizer: Optimizer) -> bool:
             work.append((parameters, grads, states, group))
     if has_step_hooks(optimizer):
         return False
-    for arguments in work:
-        step_adam(*arguments)
+    step_adam(work)
     return True
 
 
