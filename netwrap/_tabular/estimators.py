@@ -107,6 +107,8 @@ class TabularClassifier(ClassifierMixin, BaseTabular):
         """
         return np.asarray(super().predict_proba(self._encoded(X)))
 
+    score = BaseTabular.score  # which reads `y` as `fit` does, unlike the mixin's
+
     def _row_weights(self, data: Mapping[str, Any]) -> np.ndarray:
         weight, net = super()._row_weights(data), self._template()
         if self.class_weight is None or data["y"] is None:
@@ -197,6 +199,8 @@ class TabularRegressor(RegressorMixin, BaseTabular):
             One entry per row, in the shape and the units of the rows of ``y``.
         """
         return super().predict(self._encoded(X), return_std)
+
+    score = BaseTabular.score
 
     def _template(self) -> NeuralNetRegressor:
         return NeuralNetRegressor(scale_target=True, **self._recipe())

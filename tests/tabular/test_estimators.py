@@ -11,7 +11,7 @@ import pytest
 import torch
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.exceptions import NotFittedError
-from sklearn.metrics import log_loss, r2_score, recall_score
+from sklearn.metrics import accuracy_score, log_loss, r2_score, recall_score
 from sklearn.utils import estimator_checks
 
 import netwrap
@@ -241,3 +241,13 @@ def test_scikit_learns_checks(kind, settings):
     )
     assert len(results) > 50
     assert {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"} == {}
+
+
+@pytest.mark.parametrize(
+    ("kind", "metric"), [(TabularClassifier, accuracy_score), (TabularRegressor, r2_score)]
+)
+def test_score_takes_the_targets_that_fit_takes(kind, metric):
+    y, weight = (Y > 0).astype(int), np.arange(len(Y))
+    model = kind(**QUICK).fit(X, pd.Series(y, dtype=object))
+    expected = metric(y, model.predict(X).astype(float), sample_weight=weight)
+    assert model.score(X, pd.Series(y, dtype=object), weight) == pytest.approx(expected)
