@@ -76,6 +76,10 @@ def rows_of(loader: DataLoader[Any]) -> Iterable[Any]:
         sampler = getattr(loader.batch_sampler, "sampler", None) or [
             *sorted({int(row) for rows in loader.batch_sampler for row in rows})
         ]
+    if loader.batch_sampler is None and isinstance(sampler, torch_data.BatchSampler):
+        # The dataset gets a batch's rows in one index.
+        rows = rows_of(DataLoader(loader.dataset, sampler=sampler.sampler))
+        return torch_data.BatchSampler(rows, sampler.batch_size, drop_last=False)
     whole = (
         torch_data.RandomSampler,
         torch_data.SequentialSampler,

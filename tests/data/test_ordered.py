@@ -66,3 +66,11 @@ def test_a_loader_with_an_order_of_its_own_is_measured_but_not_predicted(blobs):
         net.predict(Shuffling(dataset, 64))
     plain = td.DataLoader(dataset, 64, collate_fn=lambda rows: td.default_collate(rows)[0] - 50)
     np.testing.assert_array_equal(net.predict(plain), net.predict(blobs[0]))
+
+
+def test_a_loader_that_indexes_whole_batches_predicts_in_order(blobs):
+    dataset = td.TensorDataset(*map(torch.tensor, blobs))
+    batches = td.BatchSampler(td.RandomSampler(dataset), 64, drop_last=True)
+    loader = td.DataLoader(dataset, batch_size=None, sampler=batches)
+    net = classifier().fit(loader)
+    np.testing.assert_array_equal(net.predict(loader), net.predict(blobs[0]))
