@@ -148,7 +148,7 @@ class LRScheduler(Callback):
         if self._scheduler is None:
             return self._state
         rates = _rates(self._scheduled)
-        return {**self._state, "rates": rates, "scheduler": self._scheduler.state_dict()}
+        return {**self._state, "rates": rates, "scheduler": _state_of(self._scheduler)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._state = state
@@ -185,7 +185,7 @@ class LRScheduler(Callback):
         groups = optimizer.param_groups
         options = copy.deepcopy([{k: v for k, v in g.items() if k != "params"} for g in groups])
         scheduler = self._build(ctx, optimizer, self._state["length"])
-        scheduler.load_state_dict(copy.deepcopy(self._state["scheduler"]))
+        _load(scheduler, copy.deepcopy(self._state["scheduler"]))
         for group, before in zip(groups, options, strict=True):
             for key, value in before.items():
                 _assign(group, key, value)
@@ -275,6 +275,21 @@ class LRScheduler(Callback):
                 f"optimizer; got {self.policy!r}.{did_you_mean(str(self.policy), _POLICIES)}"
             )
         return policy
+
+
+def _state_of(scheduler: Any) -> dict[str, Any]:
+    """Return a `state_dict` without the schedulers in it, as a warm-up holds the one after it."""
+    items = scheduler.state_dict().items()
+    return {k: _state_of(x) if isinstance(x, lr_scheduler.LRScheduler) else x for k, x in items}
+
+
+def _load(scheduler: Any, state: dict[str, Any]) -> None:
+    for key, stored in state.items():
+        inner = getattr(scheduler, key, None)
+        if isinstance(inner, lr_scheduler.LRScheduler):
+            _load(inner, stored if isinstance(stored, dict) else _state_of(stored))
+            state[key] = inner
+    scheduler.load_state_dict(state)
 
 
 def _is_a(policy: Any, kind: type) -> bool:

@@ -292,3 +292,22 @@ def test_a_plateau_from_a_function_must_have_the_monitors_direction(
         fit(lambda optimizer: kind(optimizer, wrong, patience=0))
     assert fit(lambda optimizer: kind(optimizer, right, patience=0)) == fit(kind, patience=0)
     assert fit(kind, patience=0, mode=wrong) != fit(kind, patience=0)
+
+
+class WarmUp(schedulers.LRScheduler):
+    def __init__(self, optimizer):
+        self.after = schedulers.ExponentialLR(optimizer, 0.5)
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return self.base_lrs
+
+    def step(self):
+        return self.after.step() if self.last_epoch > 0 else super().step()
+
+
+def test_a_scheduler_that_holds_another_goes_on(blobs, path):
+    net = classifier(callbacks=[LRScheduler(WarmUp)], lr=0.04, max_epochs=3, warm_start=True)
+    net.fit(*blobs).save(path)
+    for each in (clone(net).load(path), net):
+        assert each.fit(*blobs).history_[:, "lr"] == [0.04, 0.04, 0.02, 0.01, 0.005, 0.0025]
