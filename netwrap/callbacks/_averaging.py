@@ -1,5 +1,6 @@
 """Returning an average of the weights that training passed through."""
 
+import zlib
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn, get_swa_multi_avg_fn
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap.callbacks._checks import check_count, check_range
+from netwrap.callbacks._stopping import EarlyStopping
 
 
 class WeightAveraging(Callback):
@@ -47,6 +49,7 @@ class WeightAveraging(Callback):
     _count = 0
     _showing = False  # whether the module holds the average, and `_spare` the raw weights
     _spare: dict[str, torch.Tensor] = {}
+    _left: frozenset[tuple[str, int]] = frozenset()  # checksums of the weights as a fit left them
 
     def __init__(
         self,
@@ -68,8 +71,11 @@ class WeightAveraging(Callback):
         check_count("WeightAveraging", "start_epoch", self.start_epoch)
         if sum(isinstance(each, WeightAveraging) for each in ctx.callbacks.values()) > 1:
             raise ValueError("A fit returns one model, so it takes only one WeightAveraging.")
-        live = _weights(ctx)
-        self._spare = {name: spare.to(live[name]) for name, spare in self._spare.items()}
+        before, self._spare = self._spare, {}
+        for name, live in _weights(ctx).items() if self._count else ():
+            is_edited = self._left and (name, _checksum(live)) not in self._left
+            is_new = is_edited or name not in before or before[name].shape != live.shape
+            self._spare[name] = live.detach().clone() if is_new else before[name].to(live)
 
     def on_epoch_begin(self, ctx: Context) -> None:
         self._show(ctx, average=False)
@@ -91,6 +97,12 @@ class WeightAveraging(Callback):
     def on_train_end(self, ctx: Context) -> None:
         self._show(ctx, average=True)
         self._spare = {name: spare.cpu() for name, spare in self._spare.items()}  # for pickles
+        left = [*_weights(ctx).items()]
+        for each in ctx.callbacks.values():  # it is about to restore its best, which is no edit
+            best = each.state_dict()["weights"] if isinstance(each, EarlyStopping) else None
+            for part, state in (best or {}).items():
+                left += [(f"{part}.{key}", tensor) for key, tensor in state.items()]
+        self._left = frozenset((name, _checksum(x)) for name, x in left if name in self._spare)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -102,6 +114,7 @@ class WeightAveraging(Callback):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._count, self._showing = state["count"], state["holds"] == "raw"
         self._spare = {name: tensor.clone() for name, tensor in state["weights"].items()}
+        self._left = frozenset()
 
     def _take_in(self, ctx: Context) -> None:
         if ctx.epoch < self.start_epoch:
@@ -134,3 +147,7 @@ def _weights(ctx: Context) -> dict[str, torch.Tensor]:
             if torch.is_tensor(tensor) and (tensor.is_floating_point() or tensor.is_complex()):
                 found.setdefault(id(tensor), (name, tensor))  # tied weights count once
     return dict(found.values())
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(tensor.numpy(force=True).tobytes())

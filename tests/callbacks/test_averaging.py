@@ -108,3 +108,26 @@ def test_a_gan_averages_its_generator_only(blobs):
 def test_mistakes_are_refused(blobs, callbacks, message):
     with pytest.raises(ValueError, match=message):
         in_order(stack(), *callbacks).fit(*blobs)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda module: module[0].load_state_dict(stack()[0].state_dict()),
+        lambda module: module.__setitem__(0, nn.Linear(5, 16)),
+        lambda module: module.__setitem__(0, nn.Sequential(nn.Linear(5, 4), nn.Linear(4, 16))),
+    ],
+)
+def test_a_continued_fit_keeps_what_was_changed_since(edit, blobs):
+    net = in_order(stack(), WeightAveraging()).fit(*blobs)
+    edit(net.module_)
+    edited = weights(net.module_[0])
+    net.set_params(lr=1e-9).partial_fit(*blobs)
+    np.testing.assert_allclose(weights(net.module_[0]), edited, atol=1e-6)
+
+
+def test_restoring_the_best_is_no_change(blobs, path):
+    net = in_order(stack(), WeightAveraging(), EarlyStopping("train_loss", mode="max"))
+    net.fit(*blobs).save(path)
+    loaded = clone(net).load(path).partial_fit(*blobs)
+    np.testing.assert_array_equal(weights(net.partial_fit(*blobs).module_), weights(loaded.module_))
