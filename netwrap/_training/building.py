@@ -1,7 +1,7 @@
 """A new model, sized for the data of its first fit."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -86,8 +86,12 @@ def explaining_items(inputs: Inputs, config: Config) -> Iterator[None]:
         with contextlib.suppress(Exception):  # reading may be what failed
             first = None if isinstance(inputs, Arrays) else first_rows(inputs, config.batch_size)
             if first and (first.weight is not None or isinstance(error, TypeError)):
-                error.args = (
-                    f"{error}\nThe dataset's items are read as (x, y) or (x, y, weight). If they "
-                    "hold several inputs, nest those: ((a, b), y).",
+                hint = (
+                    "A dict's entries go to forward by name, all but the target. Name its "
+                    "arguments so, or let the dataset return (x, y)."
+                    if isinstance(first.X, Mapping)
+                    else "The dataset's items are read as (x, y) or (x, y, weight). If they hold "
+                    "several inputs, nest those: ((a, b), y)."
                 )
+                error.args = (f"{error}\n{hint}",)
         raise
