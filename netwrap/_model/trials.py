@@ -15,10 +15,10 @@ from torch import nn
 
 from netwrap._model.inference import call, with_gradients_if_needed
 from netwrap._model.seeds import preserved_generators
+from netwrap._tasks.general import TRIALS
 from netwrap._tasks.loss import main_output
 from netwrap._utils.nested import map_tensors
 
-_TRIALS = 16  # a tanh passes each for a probability with a chance of at most a half
 _MACHINERY = frozenset(vars(nn.Module()))
 
 
@@ -121,8 +121,8 @@ def under_stress(
             return x.detach().clone()
         return x + gain * torch.from_numpy(rng.standard_normal(x.shape, "f")).to(x)
 
-    left = _TRIALS
-    for _ in range(2 * _TRIALS):
+    left = TRIALS
+    for _ in range(2 * TRIALS):
         values = None
         some = [weight for weight in weights if rng.random() < share]
         with ignoring_faults(), shaken(some, gain, rng), torch.no_grad():

@@ -203,6 +203,7 @@ class Classification(Task):
         )
         self.exclusive |= self._is_one_hot and (traits.normalized or loss.takes_classes)
         self.read_criterion(loss)
+        self._check_ignore_index(loss.option("ignore_index"))
         if self._is_independent and loss.takes_classes:
             raise ValueError("Multilabel targets need a criterion such as nn.BCEWithLogitsLoss.")
         if not is_open:
@@ -236,6 +237,14 @@ class Classification(Task):
                 "may be probabilities. They count as logits; set `output` to say which they are."
             )
         self.output = "probabilities" if found else "logits"
+
+    def _check_ignore_index(self, index: Any) -> None:
+        labels = dict(enumerate(self.classes.tolist()))
+        if index in labels.values() and labels.get(index) != index:
+            warn(
+                f"The criterion has ignore_index={index}, but it gets positions in classes_, so "
+                f"the label {index} is trained as a class. Leave its rows out of X and y."
+            )
 
     def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
         target = batch.y

@@ -16,10 +16,12 @@ from netwrap._data.targets import IGNORED, Labels, are_records, objects, ragged_
 from netwrap._tasks.loss import Loss, in_shape_of, kind_of, main_output
 from netwrap._tasks.probabilities import for_criterion, traits_of
 from netwrap._tasks.shapes import classes_second, paired, what_to_reshape, with_row_axis
+from netwrap._utils.errors import warn
 from netwrap._utils.nested import PerRow, leaves, map_tensors
 
 # Yields a module's main output, then those under other weights: in training mode, or in eval mode.
 Trials = Callable[[bool], Iterator[torch.Tensor]]
+TRIALS = 16  # under other weights; a tanh passes each for a probability by at most half a chance
 
 _SHORT_ROWS = {(1, width) for width in range(1, 33)}
 
@@ -169,6 +171,11 @@ class Task:
         if loss.kind is None:
             self.reshaped = what_to_reshape(loss, loss.input(output), y)
         elif isinstance(y, torch.Tensor) and (loss.takes_classes or loss.kind == "binary_logits"):
+            if loss.takes_classes and y.is_floating_point() and y.shape[1:] == (1,):
+                warn(
+                    "A cross-entropy over a single column is always 0. For targets from 0 to 1, "
+                    "set criterion=nn.BCEWithLogitsLoss."
+                )
             by_number = loss.takes_classes and not y.is_floating_point()
             arrange = classes_second if by_number else in_shape_of
             try:

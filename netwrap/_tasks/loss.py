@@ -170,8 +170,18 @@ def _apply(criterion: Any, output: Any, target: Any) -> Any:
         return criterion(output.mean, target, output.variance)
     try:
         return criterion(output, target)
-    except TypeError as error:
-        needed = _required(getattr(criterion, "forward", criterion))
+    except (TypeError, ValueError, RuntimeError, IndexError) as error:
+        if (
+            isinstance(criterion, nn.Module)
+            and type(criterion) not in _KINDS
+            and kind_of(criterion)
+        ):
+            error.add_note(
+                f"{type(criterion).__name__} gets one tensor, and targets as its base class takes "
+                "them. For the whole output and y as it is, derive it from nn.Module."
+            )
+        is_call = isinstance(error, TypeError)
+        needed = _required(getattr(criterion, "forward", criterion)) if is_call else []
         if len(needed) <= 2:
             raise
         raise TypeError(

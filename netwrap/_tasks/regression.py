@@ -1,6 +1,7 @@
 """One or many numeric targets."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +12,10 @@ from torch import nn
 
 from netwrap._data.batch import Batch
 from netwrap._data.columns import as_column, check_finite, to_numpy
-from netwrap._tasks.general import Task, Trials, standardization, without_nan
+from netwrap._tasks.general import TRIALS, Task, Trials, standardization, without_nan
 from netwrap._tasks.loss import Loss, in_shape_of, long_axes, main_output
 from netwrap._tasks.shapes import paired, with_row_axis
+from netwrap._utils.errors import warn
 
 
 class Regression(Task):
@@ -92,6 +94,20 @@ class Regression(Task):
         with contextlib.suppress(TypeError):  # a loss of one's own may take any object
             shape = tuple(main_output(output).shape[1:])
             self.output_shape = shape if long_axes(shape) == long_axes(self.row_shape) else None
+        if loss.kind == "binary_logits":
+            warn(
+                "Under this criterion the module's outputs are logits, and so are the predictions. "
+                "To predict in the units of y, end the module in a sigmoid, and use nn.BCELoss."
+            )
+        if self.scaled and self.output_shape is not None:
+            # ELU and tanh stop at -1. Without a floor, one of the first trials ends this.
+            lows = itertools.takewhile(lambda values: values.min() > -1.01, trials(False))
+            if len(list(lows)) > TRIALS:
+                warn(
+                    "scale_target makes the targets below the mean negative, but the module's "
+                    "output has a floor, as after a ReLU, softplus or sigmoid. Leave out that last "
+                    "function, or set scale_target=False."
+                )
 
     def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
         output = loss.input(with_row_axis(output) if batch.n_rows == 1 else output)

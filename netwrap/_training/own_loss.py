@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.nn import functional as F
 
 from netwrap._data.batch import Batch
 from netwrap._data.targets import IGNORED
@@ -16,7 +15,6 @@ from netwrap._model.means import as_output
 from netwrap._model.model import Model
 from netwrap._model.module_loss import ModuleLoss
 from netwrap._model.trials import ignoring_faults, undisturbed
-from netwrap._tasks.general import Task
 from netwrap._tasks.loss import Loss
 from netwrap._tasks.regression import Regression
 from netwrap._tasks.shapes import Broadcasts
@@ -24,7 +22,8 @@ from netwrap._training.state import Steps
 from netwrap._utils.errors import warn
 from netwrap._utils.nested import leaves
 
-_ON_LOGITS = (F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits)
+_ON_LOGITS = {"cross_entropy", "nll_loss", "binary_cross_entropy_with_logits"}
+_ON_LOGITS |= {"softmax", "log_softmax", "sigmoid", "log_sigmoid"}
 _USE_MODULE = "To train on the module's loss, use NeuralNet(module, criterion='module')."
 _NOT_ALIGNED = "Then predict and the scores do not match y either; NeuralNet has the raw outputs."
 
@@ -48,24 +47,57 @@ def check_scaled_targets(steps: Steps, model: Model, output: Any, batch: Batch) 
         )
 
 
-def check_own_loss(steps: Steps, task: Task, output: Any, batch: Batch) -> None:
-    """Watch the torch calls of one `get_loss`."""
-    watch = _Watch(leaves(output)[0] if task.output == "probabilities" else None)
-    with ignoring_faults(), watch:  # it may need what callbacks set up later
+def check_own_loss(steps: Steps, model: Model, output: Any, batch: Batch) -> None:
+    """Watch the torch calls of one `get_loss`, unless it only calls one of torch's criteria."""
+    loss, is_overridden = model.loss, model.config.overrides("get_loss")
+    if output is None or (loss.kind and loss.is_torchs and not is_overridden):
+        return
+    watch = _Watch(leaves(output)[0] if model.task.output == "probabilities" else None)
+    # A subclass may build something at its first call, or need what callbacks set up later.
+    trial = undisturbed(model.modules.values(), model.runtime.device)
+    with ignoring_faults(), contextlib.nullcontext() if is_overridden else trial, watch:
         steps.get_loss(output, batch)
     for pair in watch.found:
         # All pairs of outputs, or of targets, are what a ranking loss means to compare.
         fixed = [x.shape for x in pair if not x.requires_grad]
         if len(fixed) == 1 and fixed[0] in [getattr(y, "shape", None) for y in leaves(batch.y)]:
-            raise ValueError(
+            message = (
                 f"The loss combines shapes {tuple(pair[0].shape)} and {tuple(pair[1].shape)}, "
                 "which would broadcast to a matrix over all pairs of rows. Match the output to the "
                 "target, as by output.reshape(y.shape)."
             )
-    if watch.takes_probabilities:
+            if is_overridden or not (loss.kind or torch.is_tensor(output)):
+                raise ValueError(message)
+            warn(message)  # it got them aligned, so it may mean to
+    if watch.takes_probabilities and is_overridden:
         warn(
             "The module returns probabilities, but get_loss passes them to a loss that takes "
             "logits or log-probabilities. Call super().get_loss, which converts them."
+        )
+    elif watch.takes_probabilities:
+        warn(
+            "The module's output counts as probabilities, but the criterion treats it as logits. "
+            "Leave out the module's last softmax or sigmoid. If it has none, derive the criterion "
+            "from nn.Module, not from nn.BCELoss."
+        )
+
+
+def check_weighted_loss(model: Model, output: Any, batch: Batch) -> None:
+    """Warn of a criterion that is another loss under `reduction="none"`, as a root of a mean is."""
+    if batch.weight is None or model.loss.is_torchs or model.config.overrides("get_loss"):
+        return
+    outputs, slopes = [x for x in leaves(output) if getattr(x, "requires_grad", False)], []
+    for weight in (None, torch.ones_like(batch.weight)):
+        with ignoring_faults(), undisturbed(model.modules.values(), model.runtime.device):
+            loss = as_output(model.loss_of(output, replace(batch, weight=weight)))["loss"]
+            parts = torch.autograd.grad(loss, outputs, retain_graph=True, materialize_grads=True)
+            slope = torch.cat([part.flatten() for part in parts]).float()
+            slopes.append(slope / slope.norm())  # a factor changes no minimum
+    if len(slopes) == 2 and torch.dist(*slopes) > 0.02:
+        warn(
+            "Weights apply to the criterion's losses under reduction='none', but the mean of those "
+            "is another loss than its own: an RMSE, for one, becomes the mean absolute error. "
+            "Override get_loss, and apply batch.weight there."
         )
 
 
@@ -130,6 +162,6 @@ class _Watch(Broadcasts):
         self.probabilities, self.takes_probabilities = probabilities, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _ON_LOGITS and args[0] is self.probabilities:
-            self.takes_probabilities = True
+        if self.probabilities is not None and getattr(func, "__name__", "") in _ON_LOGITS:
+            self.takes_probabilities |= args[0].data_ptr() == self.probabilities.data_ptr()
         return super().__torch_function__(func, types, args, kwargs)

@@ -35,9 +35,11 @@ from netwrap._training.own_loss import (
     check_masked_labels,
     check_own_loss,
     check_scaled_targets,
+    check_weighted_loss,
     compare_with_module_loss,
     suggesting_module_loss,
 )
+from netwrap._training.own_module import check_own_module
 from netwrap._training.state import FitCall, FitState, Host
 from netwrap._training.step import Stepper
 from netwrap._training.tables import encoded_for_training
@@ -123,9 +125,9 @@ def _probe(fit: FitState, first: Batch | None) -> None:
     if first is not None:
         warn_of_merged_integers(fit.source.inputs, first.X, model.runtime.casts)
     with model.runtime.autocast():
-        is_unknown = not (model.loss.kind or isinstance(output, torch.Tensor))
-        if output is not None and (model.config.overrides("get_loss") or is_unknown):
-            check_own_loss(steps, model.task, output, batch)
+        check_own_module(model, output, batch)
+        check_own_loss(steps, model, output, batch)
+        check_weighted_loss(model, output, batch)
         check_scaled_targets(steps, model, output, batch)
         compare_with_module_loss(model, output, batch)
         check_masked_labels(model, batch)

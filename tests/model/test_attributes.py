@@ -66,7 +66,7 @@ class NonPersistent(Base):
 
 class Unregistered(Base):
     def setup(self):
-        self.layers = [nn.Linear(5, 5)]
+        self.layers = [nn.Linear(5, 5).requires_grad_(False)]
         self.layers[0].weight.data = unseeded(5, 5)
 
     def features(self, x):

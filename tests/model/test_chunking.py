@@ -40,7 +40,7 @@ def first_chunk(net, X):
 )
 @pytest.mark.cpu
 def test_a_module_that_mixes_rows_predicts_in_training_batches(mix, blobs, path):
-    net = classifier(Mixing(mix), max_epochs=1).fit(*blobs)
+    net = classifier(Mixing(mix), max_epochs=1, shuffle=False).fit(*blobs)
     with torch.no_grad():
         expected = torch.cat([net.module_(x) for x in torch.tensor(blobs[0]).split(128)])
     net.save(path)

@@ -2,6 +2,8 @@ import warnings
 
 import numpy as np
 import pytest
+import torch
+from sklearn.base import clone
 from torch import nn
 from torch.nn import functional as F
 
@@ -108,3 +110,109 @@ def test_a_criterion_of_three_arguments_names_its_remedy(criterion, blobs):
         NeuralNet(Triplets, **params).fit(blobs[0])
     losses = Unpacking(Triplets, **params).fit(blobs[0]).history_[:, "train_loss"]
     assert losses[-1] < losses[0]
+
+
+class FromLogits(nn.BCELoss):
+    def forward(self, output, y):
+        return super().forward(output.sigmoid(), y)
+
+
+class RootOfMean(nn.MSELoss):
+    def forward(self, output, y):
+        return super().forward(output, y).sqrt()
+
+
+class Doubled(nn.CrossEntropyLoss):
+    def forward(self, output, y):
+        return 2 * super().forward(output, y)
+
+
+def own(function):
+    return lambda output, y: function(output, y)
+
+
+def one(*last):
+    return stack(*last, out_features=1)
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(
+    ("net", "message", "remedy"),
+    [
+        (
+            classifier(stack(nn.Softmax(1), out_features=2), criterion=own(F.cross_entropy)),
+            "treats it as logits",
+            {"module": stack(out_features=2)},
+        ),
+        (
+            classifier(one(nn.Sigmoid()), criterion=own(F.binary_cross_entropy_with_logits)),
+            "treats it as logits",
+            {"module": one()},
+        ),
+        (
+            classifier(one(), criterion=FromLogits),
+            "not from nn.BCELoss",
+            {"criterion": own(FromLogits())},
+        ),
+        (
+            NeuralNetRegressor(one(), criterion=lambda out, y: (out.view(-1, 1) - y.view(-1)) ** 2),
+            "would broadcast",
+            {"criterion": lambda out, y: (out.reshape(y.shape) - y).square()},
+        ),
+        (
+            NeuralNetRegressor(one(), criterion=nn.BCEWithLogitsLoss),
+            "so are the predictions",
+            {"module": one(nn.Sigmoid()), "criterion": nn.BCELoss},
+        ),
+        (NeuralNetRegressor(one(nn.ReLU()), scale_target=True), "floor", {"module": one()}),
+        (NeuralNetRegressor(one(nn.Tanh()), scale_target=True), "floor", {"scale_target": False}),
+    ],
+)
+def test_an_output_and_a_loss_that_do_not_go_together_warn(net, message, remedy, blobs):
+    X, y = blobs[0], blobs[1] == 0
+    net = clone(net).set_params(max_epochs=10, lr=0.03, random_state=0)
+    with pytest.warns(UserWarning, match=message):
+        net.fit(X, y)
+    assert net.set_params(**remedy).fit(X, y).score(X, y) > 0.8
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "ignore::sklearn.exceptions.ConvergenceWarning")
+def test_weights_that_make_another_loss_warn(blobs):
+    (X, y), weight = blobs, 1 + blobs[1]
+    with pytest.warns(UserWarning, match="mean absolute error"):
+        NeuralNetRegressor(criterion=RootOfMean, max_epochs=1).fit(X, y, weight)
+    classifier(stack(nn.Softmax(1)), criterion=Doubled(torch.rand(3))).fit(X, y, weight)
+
+
+def test_a_cross_entropy_of_one_column_warns(blobs):
+    with pytest.warns(UserWarning, match="always 0"):
+        NeuralNet(one(), criterion=nn.CrossEntropyLoss).fit(blobs[0], blobs[1][:, None] / 2)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_ignore_index_that_names_a_label_at_another_position_warns(blobs):
+    with pytest.warns(UserWarning, match="label -1 is trained"):
+        classifier(criterion__ignore_index=-1).fit(blobs[0], blobs[1] - 1)
+    classifier(criterion__ignore_index=2).fit(*blobs)
+
+
+def test_a_failing_subclass_of_torchs_loss_is_told_what_it_got(blobs):
+    class OneHot(nn.BCEWithLogitsLoss):
+        def forward(self, output, y):
+            return super().forward(output, F.one_hot(y, 3).float())
+
+    with pytest.raises(RuntimeError, match="derive it from nn.Module"):
+        classifier(criterion=OneHot).fit(*blobs)
+    assert classifier(criterion=own(OneHot())).fit(*blobs).score(*blobs) > 0.9
+
+
+def test_a_criterion_does_not_count_the_trials(blobs):
+    class Counting(nn.Module):
+        calls = 0
+
+        def forward(self, output, y):
+            self.calls += 1
+            return F.cross_entropy(output, y, reduction="none")
+
+    net = classifier(criterion=Counting, max_epochs=2, batch_size=100).fit(*blobs, 1 + blobs[1])
+    assert net.criterion_.calls == 6
