@@ -1,6 +1,8 @@
 """Following one value of the history: its name, its direction and its best so far."""
 
 import math
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from netwrap._training.context import Context
@@ -28,6 +30,8 @@ class Monitor:
                 "measure the samples. Set scoring=NeuralNetGAN.score and monitor 'valid_score'."
             )
         self.mode = self._direction(ctx, is_part) if mode == "auto" else mode
+        if remedy := _remedy_if_backwards(ctx, name, self.mode):
+            warn(f"{owner} takes the worst {name!r} for the best. {remedy}")
         self._validated_in = 0
         self._seen = names is not None and not is_part and f"{name}_" not in stems
 
@@ -75,10 +79,27 @@ class Monitor:
     def _missing(self, names: list[str]) -> ValueError:
         names = [name for name in names if not name.endswith("_*")]
         hint = did_you_mean(self.name, names)
+        if self.name.startswith("val_"):  # Keras's and Lightning's; it has held out no rows
+            hint = f" Did you mean {self.name.replace('val', 'valid', 1)!r}?"
         return ValueError(
             f"{self.owner} monitors {self.name!r}, which this fit does not record. It records "
             f"{', '.join(names)}.{hint} scoring='accuracy', say, adds valid_accuracy."
         )
+
+
+def _remedy_if_backwards(ctx: Context, name: str, mode: str) -> str | None:
+    if (name, mode) == ("valid_loss", "max"):
+        return "Leave out mode='max', or monitor a score."
+    if name.startswith("valid_neg_") and mode == "min":
+        return "Leave out mode='min': the score is already negated."
+    scoring = ctx.params["scoring"]
+    scorer = scoring.get(name.removeprefix("valid_")) if isinstance(scoring, Mapping) else None
+    shown = repr(scoring if name == "valid_score" and scorer is None else scorer)
+    # scikit-learn names so the metrics of which less is better.
+    is_error = re.search(r"make_scorer\(\w+_(error|loss|deviance)\b", shown)
+    if mode == "max" and is_error and "greater_is_better=False" not in shown:
+        return "Give make_scorer greater_is_better=False."
+    return None
 
 
 def comes_from_validation(name: Any) -> bool:

@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.metrics import make_scorer, mean_absolute_error, zero_one_loss
 
 from netwrap import NonFiniteLossError
 from netwrap.callbacks import Callback, Checkpoint, EarlyStopping, LRScheduler, Metric
@@ -135,3 +136,31 @@ def test_a_gpu_fit_resumes_on_the_cpu(tmp_path):
     net = classifier(callbacks=callbacks, device="cuda").fit(X, y)
     again = classifier(callbacks=callbacks, device="cpu").fit(X, y)
     assert torch.equal(next(net.module_.parameters()).cpu(), next(again.module_.parameters()))
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(
+    ("scoring", "monitor", "mode", "right"),
+    [
+        (None, "valid_loss", "max", "auto"),
+        ("neg_log_loss", "valid_neg_log_loss", "min", "auto"),
+        (make_scorer(zero_one_loss), "valid_score", "auto", "min"),
+        ({"mae": make_scorer(mean_absolute_error)}, "valid_mae", "auto", "min"),
+    ],
+)
+def test_a_backwards_direction_warns(scoring, monitor, mode, right, blobs):
+    net = classifier(scoring=scoring, callbacks=[EarlyStopping(monitor, mode=mode)])
+    with pytest.warns(UserWarning, match="takes the worst"):
+        net.fit(*blobs)
+    assert net.set_params(callbacks__EarlyStopping__mode=right).fit(*blobs).score(*blobs) > 0.9
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_negated_error_does_not(blobs):
+    scoring = make_scorer(zero_one_loss, greater_is_better=False)
+    classifier(scoring=scoring, callbacks=[EarlyStopping("valid_score")]).fit(*blobs)
+
+
+def test_the_name_from_other_libraries_gets_the_right_hint(blobs):
+    with pytest.raises(ValueError, match="Did you mean 'valid_loss'"):
+        classifier(callbacks=[EarlyStopping("val_loss")]).fit(*blobs)
