@@ -199,7 +199,17 @@ def _from_array_like(value: Any, name: str) -> np.ndarray:
         array = _stacked(np.asarray(value))
         if array.dtype == object and not any(isinstance(x, str) for x in array.flat):
             array = array.astype(np.float64)
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
+        has_items = hasattr(value, "__iter__") or hasattr(value, "__getitem__")
+        is_array = isinstance(value, Sequence) or hasattr(value, "__array__")
+        if name == "X" and has_items and not is_array:
+            raise type(error)(
+                f"X is a {type(value).__name__}, which is no array. Derive a dataset from torch's "
+                "Dataset. Derive a source of batches from IterableDataset, and pass "
+                "DataLoader(source, batch_size=None)."
+            ) from error
+        if isinstance(error, TypeError):
+            raise
         advice = (
             "Set loader__collate_fn=netwrap.pad_sequences or netwrap.pack_sequences. If they are "
             "the items of a dataset that scikit-learn has split, wrap it in netwrap.Rows."

@@ -8,6 +8,7 @@ import pytest
 import torch
 from sklearn.model_selection import GroupKFold, StratifiedKFold
 from torch import nn
+from torch.utils import data as td
 
 from netwrap import NeuralNet, NeuralNetClassifier, NeuralNetRegressor
 from tests.support import classifier
@@ -80,3 +81,23 @@ def test_targets_weights_and_groups_may_be_on_the_device(kind, how, blobs):
             ]
         )
     np.testing.assert_allclose(*results, atol=1e-5)
+
+
+def test_a_dataset_or_a_loader_without_torchs_base_class_is_told_of_it(blobs):
+    class Items:
+        def __len__(self):
+            return 300
+
+        def __getitem__(self, row):
+            return blobs[0][row], blobs[1][row]
+
+    class Batches:
+        def __iter__(self):
+            return zip(*(torch.tensor(x).split(100) for x in blobs), strict=True)
+
+    for X in (Items(), Batches()):
+        with pytest.raises((TypeError, ValueError), match="Derive a dataset"):
+            classifier().fit(X)
+    batches = type("Batches", (Batches, td.IterableDataset), {})()
+    for X in (type("Items", (Items, td.Dataset), {})(), td.DataLoader(batches, batch_size=None)):
+        assert classifier().fit(X).score(*blobs) > 0.9
