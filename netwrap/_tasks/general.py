@@ -183,6 +183,11 @@ class Task:
             except (TypeError, ValueError):
                 return  # the loss says so, unless the user's get_loss knows better
             traits = traits_of(torch.atleast_2d(arrange(values, y)) for values in trials(True))
+            if traits.misdirected and by_number:
+                warn(
+                    "The module ends in a softmax that does not run over the classes of each row. "
+                    "Give it their axis as `dim`."
+                )
             if traits.are_probabilities:
                 self.output = "probabilities"
             elif loss.kind == "log_probabilities" and not traits.normalized:

@@ -216,3 +216,8 @@ def test_a_criterion_does_not_count_the_trials(blobs):
 
     net = classifier(criterion=Counting, max_epochs=2, batch_size=100).fit(*blobs, 1 + blobs[1])
     assert net.criterion_.calls == 6
+
+
+def test_a_softmax_over_the_rows_warns_in_a_general_net(blobs):
+    with pytest.warns(UserWarning, match="does not run over the classes"):
+        NeuralNet(stack(nn.Softmax(0)), max_epochs=1).fit(*blobs)
