@@ -11,7 +11,7 @@ from torch import nn
 from netwrap._data.batch import Batch
 from netwrap._data.batches import Batching
 from netwrap._data.casts import warn_of_merged_integers
-from netwrap._data.magnitude import warn_of_other_scale
+from netwrap._data.magnitude import warn_of_other_scale, warn_of_other_targets
 from netwrap._data.schema import Schema
 from netwrap._data.source import Source
 from netwrap._data.split import hold_out
@@ -211,6 +211,7 @@ def _split(
             ) from error
         valid = model.source(inputs, data.y_val, data.sample_weight_val)
         warn_of_other_scale(source, valid, "X_val", advice)
+        warn_of_other_targets(source, valid)
         return source, valid
     if data.y_val is not None or data.sample_weight_val is not None:
         raise ValueError("y_val or sample_weight_val came without X_val.")
