@@ -79,19 +79,22 @@ def _tags_zeros_and_ones(model: Model, source: Source, first: Batch | None) -> b
 
 @contextlib.contextmanager
 def explaining_items(inputs: Inputs, config: Config) -> Iterator[None]:
-    """Add to an error how a dataset's items were read: a second input passes for a target."""
+    """Add to an error how `X` was read: in a dataset, a second input passes for a target."""
     try:
         yield
     except (TypeError, ValueError, RuntimeError) as error:
         with contextlib.suppress(Exception):  # reading may be what failed
-            first = None if isinstance(inputs, Arrays) else first_rows(inputs, config.batch_size)
-            if first and (first.weight is not None or isinstance(error, TypeError)):
+            first, hint = first_rows(inputs, config.batch_size), None
+            is_call = isinstance(error, TypeError) and "argument" in str(error)
+            if is_call and isinstance(first.X, Mapping):
+                hint = f"A dict's entries go to forward by name: {', '.join(first.X)}."
+            elif isinstance(inputs, Arrays):
+                is_spread = is_call and isinstance(first.X, tuple)
+                hint = "A tuple's entries go to forward as an argument each." if is_spread else None
+            elif first.weight is not None or isinstance(error, TypeError):
                 hint = (
-                    "A dict's entries go to forward by name, all but the target. Name its "
-                    "arguments so, or let the dataset return (x, y)."
-                    if isinstance(first.X, Mapping)
-                    else "The dataset's items are read as (x, y) or (x, y, weight). If they hold "
+                    "The dataset's items are read as (x, y) or (x, y, weight). If they hold "
                     "several inputs, nest those: ((a, b), y)."
                 )
-                error.args = (f"{error}\n{hint}",)
+            error.args = (f"{error}\n{hint}",) if hint else error.args
         raise

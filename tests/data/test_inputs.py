@@ -258,3 +258,16 @@ def test_a_raw_X_val_in_a_pipeline_is_named(step, spoil, blobs):
     with config_context(enable_metadata_routing=True):
         pipeline.set_params(transform_input=["X_val"]).fit(X, y, X_val=X, y_val=y)
     assert pipeline[-1].history_[-1, "valid_loss"] > 0
+
+
+@pytest.mark.parametrize(
+    ("make", "hint"),
+    [
+        (lambda X, y: ({"a": X, "b": X}, y), "by name: a, b"),
+        (lambda X, y: ((X, X), y), "an argument each"),
+        (lambda X, y: (torch.utils.data.StackDataset(image=X, label=y),), "by name: image"),
+    ],
+)
+def test_a_forward_that_does_not_take_the_fields_is_told_how_they_arrive(make, hint, blobs):
+    with pytest.raises(TypeError, match=hint):
+        classifier(nn.Linear(5, 3)).fit(*make(*blobs))

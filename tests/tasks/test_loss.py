@@ -168,6 +168,7 @@ def one(*last):
         (NeuralNetRegressor(one(nn.Tanh()), scale_target=True), "floor", {"scale_target": False}),
     ],
 )
+@pytest.mark.cpu
 def test_an_output_and_a_loss_that_do_not_go_together_warn(net, message, remedy, blobs):
     X, y = blobs[0], blobs[1] == 0
     net = clone(net).set_params(max_epochs=10, lr=0.03, random_state=0)

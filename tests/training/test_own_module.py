@@ -4,9 +4,12 @@ from torch import nn
 
 from tests.support import classifier
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::UserWarning", "ignore::sklearn.exceptions.ConvergenceWarning"
-)
+pytestmark = [
+    pytest.mark.cpu,
+    pytest.mark.filterwarnings(
+        "error::UserWarning", "ignore::sklearn.exceptions.ConvergenceWarning"
+    ),
+]
 
 
 class Holding(nn.Module):
