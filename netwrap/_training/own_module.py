@@ -12,6 +12,7 @@ from netwrap._model.inference import call
 from netwrap._model.model import Model
 from netwrap._model.probing import is_plain_mlp
 from netwrap._model.trials import ignoring_faults, undisturbed
+from netwrap._tasks.loss import main_output
 from netwrap._utils.errors import warn
 from netwrap._utils.nested import leaves, map_tensors
 
@@ -69,6 +70,8 @@ def _running_over_rows(model: Model, batch: Batch) -> list[str]:
         with ignoring_faults(), undisturbed([module], device), contextlib.ExitStack() as hooks:
             for layer in names:
                 hooks.enter_context(layer.register_forward_pre_hook(note))
-            call(module, map_tensors(lambda x: x[:n_rows].clone(), X))  # noqa: B023
+            output = call(module, map_tensors(lambda x: x[:n_rows].clone(), X))  # noqa: B023
+            if len(main_output(output)) != n_rows:  # the input has its time axis first
+                return []
         names = {layer: name for layer, name in names.items() if lengths.get(layer) == n_rows}
     return list(names.values())

@@ -68,3 +68,9 @@ def test_a_sequence_that_runs_over_the_rows_warns(layer, run, blobs):
 )
 def test_a_sequence_within_each_row_does_not(layer, run, blobs):
     classifier(Sequential(layer, run), max_epochs=1).fit(*blobs)
+
+
+def test_nor_does_a_batch_that_is_collated_with_time_first(blobs):
+    module = Sequential(nn.GRU(5, 4), lambda layer, X: layer(X)[0][-1])
+    net = classifier(module, loader__collate_fn=nn.utils.rnn.pad_sequence, max_epochs=1)
+    net.fit(list(steps(torch.tensor(blobs[0]))), blobs[1])
