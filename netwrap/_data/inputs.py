@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,7 @@ from netwrap._data.rows import Rows, is_dataset, is_record, map_fields, same_cou
 from netwrap._data.sequences import Padded
 from netwrap._data.tables.encoding import TableEncoding
 from netwrap._data.targets import TARGET_KEYS, are_records, length_of
-from netwrap._utils.nested import PerRow, leaves, map_leaves
+from netwrap._utils.nested import PerRow, leaves, map_leaves, map_tensors
 
 
 @dataclass(frozen=True)
@@ -234,7 +234,7 @@ class Stream:
         for count, batch in enumerate(itertools.islice(batches or (), limit), 1):  # noqa: B007
             yield batch
         if batches is None or (limit and count < limit and not self._peeked):
-            batches = map(self.reader.unpack, self._loader(batch_size))
+            batches = self._unpacked(self._loader(batch_size))
             yield from itertools.islice(batches, limit and limit - count)
         self._started, self._peeked = batches if limit else None, False
 
@@ -242,13 +242,13 @@ class Stream:
         """Make a pass beside the training passes."""
         loader = self._loader(batch_size)
         if isinstance(loader.dataset, IterableDataset):
-            return map(self.reader.unpack, loader)
-        return map(self.reader.unpack, Ordered(loader, batch_size).batches(any_order=True))
+            return self._unpacked(loader)
+        return self._unpacked(Ordered(loader, batch_size).batches(any_order=True))
 
     def peek(self, batch_size: int | None) -> Batch | None:
         """Read the first batch, and keep it for the next pass."""
         batches = self._started if self._peeked else None
-        batches = batches or map(self.reader.unpack, self._loader(batch_size))
+        batches = batches or self._unpacked(self._loader(batch_size))
         first = next(batches, None)
         # A loader of a map-style dataset can start again, and may reuse its iterator to do so.
         if first is not None and isinstance(self._loader(batch_size).dataset, IterableDataset):
@@ -270,11 +270,20 @@ class Stream:
             return
         ordered = self._ordered or Ordered(self._loader(batch_size), batch_size)
         self._ordered = ordered if ordered.loader.persistent_workers else None
-        yield from map(self.reader.unpack, ordered.batches(any_order=any_order))
+        yield from self._unpacked(ordered.batches(any_order=any_order))
 
     def close(self) -> None:
         """Let go of the workers."""
         self._ordered = self._started = None
+
+    def _unpacked(self, batches: Iterable[Any]) -> Iterator[Batch]:
+        """Copy tensors that the user's code may fill again: a batch can outlive the next read."""
+        given = self.original
+        options = vars(given) if isinstance(given, DataLoader) else self.reader.loader
+        is_stacked = options.get("collate_fn", default_collate) is default_collate
+        if is_stacked or options.get("num_workers"):
+            return map(self.reader.unpack, batches)
+        return (map_tensors(torch.clone, self.reader.unpack(batch)) for batch in batches)
 
     def _loader(self, batch_size: int | None) -> DataLoader[Any]:
         if isinstance(self.original, DataLoader):

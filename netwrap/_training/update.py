@@ -42,9 +42,16 @@ def clip_factor(norm: Tensor, limit: Tensor | float) -> Tensor:
 
 def clip(parameters: Sequence[Tensor], limit: float) -> None:
     """Clip the norm of all gradients together."""
-    if grads := [parameter.grad for parameter in parameters if parameter.grad is not None]:
+    if grads := [_gradient_values(each) for each in parameters if each.grad is not None]:
         with torch.no_grad():
             _for_each("mul_", grads, clip_factor(torch.nn.utils.get_total_norm(grads), limit))
+
+
+def _gradient_values(parameter: Any) -> Tensor:
+    if not parameter.grad.is_sparse:
+        return parameter.grad
+    parameter.grad = parameter.grad.coalesce()  # a row may occur twice
+    return parameter.grad.values()
 
 
 def has_step_hooks(optimizer: Optimizer) -> bool:

@@ -271,3 +271,28 @@ def test_a_raw_X_val_in_a_pipeline_is_named(step, spoil, blobs):
 def test_a_forward_that_does_not_take_the_fields_is_told_how_they_arrive(make, hint, blobs):
     with pytest.raises(TypeError, match=hint):
         classifier(nn.Linear(5, 3)).fit(*make(*blobs))
+
+
+class Refilling(td.IterableDataset):
+    """Yields batches of 20 rows, all in the same two tensors if `reuses`."""
+
+    def __init__(self, X, y, reuses):
+        self.data, self.reuses = (torch.as_tensor(X).float(), torch.as_tensor(y)), reuses
+
+    def __iter__(self):
+        buffers = [torch.empty_like(x[:20]) for x in self.data]
+        for parts in zip(*(x.split(20) for x in self.data), strict=True):
+            yield tuple(map(torch.Tensor.copy_, buffers, parts)) if self.reuses else parts
+
+
+@pytest.mark.parametrize("settings", [{}, {"accumulate_batches": 2}])
+def test_a_stream_may_fill_one_buffer_again_and_again(blobs, settings):
+    def results(reuses):
+        torch.manual_seed(0)
+        module = nn.Sequential(nn.Linear(blobs[0].shape[1], 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
+        stream = td.DataLoader(Refilling(*blobs, reuses), batch_size=None)
+        net = classifier(module, max_epochs=2, scoring="accuracy", **settings)
+        net.fit(stream, X_val=stream)
+        return *net.predict_proba(stream).ravel(), net.history_[-1]["valid_accuracy"]
+
+    assert results(reuses=True) == results(reuses=False)

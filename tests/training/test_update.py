@@ -79,3 +79,13 @@ def test_a_step_hook_runs_at_every_step(blobs, request, where, path):
     else:
         net.fit(*blobs)
     assert len(calls) == (3 * 40 if path == "packed" else 60)
+
+
+def test_sparse_gradients_are_clipped_as_dense_ones_are(blobs):
+    def trained(sparse):
+        torch.manual_seed(0)
+        module = torch.nn.Embedding(3, 3, sparse=sparse)
+        net = classifier(module, optimizer=optim.SGD, lr=1, clip_grad_norm=0.01, device="cpu")
+        return weights(net.fit(blobs[1], blobs[1]).module_)
+
+    torch.testing.assert_close(trained(sparse=True), trained(sparse=False))
