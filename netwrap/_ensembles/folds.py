@@ -30,6 +30,8 @@ def assign_folds(net: BaseNet, data: Mapping[str, Any], count: int, seed: int) -
     given = [len(each) for each in (strata, weight, groups) if each is not None]
     same_count([n_rows, *given], "X, y, sample_weight and groups")
     rows = np.arange(n_rows) if weight is None else np.flatnonzero(weight)
+    if strata is not None and len(np.unique(strata[rows])) == 1 < len(np.unique(strata)):
+        raise ValueError("sample_weight leaves only one class; a classifier needs at least two.")
     units = (
         np.arange(n_rows) if groups is None else np.unique(to_numpy(groups), return_inverse=True)[1]
     )

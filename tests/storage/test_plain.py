@@ -121,6 +121,7 @@ def test_mlflow_logs_and_reloads(blobs, tmp_path_factory, monkeypatch, in_pipeli
     mlflow = pytest.importorskip("mlflow")
     X, net = pd.DataFrame(blobs[0], columns=list("abcde")), classifier(max_epochs=2)
     model = (make_pipeline(StandardScaler(), net) if in_pipeline else net).fit(X, blobs[1])
+    mlflow.set_experiment("models")  # MLflow remembers the experiment of an earlier test's store
     with mlflow.start_run():
         info = mlflow.sklearn.log_model(
             model, name="net", input_example=X[:2], pip_requirements=["netwrap"], **options

@@ -251,3 +251,8 @@ def test_score_takes_the_targets_that_fit_takes(kind, metric):
     model = kind(**QUICK).fit(X, pd.Series(y, dtype=object))
     expected = metric(y, model.predict(X).astype(float), sample_weight=weight)
     assert model.score(X, pd.Series(y, dtype=object), weight) == pytest.approx(expected)
+
+
+def test_weights_that_leave_one_class_are_refused():
+    with pytest.raises(ValueError, match="sample_weight leaves only one class"):
+        TabularClassifier().fit(X, Y > 0, sample_weight=Y > 0)
