@@ -9,6 +9,8 @@ import torch
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset
 
+from netwrap._utils.errors import warn
+
 
 class Ordered:
     """A copy of `loader` with another sampler. It is of the same class, whose `__iter__` runs."""
@@ -36,6 +38,11 @@ class Ordered:
         if self.rows is None:
             yield from self.loader
             return
+        if not any_order and type(self.rows.rows) is list and self.rows.rows != rows_of(self.given):
+            warn(
+                "The loader's sampler draws other rows each time, so the predictions are for the "
+                "rows of one draw. Pass the loader's dataset to predict every row."
+            )
         before, passes = self.rows.passes, None
         for batch in self.loader:
             passes = passes or self.rows.passes

@@ -74,3 +74,27 @@ def test_a_loader_that_indexes_whole_batches_predicts_in_order(blobs):
     loader = td.DataLoader(dataset, batch_size=None, sampler=batches)
     net = classifier().fit(loader)
     np.testing.assert_array_equal(net.predict(loader), net.predict(blobs[0]))
+
+
+class Drawing(td.Sampler):
+    def __init__(self, count, replace):
+        self.count, self.replace = count, replace
+
+    def __len__(self):
+        return self.count
+
+    def __iter__(self):
+        return iter(torch.ones(self.count).multinomial(self.count, self.replace).tolist())
+
+
+@pytest.mark.filterwarnings("error:The loader's sampler")
+def test_a_sampler_that_draws_other_rows_each_time_warns_in_predict(blobs):
+    def loader(replace):
+        return td.DataLoader(Pairs(*blobs), 32, sampler=Drawing(len(blobs[0]), replace))
+
+    net = classifier(classes=[0, 1, 2]).fit(loader(replace=True))
+    with pytest.warns(UserWarning, match="Pass the loader's dataset"):
+        net.predict(loader(replace=True))
+    expected = net.predict(blobs[0])
+    assert (net.predict(loader(replace=True).dataset) == expected).all()
+    assert (net.predict(loader(replace=False)) == expected).all()
