@@ -24,7 +24,7 @@ from netwrap._training.step import LossFunction, Stepper, Updater
 from netwrap._utils.exports import is_own
 from netwrap._utils.nested import leaves, map_tensors
 
-_FEWEST_STEPS = 160  # that repay a recording
+_FEWEST_STEPS = 100  # that repay a recording
 _MAX_BYTES = 2**20  # of weights and activations; beyond it, the kernels are most of a step
 _MAX_VALUES = 2000  # to watch; comparing more would cost what a replay saves
 _MAX_RECORDINGS = 5  # in a fit
