@@ -12,7 +12,7 @@ from netwrap._modules.mlp import MLP
 _WAVES, _NUMBER_WIDTH = 10, 4
 _SLOWEST, _FASTEST = 0.7, 40.0  # radians per interquartile range
 _MOST_ONE_HOT, _CATEGORY_WIDTH = 32, 8
-_SCALE_GAIN = 5.0  # Adam moves the scales this many times as fast as the weights
+_SCALE_GAIN = 25.0  # Adam moves the scales this many times as fast as the weights
 
 
 class TabularMLP(nn.Module):
@@ -30,7 +30,7 @@ class TabularMLP(nn.Module):
     cardinalities : list of int
         The number of codes of each column of categories.
     out_features : int
-    hidden : tuple of int or int, default=(128, 64, 64)
+    hidden : tuple of int or int, default=(64, 64, 64)
         The widths of the hidden layers.
     dropout : float, default=0.06
         The dropout probability of the inputs to the first layer.
@@ -48,7 +48,7 @@ class TabularMLP(nn.Module):
         in_features: int,
         cardinalities: Sequence[int],
         out_features: int,
-        hidden: Sequence[int] | int = (128, 64, 64),
+        hidden: Sequence[int] | int = (64, 64, 64),
         dropout: float = 0.06,
     ) -> None:
         super().__init__()
@@ -88,7 +88,7 @@ class _Numbers(nn.Module):
         # With the rows on the last axis, each kernel runs along contiguous memory.
         waves = torch.addcmul(phase, frequency, numbers.T.contiguous()[:, None]).cos()
         # Fast waves start faint, so that a trend is learned before its wiggles.
-        weight = self.weight * (self.frequency.mT / 4) ** -0.25
+        weight = self.weight * (4 * self.frequency.mT) ** -0.25
         return [numbers, (weight @ waves).flatten(0, 1).T]
 
 

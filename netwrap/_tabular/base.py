@@ -53,7 +53,7 @@ class BaseTabular(BaseEnsemble):
             "optimizer": torch.optim.AdamW,
             "lr": 0.02,
             "optimizer__betas": (0.9, 0.95),
-            "optimizer__eps": 1e-4,
+            "optimizer__eps": 3e-3,  # weights with faint gradients, mostly noise, move slowly
             "optimizer__weight_decay": 0.04,
             "loader__drop_last": True,  # all steps of all members then have one shape
             "max_epochs": self.max_epochs,

@@ -15,7 +15,7 @@ from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 
 _WARMUP_STEPS, _DECAY_SHARE = 200, 1 / 3
-_AVERAGING = 4  # step n enters the average with the share 4 / n
+_AVERAGING = 8  # step n enters the average with the share 8 / n
 _SPACING = 1.3  # between the epochs that are candidates
 _PATIENCE = 3  # candidates
 _SHARPNESS = 2 ** (np.arange(-12, 4) / 8)  # factors on the logits: inverse temperatures

@@ -29,7 +29,7 @@ def test_a_course_is_that_of_a_plain_loop(blobs):
         grads = torch.autograd.grad(loss, module.parameters())
         for i, (own, grad) in enumerate(zip(module.parameters(), grads, strict=True)):
             own.data -= 0.5 * share * grad
-            average[i] += (own.data - average[i]) * min(1, 4 / step)
+            average[i] += (own.data - average[i]) * min(1, 8 / step)
     (record,) = jury.records.values()
     torch.testing.assert_close(record.weights[-1], average)
     logits = nn.functional.linear(rows[200:], *average)
