@@ -82,6 +82,8 @@ class Course(Callback):
         self._weights: list[Any] = list(ctx.modules["module"].parameters())
         self._spare = [weight.detach().clone() for weight in self._weights]
         self._options = ctx.optimizers["optimizer"].param_groups[0]
+        if ctx.task == "regression":  # a mean over more targets has fainter gradients
+            self._options["eps"] /= len(self._weights[-1]) ** 0.5  # the last bias: one per target
         self._rate, self._steps = self._options["lr"], ctx.last_epoch * (ctx.steps_per_epoch or 1)
         self._candidates = {round(ctx.last_epoch / _SPACING**i) for i in range(100)}
         self._schedule(0)

@@ -6,7 +6,7 @@ import torch
 from sklearn.metrics import log_loss
 from torch import nn
 
-from netwrap import NeuralNetClassifier
+from netwrap import NeuralNetClassifier, NeuralNetRegressor
 from netwrap._tabular.training import _SHARPNESS, Course, Jury, Record
 
 
@@ -38,6 +38,14 @@ def test_a_course_is_that_of_a_plain_loop(blobs):
         for factor in _SHARPNESS
     ]
     np.testing.assert_allclose(record.losses[-1], expected)
+
+
+@pytest.mark.parametrize(("n_targets", "eps"), [(1, 0.01), (4, 0.005)])
+def test_more_targets_get_a_smaller_eps(blobs, n_targets, eps):
+    X, y = blobs[0], blobs[0][:, :n_targets]
+    net = NeuralNetRegressor(optimizer__eps=0.01, max_epochs=1, callbacks=[Course(jury_of())])
+    net.fit(X, y, X_val=X, y_val=y)
+    assert net.optimizer_.param_groups[0]["eps"] == eps
 
 
 def test_all_folds_decide():
