@@ -277,6 +277,7 @@ class Patient(lr_scheduler.ReduceLROnPlateau):
     pass
 
 
+@pytest.mark.filterwarnings("ignore:LRScheduler takes the worst")
 @pytest.mark.parametrize("kind", [lr_scheduler.ReduceLROnPlateau, Patient])
 @pytest.mark.parametrize(
     ("monitor", "wrong", "right"), [("valid_accuracy", "min", "max"), (None, "max", "min")]
