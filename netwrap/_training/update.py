@@ -81,10 +81,34 @@ def fast_step(optimizer: Optimizer) -> Callable[[], Any]:
     def step() -> None:
         nonlocal has_stepped
         # Schedulers warn unless they have seen one real step.
-        if not (has_stepped and _step_adam_directly(optimizer)):
+        if has_stepped and (groups := _adam_groups(optimizer)):
+            step_adam(groups)
+        else:
             _unfuse_mixed_layouts(optimizer)
             optimizer.step()
         has_stepped = True
+
+    return step
+
+
+def step_on_gradients(optimizer: Optimizer, parameters: list[Tensor]) -> Callable[..., None] | None:
+    """Return a step that is handed the gradients of `parameters`, if the optimizer is plain Adam.
+
+    It checks nothing again, so it holds only until other code runs.
+    """
+    groups = _adam_groups(optimizer) if type(optimizer) in (Adam, AdamW) else []
+    if len(groups) != 1 or list(map(id, groups[0][0])) != list(map(id, parameters)):
+        return None
+    weights, _, states, options = groups[0]
+    if not all(state["step"].is_cpu for state in states):
+        return None
+    call = _adam_call([weight.detach() for weight in weights], states, options)
+    counts = [memoryview(state["step"].numpy()) for state in states]  # torch adds far more slowly
+
+    def step(grads: Any) -> None:
+        for count in counts:
+            count[()] += 1
+        call(grads)
 
     return step
 
@@ -102,22 +126,28 @@ def step_adam(groups: Sequence[Group]) -> None:
     with torch.set_grad_enabled(False):
         _for_each("add_", counts, _one(counts[0].device), alpha=1.0)
         for weights, grads, states, options in groups:
-            first, second, steps = zip(*map(_adam_state, states), strict=True)
-            beta1, beta2 = options["betas"]
-            adam_kernel(options)(
-                *(weights, grads, first, second, (), steps),
-                lr=options["lr"],
-                beta1=beta1,
-                beta2=beta2,
-                weight_decay=options["weight_decay"],
-                eps=options["eps"],
-                amsgrad=False,
-                maximize=options["maximize"],
-            )
+            _adam_call(weights, states, options)(grads)
 
 
-def _step_adam_directly(optimizer: Optimizer) -> bool:
-    """Return `False`, having done nothing, if the case is not plain."""
+def _adam_call(
+    weights: list[Tensor], states: list[Any], options: Mapping[str, Any]
+) -> Callable[[Any], Any]:
+    first, second, steps = zip(*map(_adam_state, states), strict=True)
+    kernel, (beta1, beta2) = adam_kernel(options), options["betas"]
+    return lambda grads: kernel(
+        *(weights, grads, first, second, (), steps),
+        lr=options["lr"],
+        beta1=beta1,
+        beta2=beta2,
+        weight_decay=options["weight_decay"],
+        eps=options["eps"],
+        amsgrad=False,
+        maximize=options["maximize"],
+    )
+
+
+def _adam_groups(optimizer: Optimizer) -> list[Group]:
+    """List the work for `step_adam`; none if the case is not plain."""
     work: list[Group] = []
     state = optimizer.state
     for group in optimizer.param_groups:
@@ -130,13 +160,10 @@ def _step_adam_directly(optimizer: Optimizer) -> bool:
         states = list(state.values()) if is_all else [state[p] for p in parameters]
         is_dense = all(map(Tensor.is_contiguous, parameters + grads))
         if not (all(states) and is_dense and is_plain_adam(group)):
-            return False
+            return []
         if parameters:
             work.append((parameters, grads, states, group))
-    if has_step_hooks(optimizer):
-        return False
-    step_adam(work)
-    return True
+    return [] if has_step_hooks(optimizer) else work
 
 
 def _unfuse_mixed_layouts(optimizer: Optimizer) -> None:

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import functools
 import pickle
@@ -277,7 +278,6 @@ class Patient(lr_scheduler.ReduceLROnPlateau):
     pass
 
 
-@pytest.mark.filterwarnings("ignore:LRScheduler takes the worst")
 @pytest.mark.parametrize("kind", [lr_scheduler.ReduceLROnPlateau, Patient])
 @pytest.mark.parametrize(
     ("monitor", "wrong", "right"), [("valid_accuracy", "min", "max"), (None, "max", "min")]
@@ -292,7 +292,9 @@ def test_a_plateau_from_a_function_must_have_the_monitors_direction(
     with pytest.raises(ValueError, match=f"Give it mode='{right}'"):
         fit(lambda optimizer: kind(optimizer, wrong, patience=0))
     assert fit(lambda optimizer: kind(optimizer, right, patience=0)) == fit(kind, patience=0)
-    assert fit(kind, patience=0, mode=wrong) != fit(kind, patience=0)
+    with contextlib.nullcontext() if monitor else pytest.warns(UserWarning, match="the worst"):
+        backwards = fit(kind, patience=0, mode=wrong)
+    assert backwards != fit(kind, patience=0)
 
 
 class WarmUp(schedulers.LRScheduler):

@@ -99,11 +99,11 @@ class Recording:
             results = self.program(self.inputs(call))
         if self.update:  # so that autograd refuses a graph that saved the old weights
             torch.autograd.graph.increment_version(self.trained)
-        self._leave_gradients(results)
+        self.leave_gradients(results[len(self.tape.outputs) :])
         return {name: _filled(value, results) for name, value in self._template.items()}
 
     def run_many(
-        self, call: Call, batches: Iterator[Batch], update: Callable[[], None] | None
+        self, call: Call, batches: Iterator[Batch], update: Callable[[Any], None] | None
     ) -> Iterator[tuple[Batch, dict[str, Any]]]:
         """Take steps on batches like that of `call`, unchecked; yield what the history needs."""
         program, places, results = self.program, self._from_call, None
@@ -118,14 +118,13 @@ class Recording:
             results = program(inputs.copy())
             self.steps_left -= 1
             if update:
-                self._leave_gradients(results)
-                update()
+                update(results[len(self.tape.outputs) :])
             yield batch, {name: _filled(value, results) for name, value in entries}
         if results:
-            self._leave_gradients(results)
+            self.leave_gradients(results[len(self.tape.outputs) :])
 
-    def _leave_gradients(self, results: Sequence[Tensor]) -> None:
-        gradients = results[len(self.tape.outputs) :]
+    def leave_gradients(self, gradients: Sequence[Tensor]) -> None:
+        """Put a step's gradients on the parameters."""
         for parameter, gradient in zip(self.trained, gradients, strict=True):
             parameter.grad = gradient
 

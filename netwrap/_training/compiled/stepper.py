@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ from netwrap._training.distributed import AveragingStepper
 from netwrap._training.guard import Guard
 from netwrap._training.state import FitState
 from netwrap._training.step import LossFunction, Stepper, Updater
-from netwrap._training.update import has_step_hooks
+from netwrap._training.update import has_step_hooks, step_on_gradients
 from netwrap._utils.errors import warn
 from netwrap._utils.nested import leaves, map_tensors
 
@@ -76,7 +76,7 @@ class CompiledStepper(Stepper):
                 tensors = leaves((batch.X, batch.y, batch.weight))
                 if self._replayed is not None and _are(self._replayed[1].tensors, tensors):
                     recording, call = self._replayed
-                    update = None if recording.update else self._clip_and_update
+                    update = None if recording.update else self._update_in_run(recording)
                     for step in recording.run_many(call, alike, update):
                         self.model.progress.step += 1
                         yield step
@@ -92,9 +92,17 @@ class CompiledStepper(Stepper):
             and not has_step_hooks(updater.optimizer)
         )
 
-    def _clip_and_update(self) -> None:
-        self._finish_gradients(self.updaters["optimizer"])
-        self._update(self.updaters["optimizer"])
+    def _update_in_run(self, recording: Recording) -> Callable[[Any], None]:
+        """Return what takes a replayed step's gradients, and updates the weights."""
+        updater = self.updaters["optimizer"]
+
+        def update(gradients: Any) -> None:
+            recording.leave_gradients(gradients)
+            self._finish_gradients(updater)
+            self._update(updater)
+
+        direct = step_on_gradients(updater.optimizer, recording.trained)
+        return direct if direct and self.clip is None else update
 
     def _backward(self, updater: Updater, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
         self._updated, track = False, self._tracks[updater.name]
