@@ -22,7 +22,7 @@ _ANY_LAYOUT = {
     *(F.relu, F.relu6, F.leaky_relu, F.elu, F.gelu, F.silu, F.hardtanh, F.hardswish),
     *(torch.relu, torch.relu_, torch.sigmoid, torch.tanh, torch.add, torch.mul),
     *(Tensor.relu, Tensor.relu_, Tensor.add, Tensor.add_, Tensor.mul),
-    *(Tensor.size, Tensor.dim),
+    *(F.interpolate, torch.cat, Tensor.size, Tensor.dim),
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
 }
 
@@ -49,7 +49,7 @@ class ChannelsLast(TorchFunctionMode):
             args = args[0].to(memory_format=torch.channels_last), *args[1:]
         result = func(*args, **kwargs)
         is_new = type(result) is Tensor and not any(result is each for each in args)
-        if is_new and (converts or any(map(self._is_changed, (*args, *kwargs.values())))):
+        if is_new and (converts or any(map(self._is_changed, leaves((args, kwargs))))):
             self._changed[result] = None
         return result
 

@@ -50,6 +50,11 @@ MIDDLES = {
     "in place through a view": through_a_view,
     "into a slice": into_a_slice,
     "joined": lambda x: torch.cat([x, -x], 1)[:, 8:24],
+    "joined and viewed": lambda x: torch.cat(tensors=(x, x * 2), dim=1).view(-1, 2, 16, 16, 16)[
+        :, 1
+    ],
+    "resized": lambda x: F.interpolate(F.max_pool2d(x, 2), 16, mode="bilinear"),
+    "resized and viewed": lambda x: F.interpolate(x, scale_factor=1).view(len(x), -1).view(x.shape),
     "strides": lambda x: x.as_strided(x.shape, (4096, 256, 1, 16)),
     "own backward": FlatBackward.apply,
     "dropout": lambda x: F.dropout(x, 0.3),
