@@ -15,7 +15,7 @@ if __name__ == "__main__":
         names, speeds = zip(*((r[0], float(r[column])) for r in rows if r[column]), strict=True)
         colors = ["#d95f02" if name.startswith("netwrap") else "#9aa5b1" for name in names]
         panel.bar_label(panel.barh(names, speeds, color=colors), fmt="%.1f×", padding=2)
-        panel.set(title=header[column], xticks=[], xlim=(0, 14))
+        panel.set(title=header[column], xticks=[], xlim=(0, 10))
         panel.spines[["top", "right", "bottom"]].set_visible(False)
         panel.tick_params(left=False)
     figure.savefig(DOCS / "speed.svg", metadata={"Date": None, "Creator": None})
