@@ -103,7 +103,7 @@ def test_transformed_target(data):
     assert model.score(X, y) > 0.95
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error:y_val lies far outside")
 @pytest.mark.parametrize("offset", [0, 1e4])
 def test_validation_targets_that_miss_the_transformer_warn(offset, data):
     X, y = data[0], 100 * data[0][:, 1] + offset
