@@ -20,7 +20,7 @@ from netwrap._modules.mlp import MLP
 from netwrap._modules.tabular import TabularMLP
 from netwrap._storage.migrations import install_first_homes as _install_first_homes
 from netwrap._tabular.estimators import TabularClassifier, TabularRegressor
-from netwrap._utils.errors import NonFiniteLossError
+from netwrap._utils.errors import NetwrapWarning, NonFiniteLossError
 from netwrap._utils.exports import export as _export
 from netwrap._utils.nested import to_device
 from netwrap._wrappers.range_test import find_lr
@@ -38,6 +38,7 @@ __all__ = [
     "Component",
     "History",
     "Infer",
+    "NetwrapWarning",
     "NeuralNet",
     "NeuralNetClassifier",
     "NeuralNetEnsemble",

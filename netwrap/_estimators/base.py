@@ -1,6 +1,6 @@
 """The public methods and the parameters that all estimators share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 from torch import nn
@@ -74,6 +74,8 @@ class BaseNet(Exporting, Storing):
         type, by name, by position or as a mask.
     allow_nan : bool, default=False
         Let NaN through, and infinity in ``X``, for modules and losses that handle them.
+    skip_checks : list of str or "all", optional
+        The checks to turn off. Each check's error ends with its name.
     compile : bool, default=False
         Compile the whole training step into one graph.
     distributed : bool, default=False
@@ -108,6 +110,7 @@ class BaseNet(Exporting, Storing):
     scoring: Any
     warm_start: bool
     categorical_features: Any = None
+    skip_checks: Sequence[str] | str | None = None
     module_: nn.Module
     history_: History
 

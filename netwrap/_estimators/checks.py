@@ -11,6 +11,7 @@ from torch.optim import SGD, Adam
 from torch.utils.data import DataLoader
 
 from netwrap import callbacks
+from netwrap._checks.names import check_names
 from netwrap._model.runtime import PRECISIONS
 from netwrap._modules.mlp import MLP
 from netwrap._utils.errors import did_you_mean, warn
@@ -158,6 +159,7 @@ def check_later(params: Mapping[str, Any]) -> None:
     """Check the parameters that a subclass may also use in a sense of its own."""
     for name, rule in _LATER_RULES.items():
         check_value(name, params[name], rule)
+    check_names(params["skip_checks"])
 
 
 def _all_values(value: Any, rule: Rule) -> bool:

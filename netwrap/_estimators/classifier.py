@@ -94,6 +94,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         input_dtype: str = "auto",
         categorical_features: Any = None,
         allow_nan: bool = False,
+        skip_checks: Sequence[str] | str | None = None,
         compile: bool = False,
         distributed: bool = False,
         random_state: Any = None,

@@ -106,6 +106,7 @@ class NeuralNetGAN(AdversarialNet):
         precision: str = "auto",
         input_dtype: str = "auto",
         allow_nan: bool = False,
+        skip_checks: Sequence[str] | str | None = None,
         compile: bool = False,
         distributed: bool = False,
         random_state: Any = None,

@@ -68,6 +68,7 @@ class NeuralNet(AdversarialNet):
         input_dtype: str = "auto",
         categorical_features: Any = None,
         allow_nan: bool = False,
+        skip_checks: Sequence[str] | str | None = None,
         compile: bool = False,
         distributed: bool = False,
         random_state: Any = None,

@@ -72,7 +72,8 @@ class Config:
         fixed = {*optimizers, "param_groups", "input_dtype", *self.fixed}
         changed = differences(earlier.params, self.params)
         refused = [key for key in changed if key in fixed or key.partition("__")[0] in self.recipes]
-        return refused + [k for k in differences(earlier.later, self.later) if k != "loss_weights"]
+        later = differences(earlier.later, self.later)
+        return refused + [key for key in later if key not in ("loss_weights", "skip_checks")]
 
 
 _FIELDS = [field.name for field in dataclasses.fields(Config)]

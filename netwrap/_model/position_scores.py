@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from netwrap._model.validation import Scorers, Validation
 from netwrap._tasks.general import Task
 from netwrap._tasks.positions import PositionLabels
 from netwrap._utils.accumulators import Collector
+from netwrap._utils.errors import ignoring_warnings
 from netwrap._utils.workers import ALONE, Workers
 
 
@@ -64,7 +64,7 @@ class PositionValidation(Validation):
         """Try the scorers on a classifier that gives only labels."""
         classes = self.task.classes
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with ignoring_warnings():
                 for scorer in filter(_is_sklearns, self.scorers.values()):
                     scorer(_Predicted(classes, np.arange(len(classes))), None, classes)
         except Exception:  # each scorer has its own way to miss predict_proba

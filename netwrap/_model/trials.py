@@ -4,7 +4,6 @@ import contextlib
 import copy
 import math
 import random
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
@@ -17,6 +16,7 @@ from netwrap._model.inference import call, with_gradients_if_needed
 from netwrap._model.seeds import preserved_generators
 from netwrap._tasks.general import TRIALS
 from netwrap._tasks.loss import main_output
+from netwrap._utils.errors import ignoring_warnings
 from netwrap._utils.nested import map_tensors
 
 _MACHINERY = frozenset(vars(nn.Module()))
@@ -86,7 +86,7 @@ def _buffers(layer: nn.Module) -> dict[str, torch.Tensor]:
 @contextlib.contextmanager
 def ignoring_faults() -> Iterator[None]:
     """Let a trial fail in silence: if the fault is real, it shows in the first step."""
-    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+    with contextlib.suppress(Exception), ignoring_warnings():
         yield
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self, cast
 
@@ -21,7 +20,7 @@ from netwrap._modules.tabular import TabularMLP
 from netwrap._storage import entries
 from netwrap._storage.form import State
 from netwrap._tabular.training import Course, Jury, Record
-from netwrap._utils.errors import import_extra
+from netwrap._utils.errors import ignoring_warnings, import_extra
 
 
 def plan(weight: np.ndarray) -> tuple[int, int]:
@@ -98,9 +97,9 @@ class BaseTabular(BaseEnsemble):
         fewest = min(own, key=len)
         batch_size, epochs = plan(fewest if len(fewest) else np.ones(1))
         epochs = epochs if self.max_epochs == "auto" else int(self.max_epochs)
-        with self._progress(len(members) * epochs) as advance, warnings.catch_warnings():
-            # A member that stops early, as it should on noise, would advise on lr and scaling.
-            warnings.filterwarnings("ignore", "The training loss ended", ConvergenceWarning)
+        # A member that stops early, as it should on noise, would advise on lr and scaling.
+        quiet = ignoring_warnings(ConvergenceWarning)
+        with self._progress(len(members) * epochs) as advance, quiet:
             jury = Jury(advance)
             for net in members:
                 net.set_params(

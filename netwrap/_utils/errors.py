@@ -1,17 +1,26 @@
 """Errors and warnings."""
 
+import contextlib
 import difflib
 import sys
+import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 _LIBRARIES = ("netwrap", "torch", "sklearn", "imblearn", "joblib", "contextlib", "functools")
 
 
 class NonFiniteLossError(ArithmeticError):
     """The training loss became NaN or infinite, so the model is of no use."""
+
+
+class NetwrapWarning(UserWarning):
+    """Something beside the model went otherwise than asked, as when a tracker fails.
+
+    The result is still right. What would give a wrong one is an error.
+    """
 
 
 def did_you_mean(name: str, choices: Iterable[str], prefix: str = "") -> str:
@@ -31,9 +40,38 @@ def import_extra(module: str, extra: str) -> Any:
         ) from error
 
 
-def warn(message: str, category: type[Warning] = UserWarning) -> None:
+def warn(message: str, category: type[Warning] = NetwrapWarning) -> None:
     """Warn at the user's line: the nearest caller outside netwrap and the libraries around it."""
     frame, level = sys._getframe(1), 2
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+@contextlib.contextmanager
+def ignoring_warnings(category: type[Warning] = Warning) -> Iterator[None]:
+    """Drop this thread's warnings of a `category`, and leave those of other threads alone.
+
+    `warnings.catch_warnings` puts back the whole list of filters that it found, so two threads
+    that overlap in it leave each other's filters behind. This adds one filter and removes it.
+    """
+    pattern = _InThisThread()
+    ignored = ("ignore", pattern, category, None, 0)
+    filters = cast(list[object], warnings.filters)
+    filters.insert(0, ignored)
+    try:
+        yield
+    finally:
+        pattern.thread = None  # other code may have copied the list in the meantime
+        with contextlib.suppress(ValueError):  # the code inside may have reset the filters
+            filters.remove(ignored)
+
+
+class _InThisThread:
+    """Takes the place of a filter's pattern for the message."""
+
+    def __init__(self) -> None:
+        self.thread: int | None = threading.get_ident()
+
+    def match(self, message: str) -> bool:
+        return threading.get_ident() == self.thread

@@ -13,6 +13,7 @@ from netwrap._utils.exports import is_own
 LATER: dict[str, Any] = {
     **dict.fromkeys(("categorical_features", "quantiles", "ignore_label", "loss_weights")),
     "class_axis": "auto",
+    "skip_checks": None,
 }
 
 

@@ -1,0 +1,1 @@
+"""The checks that keep a fit from giving a wrong model, and the dry run that they share."""
