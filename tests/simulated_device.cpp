@@ -13,13 +13,40 @@
 #include <ATen/ops/from_blob.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
+#include <ATen/Context.h>
+#include <ATen/ops/flip.h>
+#include <atomic>
+#include <map>
+#include <random>
 #include <set>
 using namespace at;
 static DeviceType T; static DispatchKey K; static long waits = 0; static int strict = 0;
 static Device dev() { return Device(T, 0); }
 static void wait_() { waits++; TORCH_CHECK(!strict, "called a synchronizing CUDA operation"); }
+// After a kernel's assertion has failed, CUDA refuses all further work in the process.
+static std::atomic<bool> asserted = false;
+static void require_usable() { TORCH_CHECK(!asserted, "CUDA error: device-side assert triggered"); }
+static bool is_device_assert(const std::string& op, const std::string& message) {
+  if (T != kCUDA || message.find("Dimension out of range") != std::string::npos) return false;
+  if (op.find("_assert_async") != std::string::npos) return true;
+  bool checks_on_device = false;
+  for (auto part : {"index", "embedding", "gather", "scatter", "take", "put", "_loss", "binary_cross_entropy"})
+    checks_on_device |= op.find(part) != std::string::npos;
+  // The CPU's words for a bad value. A bad shape is found on the host, and does no harm.
+  for (auto words : {"out of range", "out of bounds", "between 0 and 1", "valid range", "idx < num_embeddings"})
+    if (checks_on_device && message.find(words) != std::string::npos) return true;
+  return false;
+}
+static auto& blocks = *new std::map<void*, size_t>; static auto& block_lock = *new std::mutex;
+static long in_use = 0, peak = 0; static bool has_room_for_cublas = true;
 struct Alloc : c10::Allocator {
-  DataPtr allocate(size_t n) override { void* p = n ? malloc(n) : nullptr; return {p, p, &free, dev()}; }
+  static void release(void* p) { std::lock_guard g(block_lock); in_use -= blocks[p]; blocks.erase(p); free(p); }
+  DataPtr allocate(size_t n) override {
+    require_usable();
+    void* p = n ? malloc(n) : nullptr;
+    std::lock_guard g(block_lock); blocks[p] = n; in_use += n; peak = std::max(peak, in_use);
+    return {p, p, &release, dev()};
+  }
   void copy_data(void* d, const void* s, size_t n) const override { memcpy(d, s, n); }
 } alloc;
 static std::set<const void*> pins; static std::mutex pin_lock;
@@ -83,6 +110,7 @@ static Tensor host(const Tensor& t) {
 static thread_local int inside = 0;
 struct Inside { Inside() { inside++; } ~Inside() { inside--; } };
 static Tensor& copy(Tensor& to, const Tensor& from, bool non_blocking) {
+  require_usable();
   if (!inside && !non_blocking && to.is_cpu() != from.is_cpu()) wait_();
   if (to.numel()) host(to).copy_(host(from));
   return to;
@@ -108,6 +136,9 @@ static Tensor& set(Tensor& t, Storage s, int64_t offset, IntArrayRef size, IntAr
 }
 static void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   auto& args = op.schema().arguments(); auto& name = op.schema().name();
+  require_usable();
+  // cuBLAS takes its memory past torch's allocator, so its lack is no torch.OutOfMemoryError.
+  TORCH_CHECK(has_room_for_cublas || !name.ends_with("mm"), "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`");
   bool fused = name.starts_with("aten::_fused_");
   for (size_t i = 0; i < args.size(); i++) {
     auto& v = (*stack)[stack->size() - args.size() + i];
@@ -125,8 +156,27 @@ static void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       TORCH_CHECK(!v.toTensor().is_cpu(), "indices should be either on cpu or on the same device as the indexed tensor (cpu)");
   }
   if (name == "aten::_local_scalar_dense" || name == "aten::nonzero" || name == "aten::equal") wait_();
-  Inside in; at::native::cpu_fallback(op, stack);
+  Inside in;
+  // CUDA's index_add, which is the backward pass of index_select, adds in no fixed order.
+  static std::mt19937 order;
+  if (T == kCUDA && name.starts_with("aten::index_add") && !globalContext().deterministicAlgorithms() && order() % 2) {
+    auto* given = &(*stack)[stack->size() - args.size()];  // self, dim, index, source
+    given[2] = at::flip(given[2].toTensor(), {0});
+    given[3] = at::flip(given[3].toTensor(), {given[1].toInt()});
+  }
+  try {
+    at::native::cpu_fallback(op, stack);
+  } catch (const std::exception& error) {
+    auto* own = dynamic_cast<const c10::Error*>(&error);
+    if (is_device_assert(name, own ? own->msg() : error.what())) asserted = true;
+    require_usable();
+    throw;
+  }
 }
+extern "C" int sim_asserted() { return asserted; }
+extern "C" void sim_reset() { asserted = false; }
+extern "C" void sim_room_for_cublas(int has) { has_room_for_cublas = has; }
+extern "C" long sim_take_peak() { std::lock_guard g(block_lock); long most = peak; peak = in_use; return most; }
 extern "C" void sim_use_generator(void* impl) { default_gen() = Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy((c10::GeneratorImpl*)impl)); }
 extern "C" long sim_waits() { return waits; }
 extern "C" void sim_strict(int on) { strict = on; }

@@ -4,10 +4,16 @@
 
 Tensors have the device's real dispatch key, but are kept in host memory and run the CPU's kernels.
 So `.numpy()` raises, mixed devices raise, autocast uses the device's own lists, generators are per
-device, "mps" refuses float64, and `waits()` counts the host's waits. Not simulated: asynchrony,
-numerics, missing MPS kernels, cuDNN, NCCL, Triton and memory limits. It is written for torch 2.13.
+device, "mps" refuses float64, and `waits()` counts the host's waits. It is written for torch 2.13.
+
+On "cuda", a bad index or class label is a device assert: all later use of the device raises, and
+the test fails even if the error was caught, unless it calls `reset()`. `index_add` adds in no fixed
+order.
+
+Not simulated: asynchrony, numerics, missing MPS kernels, cuDNN, NCCL, Triton and memory limits.
 """
 
+import contextlib
 import ctypes
 import hashlib
 import importlib.util
@@ -17,6 +23,8 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
+
+import pytest
 
 SOURCE = Path(__file__).with_suffix(".cpp")
 _keep = []
@@ -42,6 +50,42 @@ def _library():
 def waits():
     """Count the host's waits for the device so far."""
     return _keep[0].sim_waits()
+
+
+def has_asserted():
+    """Tell whether a kernel has met a bad index. Without a simulated device, none has."""
+    return bool(_keep and _keep[0].sim_asserted())
+
+
+def reset():
+    """Make the device usable again after an assert, as only a new process would on hardware."""
+    if _keep:
+        _keep[0].sim_reset()
+
+
+def peak_bytes():
+    """Return the most memory that the device has held since the last call."""
+    return _keep[0].sim_take_peak()
+
+
+@contextlib.contextmanager
+def no_room_for_cublas():
+    """Let matrix products fail as they do on a full GPU."""
+    _keep[0].sim_room_for_cublas(False)
+    try:
+        yield
+    finally:
+        _keep[0].sim_room_for_cublas(True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        result = yield
+        assert not has_asserted(), "a bad index reached the GPU, which is of no use from then on"
+        return result
+    finally:
+        reset()
 
 
 def install(kind):

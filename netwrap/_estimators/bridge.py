@@ -36,7 +36,7 @@ from netwrap._storage.migrations import from_pickle_of_1
 from netwrap._tasks.general import Task
 from netwrap._training import preparation
 from netwrap._training.diagnosis import check_result
-from netwrap._training.fallback import CPUFallback
+from netwrap._training.gpu_errors import explaining_gpu_errors
 from netwrap._training.state import FitCall, Host
 from netwrap._training.trainer import Trainer
 from netwrap._utils.errors import warn
@@ -95,18 +95,13 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
     # Plumbing.
 
     def _fit(self, data: FitCall, *, continued: bool) -> Self:
-        fallback = CPUFallback()
-        for _ in range(2):  # the second try is on the CPU
-            with fallback, self._prepared(data, continued=continued, fallback=fallback) as trainer:
-                trainer.run()
-                check_result(trainer.fit)
-                break
+        with self._prepared(data, continued=continued) as trainer:
+            trainer.run()
+            check_result(trainer.fit)
         return self
 
     @contextlib.contextmanager
-    def _prepared(
-        self, data: FitCall, *, continued: bool, fallback: CPUFallback | None = None
-    ) -> Iterator[Trainer]:
+    def _prepared(self, data: FitCall, *, continued: bool) -> Iterator[Trainer]:
         """Set up a fit. Its model is kept unless it fails before the first step."""
         config, earlier, is_done = self._configure(), self._model if continued else None, False
         has_lost_hooks = self.__dict__.pop("_lost_hooks", False)
@@ -117,14 +112,12 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
             )
         given = {} if data.classes is None else {"classes": data.classes}
         task = earlier.task if earlier else self._new_task({**config.params, **given})
-        fallback, more = fallback or CPUFallback(), own_callbacks(self, self.verbose)
-        opening = preparation.opened(config, task, data, self._host(), earlier, fallback.is_on)
-        with opening as (trainer, first):
-            fallback.watch(trainer.model)
+        opening = preparation.opened(config, task, data, self._host(), earlier)
+        with opening as (trainer, first), explaining_gpu_errors(trainer.model):
             try:
                 with self._serving(trainer):
                     self._check_model(trainer.model)
-                    preparation.prepare(trainer, first, more + [fallback] * fallback.is_on)
+                    preparation.prepare(trainer, first, own_callbacks(self, self.verbose))
                     yield trainer
                 is_done = True
             finally:
@@ -162,9 +155,7 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
             model.config = replace(config, batch_size=size, predict_batch_size=predict_size)
         if self.device != config.device:
             with model.lock.exclusive():
-                model.move(
-                    resolve_device(self.device, model.runtime.dtype, model.progress.needs_cpu)
-                )
+                model.move(resolve_device(self.device, model.runtime.dtype))
                 model.config = replace(model.config, device=self.device)
         return model
 

@@ -48,7 +48,6 @@ class Progress:
     stopped: bool = False
     restored_epoch: int | None = None  # whose weights the modules hold, if not the last one's
     scalers: dict[str, dict[str, Any]] = field(default_factory=dict)  # loss scales, by optimizer
-    needs_cpu: bool = False  # whether the first step failed on the GPU that "auto" took
 
 
 @dataclass(eq=False)

@@ -34,7 +34,7 @@ class Runtime:
     casts: Casts = field(default_factory=Casts)
 
     @classmethod
-    def resolve(cls, config: Config, needs_cpu: bool = False) -> "Runtime":
+    def resolve(cls, config: Config) -> "Runtime":
         """Resolve the "auto" values."""
         precision, module = config.precision, config.params["module"]
         if precision == "auto":
@@ -43,7 +43,7 @@ class Runtime:
             )
             precision = "64" if is_double else "32"
         dtype, mixed_dtype = PRECISIONS[str(precision)]
-        return cls(resolve_device(config.device, dtype, needs_cpu), dtype, mixed_dtype)
+        return cls(resolve_device(config.device, dtype), dtype, mixed_dtype)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """Return the context that forward passes and losses run in."""
@@ -93,12 +93,12 @@ class Runtime:
         return to_device(map_leaves(_pinned, data), self.device, non_blocking=True)
 
 
-def resolve_device(wanted: Any, dtype: torch.dtype, needs_cpu: bool) -> torch.device:
+def resolve_device(wanted: Any, dtype: torch.dtype) -> torch.device:
     """Turn the parameter `device` into one that is here, with its index."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if wanted == "auto":
         # On Apple's GPUs small nets are slower, and a bad index gives zeros.
-        wanted = "cuda" if getattr(accelerator, "type", None) == "cuda" and not needs_cpu else "cpu"
+        wanted = "cuda" if getattr(accelerator, "type", None) == "cuda" else "cpu"
     try:
         device = torch.device(wanted)
     except (RuntimeError, TypeError) as error:

@@ -8,7 +8,7 @@ import numpy as np
 
 _SIGNS_OF_DAMAGE = (LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 _FLAGS = """multilabel exclusive one_vs_rest log_rates class_targets has_floats is_probed
-    row_wise_outputs row_wise_loss stopped needs_cpu scaled""".split()  # noqa: SIM905
+    row_wise_outputs row_wise_loss stopped scaled""".split()  # noqa: SIM905
 _TABLES = "task schema features progress layers components attributes built optimizers callbacks"
 # By name, at the top of a file or among the facts of its task, schema, features and progress.
 _TYPES: dict[str, Any] = {

@@ -62,7 +62,6 @@ def migrate(state: dict[str, Any]) -> dict[str, Any]:
         state = {**state, "task": task, "attributes": {}, "built": {}}
         unchecked = {"casts": None, "row_wise_outputs": False, "row_wise_loss": False}
         state["schema"] = unchecked | {"is_probed": state["progress"]["step"] > 0} | state["schema"]
-        state["progress"] = {**state["progress"], "needs_cpu": False}
     task = {"listed": False, "heads": {}, **state["task"]}
     return {**state, "task": task, "schema": {"table": None, **state["schema"]}}
 

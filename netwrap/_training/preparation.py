@@ -54,14 +54,13 @@ _MIN_EPOCHS = 20  # for max_epochs="auto"
 
 @contextlib.contextmanager
 def opened(
-    config: Config, task: Task, data: FitCall, host: Host, earlier: Model | None, needs_cpu: bool
+    config: Config, task: Task, data: FitCall, host: Host, earlier: Model | None
 ) -> Iterator[tuple[Trainer, Batch | None]]:
     """Read the data, and build a model or continue an `earlier` one, under the fit's seed.
 
     No step has run yet: the trainer goes to `prepare` next, with the first rows.
     """
-    needs_cpu |= earlier is not None and earlier.progress.needs_cpu
-    runtime, workers = Runtime.resolve(config, needs_cpu), ALONE
+    runtime, workers = Runtime.resolve(config), ALONE
     if config.distributed:
         from netwrap._training.distributed import Group, worker_device
 
@@ -80,7 +79,7 @@ def opened(
             callbacks = build_callbacks(config.params, model)
             model.continue_with(config, runtime)
             model.callbacks = callbacks
-        model.is_main, model.progress.needs_cpu = workers.rank == 0, needs_cpu
+        model.is_main = workers.rank == 0
         fit = FitState(model, host, data, workers)
         fit.source, fit.continued = source, earlier is not None
         fit.whole, fit.first = source, first
@@ -108,7 +107,7 @@ def prepare(trainer: Trainer, first: Batch | None, more_callbacks: Sequence[Call
 
 def build_without_rows(config: Config, task: Task, schema: Schema, progress: Progress) -> Model:
     """Build a model and its callbacks from what is already known of the data."""
-    runtime, seed = Runtime.resolve(config, progress.needs_cpu), progress.seed
+    runtime, seed = Runtime.resolve(config), progress.seed
     with seeds.preserved_generators(runtime.device):
         seeds.seed_globals(seed, runtime.device)
         model = Model.build(config, runtime, task, schema, seed)

@@ -9,7 +9,6 @@ import os
 import pickle
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pytest
@@ -32,6 +31,12 @@ from tests.support import Spy, classifier, seen, stack
 from tests.torchrun import torchrun
 
 WEIGHTS = np.linspace(0.5, 2, 300)
+
+
+def simulated(test):
+    """Mark a test that needs the simulated CUDA device, which hardware cannot stand in for."""
+    only_there = pytest.mark.skipif(not simulated_device.KIND, reason="needs the simulated device")
+    return pytest.mark.cuda(only_there(test))
 
 
 @pytest.fixture(
@@ -288,31 +293,65 @@ class ForTheCPU(nn.Module):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("slip", ["lengths", "zeros", "in training", "numpy", "attribute"])
-def test_auto_trains_on_the_cpu_what_works_only_there(blobs, slip, tmp_path):
-    net = classifier(ForTheCPU, module__slip=slip, callbacks=[EarlyStopping()])
-    with pytest.warns(UserWarning, match="device='auto' took the GPU") as caught:
-        net.fit(*blobs).save(tmp_path / "net.pt")
-    assert [each.filename for each in caught] == [__file__]
-    with warnings.catch_warnings(action="error"):
-        expected = clone(net).set_params(device="cpu").fit(*blobs)
-        assert_same_predictions(net, expected, blobs[0], 0)
-        for same in (net, clone(net).load(tmp_path / "net.pt")):
-            assert place(same.partial_fit(*blobs)) == "cpu"
-    with pytest.raises((RuntimeError, TypeError)):
-        clone(net).set_params(device="cuda").fit(*blobs)
+def test_a_module_that_works_only_on_the_cpu_is_told_to_ask_for_it(blobs, slip):
+    net = classifier(ForTheCPU, module__slip=slip)
+    with pytest.raises((RuntimeError, TypeError), match="set device='cpu'"):
+        net.fit(*blobs)
+    assert net.set_params(device="cpu").fit(*blobs).score(*blobs) > 0.9
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("error", [RuntimeError, torch.OutOfMemoryError])
-def test_auto_hides_no_other_failure(blobs, error):
-    class Failing(nn.Linear):
-        def forward(self, X):
-            if X.is_cuda or error is RuntimeError:
-                raise error("mine")
-            return super().forward(X)
+@pytest.mark.parametrize(("device", "good_steps"), [("cuda", 0), ("auto", 1)])
+def test_the_cpu_is_not_offered_where_the_gpu_was_asked_for_or_has_worked(
+    blobs, device, good_steps
+):
+    class Failing(Callback):
+        def on_batch_begin(self, ctx, batch):
+            if ctx.step == good_steps:
+                raise RuntimeError("mine")
 
-    with warnings.catch_warnings(action="error"), pytest.raises(error, match="mine"):
-        classifier(Failing).fit(*blobs)
+    with pytest.raises(RuntimeError, match="^mine$"):
+        classifier(device=device, callbacks=[Failing()]).fit(*blobs)
+
+
+@simulated
+def test_lack_of_memory_is_named_also_where_cublas_reports_it(blobs):
+    expected = pytest.raises(RuntimeError, match="(?s)ALLOC_FAILED.*out of memory.*batch_size")
+    with simulated_device.no_room_for_cublas(), expected:
+        classifier().fit(*blobs)
+
+
+BAD_INDICES = {
+    "embedding": lambda x, index: F.embedding(index, x),
+    "embedding_bag": lambda x, index: F.embedding_bag(index[None], x),
+    "index_select": lambda x, index: x.index_select(0, index),
+    "index_add": lambda x, index: x.index_add(0, index, x),
+    "gather": lambda x, index: x.gather(1, index[:, None]),
+    "scatter": lambda x, index: x.scatter(1, index[:, None], 1.0),
+    "scatter_add": lambda x, index: x.scatter_add(1, index[:, None], x),
+    "indexing": lambda x, index: x[index],
+    "assignment": lambda x, index: x.index_put((index,), x),
+    "one_hot": lambda x, index: F.one_hot(index, 2),
+    "nll_loss": lambda x, index: F.cross_entropy(x, index),
+    "a probability": lambda x, index: F.binary_cross_entropy(index.float(), x[0]),
+}
+
+
+@simulated
+@pytest.mark.parametrize("name", BAD_INDICES)
+def test_a_bad_index_ends_all_use_of_the_simulated_device(name):
+    x = torch.ones(2, 2, device="cuda")
+    BAD_INDICES[name](x, torch.tensor([0, 1], device="cuda"))
+    with pytest.raises(IndexError):  # the host finds this one
+        x.index_select(5, torch.tensor([0], device="cuda"))
+    assert not simulated_device.has_asserted()
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        BAD_INDICES[name](x, torch.tensor([0, 2], device="cuda"))
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        x.cpu()
+    assert simulated_device.has_asserted()
+    simulated_device.reset()
+    assert x.sum() == 4
 
 
 def test_an_expanded_tensor_in_a_batch_trains(blobs, device):
@@ -366,12 +405,9 @@ def test_a_pickle_holds_nothing_on_the_device_and_takes_no_memory_there(blobs, h
     assert_same_predictions(twin.partial_fit(*blobs), net.partial_fit(*blobs), blobs[0])
 
 
-@pytest.mark.cuda
+@simulated
 @pytest.mark.parametrize("options", [{}, {"class_weight": {0: 2}}, {"valid_split": 0.2}])
 def test_a_default_epoch_waits_for_the_device_no_more_with_more_steps(blobs, options):
-    if not simulated_device.KIND:
-        pytest.skip("only the simulated device counts waits")
-
     def waits(batch_size):
         before = simulated_device.waits()
         classifier(batch_size=batch_size, max_epochs=3, **options).fit(*blobs)
