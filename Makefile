@@ -3,11 +3,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH ?= torch==2.13.0
 TORCH_WITH_VISION ?= torch==2.14.1 torchvision==0.29.1
+MAMBA ?= micromamba
+NEWEST ?= $(VENV)-newest
+NEWEST_PYTHONS ?= 3.15 3.14 3.13 3.12
+NEWEST_TORCH ?= pytorch>=2.11
 
 # Most installed files are never imported, so Python compiles and caches them on first use instead.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-devices test-slow test-vision lint bench notebooks docs
+.PHONY: demo test test-quick test-devices test-slow test-vision test-newest-python
+.PHONY: lint bench notebooks docs
 
 demo: $(VENV)/.with-pandas
 	$(BIN)/python examples/demo.py
@@ -43,6 +48,10 @@ test-vision:
 	$(MAKE) --no-print-directory VENV=$(VENV)-vision TORCH="$(TORCH_WITH_VISION)" $(VENV)-vision/.with-vision
 	$(VENV)-vision/bin/pytest -q -m slow tests/vision
 
+test-newest-python: $(NEWEST)/bin/uv
+	$(NEWEST)/bin/python -c "import sys, torch; print(sys.version, torch.__version__)"
+	$(MAKE) --no-print-directory VENV=$(NEWEST) test-quick
+
 lint: $(VENV)/.with-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -63,6 +72,15 @@ $(VENV)/.with-torch:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q --no-compile $(TORCH) uv
 	touch $@
+
+# On Linux, PyPI has only CUDA builds of torch. conda-forge has CPU builds, for some Pythons.
+$(NEWEST)/bin/uv:
+	for python in $(NEWEST_PYTHONS); do \
+		$(MAMBA) create -q -y -p $(abspath $(NEWEST)) --override-channels -c conda-forge \
+			python=$$python pip "$(NEWEST_TORCH)" "pytorch=*=cpu*" && break; \
+	done
+	$(NEWEST)/bin/pip install -q uv
+	touch $(NEWEST)/.with-torch
 
 $(VENV)/.with-%: setup.cfg $(VENV)/.with-torch
 	$(BIN)/uv pip install -q --python $(BIN)/python -e ".[$*]"
