@@ -1,12 +1,12 @@
 """PyTorch Geometric's graphs. Each is a row; the module gets them joined into one `Batch`."""
 
 import copy
-import inspect
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from netwrap._utils.nested import leaves
+from netwrap._utils.params import signature
 
 
 def is_graph(value: Any) -> bool:
@@ -33,7 +33,7 @@ def graph_collater(item: Any) -> Any:
 
 def call_on_graph(module: Callable[..., Any], graph: Any) -> Any:
     """Pass a batch; or its attributes by name, to a `forward(x, edge_index, ...)`."""
-    declared = inspect.signature(getattr(module, "forward", module)).parameters.values()
+    declared = signature(getattr(module, "forward", module)).parameters.values()
     named = [p for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     if sum(p.default is p.empty for p in named) < 2:
         return module(copy.copy(graph))  # it may assign to it, and run again on these rows

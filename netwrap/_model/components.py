@@ -19,7 +19,7 @@ from netwrap._modules.mlp import MLP
 from netwrap._tasks.general import Task
 from netwrap._tasks.heads import are_heads
 from netwrap._utils.errors import warn
-from netwrap._utils.params import check_keywords, with_prefix
+from netwrap._utils.params import check_keywords, signature, with_prefix
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ def _uncompiled(name: str, part: Any) -> Any:
 
 def _open_sizes(spec: Any, sizes: Mapping[str, Any]) -> list[str]:
     """List the sizes that `spec` declares, but for those a `partial` or the default must fill."""
-    declared = inspect.signature(spec).parameters
+    declared = signature(spec).parameters
     return [
         key
         for key, size in sizes.items()

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from torch.nn import functional as F
 
 from netwrap._data.batch import Batch
 from netwrap._data.targets import IGNORED
-from netwrap._utils.params import keywords
+from netwrap._utils.params import keywords, signature
 
 # What a criterion takes as its input; "elementwise" ones take it in the target's shape.
 _KINDS: dict[Any, str] = {
@@ -192,7 +191,7 @@ def _apply(criterion: Any, output: Any, target: Any) -> Any:
 
 
 def _required(function: Any) -> list[str]:
-    declared = inspect.signature(function).parameters.values()
+    declared = signature(function).parameters.values()
     return [p.name for p in declared if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
 
 

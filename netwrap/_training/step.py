@@ -1,6 +1,5 @@
 """The one impure call: backward, accumulation, clipping and the update."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -17,6 +16,7 @@ from netwrap._training.state import FitState
 from netwrap._utils.accumulators import per_weight
 from netwrap._utils.errors import did_you_mean
 from netwrap._utils.nested import map_tensors
+from netwrap._utils.params import signature
 
 LossFunction = Callable[[Batch], Any]
 
@@ -27,7 +27,7 @@ class Updater:
     def __init__(self, name: str, optimizer: Optimizer, model: Model) -> None:
         self.name, self.optimizer = name, optimizer
         self.update = update.fast_step(optimizer)
-        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        closure = signature(optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
         self.scaler = None
         if model.runtime.mixed_dtype == torch.float16:

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 from netwrap._utils.errors import did_you_mean
@@ -119,10 +120,19 @@ def users_parameters(cls: type) -> set[str]:
     return {name for init in inits if init for name in keywords(init)[0]}
 
 
+def signature(function: Callable[..., Any]) -> inspect.Signature:
+    """Return the signature, also if an annotation names what only a type checker imports."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
 def keywords(function: Any) -> tuple[list[str], bool]:
     """Return the names that `function` takes, and whether it takes `**kwargs`."""
     try:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = signature(function).parameters.values()
     except ValueError:  # built-in functions have no signature
         return [], True
     names = [p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]

@@ -14,6 +14,7 @@ from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap._utils.errors import warn
 from netwrap._utils.nested import PerRow, leaves, map_leaves, map_tensors, to_device
+from netwrap._utils.params import signature
 
 _IGNORED = -100  # in a classifier's batch
 
@@ -69,7 +70,7 @@ class Augment(Callback):
             raise TypeError(f"Augment needs a function or a transform instance, got {function!r}.")
         if inspect.isfunction(function):
             try:
-                inspect.signature(function).bind(*"Xy"[: 1 + bool(self.targets)])
+                signature(function).bind(*"Xy"[: 1 + bool(self.targets)])
             except TypeError as error:
                 raise TypeError(
                     f"Augment calls function(X), or with targets=True function(X, y): {error}."
