@@ -24,7 +24,7 @@ from netwrap._utils.nested import map_leaves
 PathLike = str | os.PathLike[str]
 File = PathLike | BinaryIO
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 TEMPORARY_SUFFIX = ".partial"
 _ARRAY = "__ndarray__"
 _ZIP_START = b"PK\x03\x04"

@@ -1,5 +1,6 @@
 """What earlier releases stored, brought up to the current form."""
 
+import copy
 import sys
 import types
 from typing import Any
@@ -16,6 +17,13 @@ _KINDS_OF_1 = {
 _TASK_OF_1 = {
     **dict.fromkeys(("weight_of_class", "reshaped", "output_shape")),
     **{"output": "auto", "exclusive": False, "constant": False},
+}
+# By entry, the fields that format 2 may lack, with the values under which a model does as it did.
+# A task takes only the fields of its own kind.
+_LACKED_BY_2: dict[str, dict[str, Any]] = {
+    "task": {"listed": False, "heads": {}},
+    "schema": {"table": None},
+    "progress": {},
 }
 
 # Pickles and the names of checkpoint folders of format 1 spell out where these were defined.
@@ -57,13 +65,35 @@ _HOME_OF = {name: home for home, names in _HOMES_OF_1.items() for name in names.
 def migrate(state: dict[str, Any]) -> dict[str, Any]:
     """Return a stored state in the current format."""
     if state["netwrap_format"] == 1:
-        kind, fields = state["task"]["kind"], state["task"]["state"]
-        task = {"kind": _KINDS_OF_1.get(kind, kind), **_TASK_OF_1, **fields}
-        state = {**state, "task": task, "attributes": {}, "built": {}}
-        unchecked = {"casts": None, "row_wise_outputs": False, "row_wise_loss": False}
-        state["schema"] = unchecked | {"is_probed": state["progress"]["step"] > 0} | state["schema"]
-    task = {"listed": False, "heads": {}, **state["task"]}
-    return {**state, "task": task, "schema": {"table": None, **state["schema"]}}
+        state = _from_1_to_2(state)
+    if state["netwrap_format"] == 2:
+        state = _from_2_to_3(state)
+    return state
+
+
+def _from_1_to_2(state: dict[str, Any]) -> dict[str, Any]:
+    kind = state["task"]["kind"]
+    task = {"kind": _KINDS_OF_1.get(kind, kind), **_TASK_OF_1, **state["task"]["state"]}
+    schema = {
+        "casts": None,
+        "row_wise_outputs": False,
+        "row_wise_loss": False,
+        "is_probed": state["progress"]["step"] > 0,
+        **state["schema"],
+    }
+    return {
+        **state,
+        "netwrap_format": 2,
+        "task": task,
+        "schema": schema,
+        "attributes": {},
+        "built": {},
+    }
+
+
+def _from_2_to_3(state: dict[str, Any]) -> dict[str, Any]:
+    completed = {name: copy.deepcopy(fields) | state[name] for name, fields in _LACKED_BY_2.items()}
+    return {**state, **completed, "netwrap_format": 3}
 
 
 def from_pickle_of_1(model: Any) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def flip_a_weight(path, net):
         (lambda path, net: path.write_bytes(path.read_bytes()[:-30]), "is truncated"),
         (lambda path, net: path.write_bytes(b""), "is truncated"),
         (flip_a_weight, "is damaged"),
-        (lambda path, net: torch.save({"netwrap_format": 3}, path), "newer format 3"),
+        (lambda path, net: torch.save({"netwrap_format": 4}, path), "newer format 4"),
         (lambda path, net: torch.save({"netwrap_format": 1}, path), "is damaged"),
         (lambda path, net: torch.save(net.module_.state_dict(), path), "not a netwrap file"),
         (lambda path, net: torch.save(net.module_, path), "would run code"),

@@ -116,6 +116,7 @@ def test_a_new_file_has_the_entries_of_its_format(kind, tmp_path, monkeypatch):
     net.fit(*data).save("net.pt")
     new = torch.load("net.pt")
     kept = stored.FOLDER / f"format_{new['netwrap_format']}" / "stored" / f"{kind}.pt"
+    assert kept.exists(), "A new format needs its fixtures: run python -m tests.fixtures"
     assert layout(new) == layout(torch.load(kept))
 
 
