@@ -35,6 +35,7 @@ from netwrap._storage.file import PathLike
 from netwrap._storage.migrations import from_pickle_of_1
 from netwrap._tasks.general import Task
 from netwrap._training import preparation
+from netwrap._training.callback_list import given_callbacks, pass_on_new_parameters
 from netwrap._training.diagnosis import check_result
 from netwrap._training.gpu_errors import explaining_gpu_errors
 from netwrap._training.state import FitCall, Host
@@ -80,7 +81,7 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
         }
         kind = {"estimator_type": type(self), "overridden": self._overridden(), **self._traits}
         kind["later"] = {name: self._later_value(params, name) for name in LATER}
-        return Config.of(params, recipes=recipes, **kind)
+        return Config.of(params, recipes=recipes, given_callbacks=given_callbacks(params), **kind)
 
     def _configure(self) -> Config:
         """Check the parameters, and read them."""
@@ -219,6 +220,7 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
     def _pickled_state(self) -> dict[str, Any]:
         state = {k: v for k, v in vars(self).items() if k not in ("_model", "_trainer")}
         if model := self._current():
+            pass_on_new_parameters(model)  # the unpickled net could not tell which are new
             state["_stored"] = form.for_pickle(model)
         parts = reachable(state, lambda part: not isinstance(part, Bridge))
         tensors = [part for part in parts if isinstance(part, torch.Tensor)]

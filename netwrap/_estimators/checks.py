@@ -14,7 +14,7 @@ from netwrap import callbacks
 from netwrap._checks.names import check_names
 from netwrap._model.runtime import PRECISIONS
 from netwrap._modules.mlp import MLP
-from netwrap._utils.errors import did_you_mean, warn
+from netwrap._utils.errors import did_you_mean
 from netwrap._utils.exports import is_own
 from netwrap._utils.params import check_keywords, keywords, named_parameters, with_prefix
 
@@ -113,15 +113,6 @@ _ELSEWHERE = {
 }
 
 
-_SKORCH_METHODS = {
-    "train_step_single": "compute_loss",
-    "validation_step": "valid_step",
-    "infer": "compute_loss",
-    "initialize_module": "a function as `module`",
-    "on_epoch_end": "a Callback",
-}
-
-
 def check_params(cls: type, params: Mapping[str, Any], prefixes: Collection[str]) -> None:
     """Check names and values. `prefixes` are the names of the components and optimizers."""
     named, own = named_parameters(cls), own_parameters(cls)
@@ -144,9 +135,6 @@ def check_params(cls: type, params: Mapping[str, Any], prefixes: Collection[str]
             raise ValueError(f"Unknown parameter {name!r} for {cls.__name__}.{hint}")
         if name in _RULES and name in own:
             check_value(name, value, _RULES[name])
-    for method, instead in _SKORCH_METHODS.items():
-        if hasattr(cls, method):
-            warn(f"netwrap never calls {method}. Use {instead} instead.")
     check_keywords("loader", DataLoader, with_prefix(params, "loader"))
     if params["lr"] is not None and "optimizer__lr" in params:
         raise ValueError(

@@ -26,6 +26,8 @@ class Config:
     train_entries: tuple[str, ...] = ("loss",)  # of the stock training step
     valid_entries: tuple[str, ...] = ("loss",)
     later: Mapping[str, Any] = dataclasses.field(default_factory=LATER.copy)  # netwrap's own
+    # The user's callback objects by name, each with its parameters as the fit's copy got them.
+    given_callbacks: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     lr: float | None
     param_groups: Sequence[tuple[str, Mapping[str, Any]]] | None

@@ -25,6 +25,14 @@ from netwrap._training.state import STEPS, FitState
 
 _T = TypeVar("_T")
 
+_IN_PLACE_OF_SETTING = {
+    "lr": 'Set group["lr"] in each of ctx.optimizers["optimizer"].param_groups.',
+    **dict.fromkeys(
+        ("max_epochs", "last_epoch", "stop", "stop_training", "should_stop"),
+        "To end the fit, call ctx.stop().",
+    ),
+}
+
 
 class Context:
     """The running fit, as callbacks get it. Only ``fit`` makes one."""
@@ -33,6 +41,16 @@ class Context:
         self._fit, self._model = fit, fit.model
         self._extra: ExtraRows | None = None
         self._probe: Probe | None = None
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_"):
+            remedy = _IN_PLACE_OF_SETTING.get(
+                name,
+                "Change ctx.modules or ctx.optimizers in place, and keep values of your own on "
+                "the callback; others find it in ctx.callbacks.",
+            )
+            raise AttributeError(f"Setting ctx.{name} would not change the fit. {remedy}")
+        super().__setattr__(name, value)
 
     # Progress
 

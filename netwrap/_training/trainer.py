@@ -17,6 +17,7 @@ from netwrap._training.context import Context
 from netwrap._training.diagnosis import remedy_for_nan
 from netwrap._training.state import FitState
 from netwrap._training.step import Stepper
+from netwrap._training.unused_methods import check_methods
 from netwrap._utils.errors import NonFiniteLossError
 from netwrap._utils.exports import is_own
 
@@ -53,6 +54,7 @@ class Trainer:
     def running(self) -> Iterator[None]:
         """Open and close training; whatever happens inside, the model is left usable."""
         model, begun = self.model, []
+        check_methods(model.config.params, model.config.estimator_type, self.hooks.callbacks)
         self._epochs_done, self._frozen = len(model.history), model.frozen_modes()
         try:
             self.stepper.begin()

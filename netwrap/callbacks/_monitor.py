@@ -3,10 +3,20 @@
 import math
 import re
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
+from netwrap._checks.names import refuse
 from netwrap._training.context import Context
-from netwrap._utils.errors import did_you_mean, warn
+from netwrap._utils.errors import did_you_mean
+
+_GAN_LOSS = re.compile(r"(train|valid)_(adversarial_|critic_)?loss")
+# By scikit-learn's convention, a metric's name ends in "score" if more of it is better.
+_SCORER = re.compile(r"make_scorer\((?!neg)\w+_(?P<ending>score|error|loss|deviance)\b")
+# A value of unknown meaning is taken to be backwards if it gets worse at each of the first
+# validations, while the loss falls at each, and in all to this share of its first value.
+_FIRST_VALIDATIONS = 5
+_CLEARLY_LOWER = 0.8
 
 
 class Monitor:
@@ -24,14 +34,19 @@ class Monitor:
         is_part = name.startswith(tuple(stems)) and name not in (names or ())
         if names is not None and name not in names and not is_part:
             raise self._missing(names)
-        if ctx.task == "generation" and name in ("train_loss", "valid_loss"):
-            warn(
+        if ctx.task == "generation" and _GAN_LOSS.fullmatch(name):
+            refuse(
+                ctx.params,
+                "gan_monitor",
                 f"{owner} monitors {name!r}, which in a GAN moves with the critic and does not "
-                "measure the samples. Set scoring=NeuralNetGAN.score and monitor 'valid_score'."
+                "measure the samples. Set scoring=NeuralNetGAN.score and monitor 'valid_score'.",
             )
         self.mode = self._direction(ctx, is_part) if mode == "auto" else mode
-        if remedy := _remedy_if_backwards(ctx, name, self.mode):
-            warn(f"{owner} takes the worst {name!r} for the best. {remedy}")
+        better = None if is_part else _known_direction(ctx, name)
+        if better not in (None, self.mode):
+            self._refuse_direction(ctx, f"{'more' if better == 'max' else 'less'} is better")
+        self._is_direction_open = better is None and ctx.task != "generation"
+        self._first: list[tuple[float, float]] = []  # values, each with its validation's loss
         self._validated_in = 0
         self._seen = names is not None and not is_part and f"{name}_" not in stems
 
@@ -40,7 +55,9 @@ class Monitor:
         if self.name not in scores:
             return None
         self._validated_in = ctx.epoch
-        return self._number(scores[self.name])
+        value = self._number(scores[self.name])
+        self._compare_with_loss(ctx, value, scores.get("valid_loss"))
+        return value
 
     def after_epoch(self, ctx: Context) -> float | None:
         """Return the epoch's value, unless a validation gave it or the epoch has none."""
@@ -48,7 +65,9 @@ class Monitor:
         if self._validated_in == ctx.epoch:
             return None
         if self.name in row:
-            return self._number(row[self.name])
+            value = self._number(row[self.name])
+            self._compare_with_loss(ctx, value, row.get("valid_loss"))
+            return value
         if not self._seen and not any(self.name in earlier for earlier in ctx.history):
             raise self._missing(list(row))
         return None
@@ -58,6 +77,38 @@ class Monitor:
         if best is None or not math.isfinite(value):
             return math.isfinite(value)
         return (best - value if self.mode == "min" else value - best) > min_delta
+
+    def _compare_with_loss(self, ctx: Context, value: float, loss: float | None) -> None:
+        """Refuse a measure of the validation rows that gets worse whenever their loss improves."""
+        if loss is None or not (self._is_direction_open and comes_from_validation(self.name)):
+            return
+        self._first.append((value, loss))
+        if len(self._first) < _FIRST_VALIDATIONS:
+            return
+        self._is_direction_open = False
+        values, losses = zip(*self._first, strict=True)
+        worsens = all(self.improves(earlier, later) for earlier, later in pairwise(values))
+        loss_falls = all(later < earlier for earlier, later in pairwise(losses))
+        if worsens and loss_falls and losses[-1] < _CLEARLY_LOWER * losses[0]:
+            self._refuse_direction(
+                ctx,
+                f"it went from {values[0]:.3g} to {values[-1]:.3g} while valid_loss fell from "
+                f"{losses[0]:.3g} to {losses[-1]:.3g}",
+            )
+
+    def _refuse_direction(self, ctx: Context, evidence: str) -> None:
+        wanted, other = ("highest", "min") if self.mode == "max" else ("lowest", "max")
+        remedy = f"Give it mode={other!r}."
+        if ctx.mode_of(self.name) == self.mode == "max":
+            remedy += (
+                " Or negate the scorer, as searches need, by greater_is_better."
+            )
+        refuse(
+            ctx.params,
+            "monitor_direction",
+            f"{self.owner} looks for the {wanted} {self.name!r}, but {evidence}. So it would take "
+            f"the worst model for the best. {remedy}",
+        )
 
     def _number(self, value: Any) -> float:
         self._seen = True
@@ -87,19 +138,26 @@ class Monitor:
         )
 
 
-def _remedy_if_backwards(ctx: Context, name: str, mode: str) -> str | None:
-    if (name, mode) == ("valid_loss", "max"):
-        return "Leave out mode='max', or monitor a score."
-    if name.startswith("valid_neg_") and mode == "min":
-        return "Leave out mode='min': the score is already negated."
-    scoring = ctx.params["scoring"]
-    scorer = scoring.get(name.removeprefix("valid_")) if isinstance(scoring, Mapping) else None
-    shown = repr(scoring if name == "valid_score" and scorer is None else scorer)
-    # scikit-learn names so the metrics of which less is better.
-    is_error = re.search(r"make_scorer\(\w+_(error|loss|deviance)\b", shown)
-    if mode == "max" and is_error and "greater_is_better=False" not in shown:
-        return "Give make_scorer greater_is_better=False."
-    return None
+def _known_direction(ctx: Context, name: str) -> str | None:
+    """Tell which way a loss or a scorer is better; `None` if only the user knows."""
+    if ctx.mode_of(name) != "max":
+        return ctx.mode_of(name)
+    scoring, key = ctx.params["scoring"], name.removeprefix("valid_")
+    if isinstance(scoring, Mapping):
+        scorer = scoring.get(key)
+    elif key == "score":
+        listed = scoring if isinstance(scoring, list | tuple | set) else [scoring]
+        scorer = next(filter(callable, listed), None)
+    else:
+        scorer = key
+    if isinstance(scorer, str):  # all of scikit-learn's named scorers are maximized
+        return "max"
+    shown = repr(scorer)  # the one public view of a scorer's metric and sign
+    match = _SCORER.match(shown)
+    if match is None:
+        return None
+    is_negated = "greater_is_better=False" in shown
+    return "max" if (match["ending"] == "score") != is_negated else "min"
 
 
 def comes_from_validation(name: Any) -> bool:

@@ -128,6 +128,6 @@ def test_a_continued_fit_keeps_what_was_changed_since(edit, blobs):
 
 def test_restoring_the_best_is_no_change(blobs, path):
     net = in_order(stack(), WeightAveraging(), EarlyStopping("train_loss", mode="max"))
-    net.fit(*blobs).save(path)
+    net.set_params(skip_checks=["monitor_direction"]).fit(*blobs).save(path)
     loaded = clone(net).load(path).partial_fit(*blobs)
     np.testing.assert_array_equal(weights(net.partial_fit(*blobs).module_), weights(loaded.module_))

@@ -1,4 +1,3 @@
-import contextlib
 import copy
 import functools
 import pickle
@@ -285,15 +284,17 @@ class Patient(lr_scheduler.ReduceLROnPlateau):
 def test_a_plateau_from_a_function_must_have_the_monitors_direction(
     blobs, kind, monitor, wrong, right
 ):
-    def fit(policy, **options):
+    def fit(policy, skip_checks=None, **options):
         schedule = LRScheduler(policy, monitor=monitor, **options)
-        return classifier(callbacks=[schedule], scoring="accuracy").fit(*blobs).history_[:, "lr"]
+        net = classifier(callbacks=[schedule], scoring="accuracy", skip_checks=skip_checks)
+        return net.fit(*blobs).history_[:, "lr"]
 
     with pytest.raises(ValueError, match=f"Give it mode='{right}'"):
         fit(lambda optimizer: kind(optimizer, wrong, patience=0))
     assert fit(lambda optimizer: kind(optimizer, right, patience=0)) == fit(kind, patience=0)
-    with contextlib.nullcontext() if monitor else pytest.warns(UserWarning, match="the worst"):
-        backwards = fit(kind, patience=0, mode=wrong)
+    with pytest.raises(ValueError, match="the worst"):
+        fit(kind, patience=0, mode=wrong)
+    backwards = fit(kind, ["monitor_direction"], patience=0, mode=wrong)
     assert backwards != fit(kind, patience=0)
 
 

@@ -3,9 +3,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import make_scorer, mean_absolute_error, zero_one_loss
+from sklearn.metrics import (
+    accuracy_score,
+    log_loss,
+    make_scorer,
+    mean_absolute_error,
+    zero_one_loss,
+)
 
-from netwrap import NonFiniteLossError
+from netwrap import NeuralNetGAN, NonFiniteLossError
 from netwrap.callbacks import Callback, Checkpoint, EarlyStopping, LRScheduler, Metric
 from tests.support import classifier, weights
 
@@ -146,17 +152,22 @@ def test_a_gpu_fit_resumes_on_the_cpu(tmp_path):
         ("neg_log_loss", "valid_neg_log_loss", "min", "auto"),
         (make_scorer(zero_one_loss), "valid_score", "auto", "min"),
         ({"mae": make_scorer(mean_absolute_error)}, "valid_mae", "auto", "min"),
+        ("accuracy", "valid_accuracy", "min", "auto"),
+        (["accuracy", make_scorer(zero_one_loss)], "valid_score", "auto", "min"),
+        (make_scorer(accuracy_score, greater_is_better=False), "valid_score", "auto", "min"),
+        (None, "train_loss", "max", "auto"),
+        (lambda net, X, y: log_loss(y, net.predict_proba(X)), "valid_score", "auto", "min"),
     ],
 )
-def test_a_backwards_direction_warns(scoring, monitor, mode, right, blobs):
+def test_a_backwards_direction_is_refused(scoring, monitor, mode, right, blobs):
     net = classifier(scoring=scoring, callbacks=[EarlyStopping(monitor, mode=mode)])
-    with pytest.warns(UserWarning, match="takes the worst"):
+    with pytest.raises(ValueError, match="take the worst.*Give it mode=.*monitor_direction"):
         net.fit(*blobs)
     assert net.set_params(callbacks__EarlyStopping__mode=right).fit(*blobs).score(*blobs) > 0.9
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_a_negated_error_does_not(blobs):
+def test_a_negated_error_passes(blobs):
     scoring = make_scorer(zero_one_loss, greater_is_better=False)
     classifier(scoring=scoring, callbacks=[EarlyStopping("valid_score")]).fit(*blobs)
 
@@ -164,3 +175,31 @@ def test_a_negated_error_does_not(blobs):
 def test_the_name_from_other_libraries_gets_the_right_hint(blobs):
     with pytest.raises(ValueError, match="Did you mean 'valid_loss'"):
         classifier(callbacks=[EarlyStopping("val_loss")]).fit(*blobs)
+
+
+def test_a_metric_of_ones_own_in_the_wrong_direction_is_refused(blobs):
+    def confidence(y_pred, y):
+        return y_pred.softmax(1).gather(1, y[:, None]).mean()
+
+    callbacks = [Metric("sure", confidence), EarlyStopping("valid_sure", mode="min")]
+    net = classifier(callbacks=callbacks)
+    with pytest.raises(ValueError, match="while valid_loss fell.*mode='max'"):
+        net.fit(*blobs)
+    net.set_params(callbacks__EarlyStopping__mode="max").fit(*blobs)
+    assert net.callbacks_["EarlyStopping"].best_epoch_ == 8
+
+
+@pytest.mark.parametrize(
+    "callback",
+    [
+        EarlyStopping(),
+        EarlyStopping("train_adversarial_loss"),
+        LRScheduler("ReduceLROnPlateau", monitor="train_critic_loss"),
+    ],
+)
+def test_a_gan_is_not_steered_by_its_loss(blobs, callback):
+    gan = NeuralNetGAN(callbacks=[callback], max_epochs=1, random_state=0)
+    with pytest.raises(ValueError, match="monitor 'valid_score'.*gan_monitor"):
+        gan.fit(blobs[0])
+    remedy = {f"callbacks__{type(callback).__name__}__monitor": "valid_score"}
+    assert gan.set_params(scoring=NeuralNetGAN.score, **remedy).fit(blobs[0]).n_iter_ == 1

@@ -3,31 +3,17 @@ import pytest
 from sklearn.metrics import mean_absolute_error
 from sklearn.model_selection import GridSearchCV
 
-from netwrap import NeuralNetClassifier, NeuralNetGAN
-from netwrap.callbacks import Callback, EarlyStopping, LRScheduler
+from netwrap import NeuralNetClassifier
 from tests.support import Spy, classifier, loader, stack
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 
 def test_settings_that_do_not_do_what_they_seem_to(blobs):
-    class Misnamed(Callback):
-        def on_epoch_start(self, ctx):
-            pass
-
-    class Ported(NeuralNetClassifier):
-        def validation_step(self, batch):
-            pass
-
     X, y = blobs
-    cycle = LRScheduler("OneCycleLR", total_steps=24)
     for fit, message in [
         (lambda: classifier().fit(X, y, X_val=X * 50, y_val=y), "Transform X_val"),
         (lambda: classifier(batch_size=4).fit(loader(X, y, 64)), "batch_size has no effect"),
-        (lambda: classifier(callbacks=[Misnamed()]).fit(X, y), "Did you mean 'on_epoch_"),
-        (lambda: Ported(max_epochs=1).fit(X, y), "Use valid_step"),
-        (lambda: classifier(callbacks=[cycle]).fit(X, y), "step_every='step'"),
-        (lambda: NeuralNetGAN(callbacks=[EarlyStopping()], max_epochs=1).fit(X), "valid_score"),
     ]:
         with pytest.warns(UserWarning, match=message):
             fit()

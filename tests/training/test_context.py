@@ -95,3 +95,21 @@ def test_declared_entries_let_a_misspelled_monitor_fail_at_once(blobs):
     with pytest.raises(ValueError, match="Did you mean 'own_loss'"):
         net.fit(*blobs)
     assert not hasattr(net, "history_")
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"),
+    [("lr", "param_groups"), ("stop_training", r"ctx.stop\(\)"), ("modules", "in place")],
+)
+def test_an_assignment_to_the_context_is_refused(blobs, name, remedy):
+    with pytest.raises(AttributeError, match=f"ctx.{name} would not change.*{remedy}"):
+        classifier(callbacks=[on("on_epoch_end", lambda ctx: setattr(ctx, name, 0.1))]).fit(*blobs)
+
+
+def test_the_rate_is_set_in_the_optimizers_groups(blobs):
+    def set_rate(ctx):
+        for group in ctx.optimizers["optimizer"].param_groups:
+            group["lr"] = 0.1
+
+    net = classifier(callbacks=[on("on_epoch_end", set_rate)], max_epochs=2).fit(*blobs)
+    assert net.history_[:, "lr"] == [0.03, 0.1]
