@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from netwrap._model.optimizers import at_eval_weights
+
 Modes = dict[nn.Module, bool]  # whether each is in training mode; parents come first
 _LONGEST_WAIT = 60  # seconds; the fit may itself be waiting for the thread that predicts
 
@@ -57,6 +59,7 @@ class ModeLock:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.readers: list[int] = []
+        self.stepping: list[Any] = []  # the optimizers that have modes, while in training mode
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -97,6 +100,8 @@ class EvalMode:
     def _switch(self, layers: list[nn.Module]) -> None:
         with contextlib.ExitStack() as undo:
             undo.enter_context(self._gate.exclusive())
+            if self._gate.stepping:
+                undo.enter_context(at_eval_weights(self._gate.stepping))
             undo.callback(set_modes, {layer: _is_training(layer) for layer in layers})
             for module in self._modules:
                 with contextlib.suppress(NotImplementedError):  # an exported graph has one mode

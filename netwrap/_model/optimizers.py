@@ -1,12 +1,13 @@
-"""Building optimizers."""
+"""Building optimizers, and keeping them in step with the modules."""
 
+import contextlib
 import fnmatch
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Adam, AdamW, Optimizer
+from torch.optim import LBFGS, Adam, AdamW, Optimizer
 
 from netwrap._utils.params import check_keywords
 
@@ -95,6 +96,76 @@ def follow(
         group["params"][:] = [p for p in group["params"] if p not in gone]
     missing = new - {p for group in groups for p in group["params"]}
     groups[0]["params"] += [p for g in fresh.param_groups for p in g["params"] if p in missing]
+
+
+def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
+    """List the parameters of all groups."""
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+@contextlib.contextmanager
+def requiring_gradients(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    """Thaw parameters for a while, as for a function that picks those that train."""
+    frozen = [p for p in parameters if not p.requires_grad and p.is_floating_point()]
+    try:
+        for parameter in frozen:
+            parameter.requires_grad = True
+        yield
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad = False
+
+
+def take_in(optimizer: Optimizer, fresh: Optimizer, offered: set[nn.Parameter]) -> None:
+    """Add those of the `offered` parameters that `fresh` has, in its groups and its order."""
+    position = {parameter: index for index, parameter in enumerate(parameters_of(fresh))}
+    if offered.isdisjoint(position):
+        return
+    # A schedule has a rate for each group, and L-BFGS one flat history for all parameters.
+    if len(fresh.param_groups) > len(optimizer.param_groups) or isinstance(optimizer, LBFGS):
+        raise ValueError(
+            f"Parameters have thawed that {type(optimizer).__name__} was built without, and it "
+            "cannot take them in now. Build it from all parameters, the frozen ones too."
+        )
+    for group, wanted in zip(optimizer.param_groups, fresh.param_groups, strict=False):
+        group["params"] += [p for p in wanted["params"] if p in offered]
+        # A stored state goes by position, so the order must not depend on when each one thawed.
+        group["params"].sort(key=lambda p: position.get(p, len(position)))
+    optimizer.state.update({p: fresh.state[p] for p in offered if p in fresh.state})
+
+
+def has_modes(optimizer: Optimizer) -> bool:
+    """Tell whether an optimizer has a `train` and an `eval`, as schedule-free ones do.
+
+    Such a one steps at other weights than it evaluates at, and each call moves the module there.
+    """
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+
+
+@contextlib.contextmanager
+def at_eval_weights(stepping: list[Any]) -> Iterator[None]:
+    """Put optimizers that are in training mode in eval mode for a while, and leave no trace."""
+    optimizers = list(stepping)
+    parameters = [p for optimizer in optimizers for p in parameters_of(optimizer)]
+    parameters = [p for p in parameters if p.is_floating_point() or p.is_complex()]
+    before = [parameter.detach().clone() for parameter in parameters]
+    with _unnoticed_by_autograd(parameters):
+        try:
+            stepping.clear()  # so that nothing inside switches them again
+            for optimizer in optimizers:
+                optimizer.eval()
+            yield
+        finally:
+            for optimizer in optimizers:
+                optimizer.train()
+            for parameter, value in zip(parameters, before, strict=True):
+                parameter.detach().copy_(value)  # the way there and back rounds
+            stepping.extend(optimizers)
+
+
+def _unnoticed_by_autograd(tensors: Sequence[torch.Tensor]) -> Any:
+    """Let a pending backward pass go on after edits in place that are undone. Private in torch."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
 
 
 def adam_kernel(options: Mapping[str, Any]) -> Any:

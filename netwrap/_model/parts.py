@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -31,7 +31,15 @@ from netwrap._model.modes import (
     set_modes,
 )
 from netwrap._model.module_loss import ModuleLoss
-from netwrap._model.optimizers import build_optimizer, follow, match_parameters
+from netwrap._model.optimizers import (
+    build_optimizer,
+    follow,
+    has_modes,
+    match_parameters,
+    parameters_of,
+    requiring_gradients,
+    take_in,
+)
 from netwrap._model.runtime import Runtime
 from netwrap._tasks.general import Task
 from netwrap._tasks.heads import HeadLosses, are_heads
@@ -73,7 +81,10 @@ class Parts:
         self._take(self.config, self.runtime)
         self.lock = ModeLock()
         # What each optimizer was last given, which it may have taken only a part of.
-        self._covered = {name: self._parameters(name) for name in self.optimizers}
+        self._covered: dict[str, set[nn.Parameter]] = {}
+        self._left_frozen: dict[str, list[nn.Parameter]] = {}  # those that it left, being frozen
+        for name in self.optimizers:
+            self._note_parameters(name)
 
     @classmethod
     def build(cls, config: Config, runtime: Runtime, task: Task, schema: Schema, seed: int) -> Self:
@@ -127,13 +138,15 @@ class Parts:
                 module.requires_grad_(False)
             elif optimizer not in self.optimizers:
                 self.optimizers[optimizer] = self._new_optimizer(optimizer, self.config)
-                self._covered[optimizer] = self._parameters(optimizer)
+                self._note_parameters(optimizer)
 
     def follow_modules(self, *, may_drop: bool = False) -> None:
         """Let the optimizers train the layers that the user has put in since, and drop the old.
 
         With `may_drop`, one that cannot, as of a quantized module, is left to `add_optimizers`.
         """
+        with contextlib.suppress(ValueError):  # the next step says it
+            self.follow_thawing()
         for name, optimizer in list(self.optimizers.items()):
             before, now = self._covered[name], self._parameters(name)
             if now != before:
@@ -146,7 +159,24 @@ class Parts:
                     if not may_drop:
                         raise
                     del self.optimizers[name]
-                self._covered[name] = now
+                self._note_parameters(name)
+
+    def follow_thawing(self) -> None:
+        """Give an optimizer the parameters that it left out as frozen, once they have thawed."""
+        for name, left in self._left_frozen.items():
+            if left and name in self.optimizers and any(p.requires_grad for p in left):
+                self.offer_parameters(name, [p for p in left if p.requires_grad])
+
+    def offer_parameters(self, name: str, parameters: Iterable[nn.Parameter]) -> None:
+        """Let an optimizer take in those that it would have taken, had they not been frozen."""
+        optimizer = self.optimizers[name]
+        offered = set(parameters)
+        held = set(parameters_of(optimizer))
+        if offered - held:
+            with requiring_gradients(held | offered):
+                fresh = self._new_optimizer(name, self.config)
+            take_in(optimizer, fresh, offered - held)
+        self._left_frozen[name] = [p for p in self._left_frozen[name] if p not in offered]
 
     def retune(self, name: str, before: dict[str, Any], config: Config) -> None:
         """Pass an optimizer the settings in `config` that differ from `before`."""
@@ -160,8 +190,9 @@ class Parts:
     def replace(self, name: str, part: Any) -> None:
         """Put the user's own component or optimizer in place of the one that was built."""
         if name not in self.config.recipes:
-            self.optimizers[name], self._covered[name] = part, self._parameters(name)
+            self.optimizers[name] = part
             self.optimizers = {k: each for k, each in self.optimizers.items() if each is not None}
+            self._note_parameters(name)
             return
         self.components[name] = self.runtime.adopt(name, part)
         self.loss, self.task = self._new_loss(), copy.copy(self.task)
@@ -213,6 +244,13 @@ class Parts:
     def _parameters(self, optimizer: str) -> set[nn.Parameter]:
         return {p for module in self.trained_by(optimizer).values() for p in module.parameters()}
 
+    def _note_parameters(self, name: str) -> None:
+        self._covered[name] = self._parameters(name)
+        held = parameters_of(self.optimizers[name]) if name in self.optimizers else []
+        self._left_frozen[name] = [
+            p for p in self._covered[name] - set(held) if not p.requires_grad
+        ]
+
     def _take(self, config: Config, runtime: Runtime) -> None:
         self.config = config
         self.loss = self._new_loss()
@@ -261,6 +299,22 @@ class Parts:
         """Put all modules in eval mode."""
         for module in self.modules.values():
             module.eval()
+
+    def optimizers_with_modes(self) -> list[Any]:
+        """List the optimizers whose `train` and `eval` move the weights."""
+        return [optimizer for optimizer in self.optimizers.values() if has_modes(optimizer)]
+
+    def train_optimizers(self) -> None:
+        """Move to the weights that the optimizers step at. Predicting still uses the others."""
+        self.lock.stepping[:] = self.optimizers_with_modes()
+        for optimizer in self.lock.stepping:
+            optimizer.train()
+
+    def eval_optimizers(self) -> None:
+        """Move to the weights that are validated, stored and returned."""
+        self.lock.stepping.clear()
+        for optimizer in self.optimizers_with_modes():
+            optimizer.eval()
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:

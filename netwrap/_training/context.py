@@ -16,6 +16,7 @@ from netwrap._history.history import History
 from netwrap._model.attributes import load_state
 from netwrap._model.means import batch_means
 from netwrap._model.module_loss import ModuleLoss
+from netwrap._model.optimizers import at_eval_weights
 from netwrap._storage import form
 from netwrap._tasks.classification import Classification
 from netwrap._tasks.regression import Regression
@@ -208,7 +209,8 @@ class Context:
         ----------
         path : str or path-like
         """
-        self._fit.host.save(path)
+        with at_eval_weights(self._model.lock.stepping):
+            self._fit.host.save(path)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Go on from a file that `save` wrote during the same fit. Call it in ``on_fit_setup``.

@@ -114,7 +114,6 @@ def check_result(fit: FitState) -> None:
     if any(parameter.detach().sum().isnan() for parameter in parameters):
         remedy = remedy_for_nan(fit, "Lower lr, or scale the data.")
         raise NonFiniteLossError(f"The last step made the weights NaN. {remedy}")
-    _check_thawed(fit)
     has_terms = len(config.train_entries) > 1 or isinstance(model.loss, ModuleLoss)
     if fit.data.partial or has_terms or config.overrides("compute_loss", "train_step"):
         return
@@ -131,18 +130,6 @@ def check_result(fit: FitState) -> None:
             f"({losses[1]:.4g}). Scale the inputs, {'set scale_target=True, ' * unscaled}change lr "
             "or raise max_epochs.",
             ConvergenceWarning,
-        )
-
-
-def _check_thawed(fit: FitState) -> None:
-    """Warn of layers that came frozen and now get gradients, which no optimizer applies."""
-    model = fit.model
-    thawed = {p for x in model.chosen_modes for p in x.parameters(False) if p.grad is not None}
-    groups = (group for each in model.optimizers.values() for group in each.param_groups)
-    if thawed and not thawed <= {p for group in groups for p in group["params"]}:
-        warn(
-            "Parameters that came frozen have thawed, but the optimizer was built without them, "
-            "so they did not train. Give it all parameters: it skips those that are frozen."
         )
 
 

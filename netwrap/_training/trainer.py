@@ -68,6 +68,7 @@ class Trainer:
             raise
         finally:
             try:
+                model.eval_optimizers()
                 for callback in begun:
                     callback.on_train_end(self.ctx)
             finally:
@@ -115,10 +116,15 @@ class Trainer:
         fit, model, every = self.fit, self.model, self.model.config.validate_every_steps
         batches = fit.batching.epoch(fit.source, rng, model.runtime.place, fit.workers)
         batch = None
+        has_modes = bool(model.optimizers_with_modes())
         for batch, fit.accumulating in _windows(batches, model.config.accumulate_batches):
             fit.replacement = None
             for hook in self.hooks.batch_begin:
                 batch = hook(batch) or batch
+            # After the hooks, which may thaw parameters or exchange the weights.
+            model.follow_thawing()
+            if has_modes:
+                model.train_optimizers()
             yield batch
             if fit.accumulating:
                 continue
@@ -156,6 +162,7 @@ class Trainer:
     def _validate(self) -> dict[str, float]:
         """Pause the steps, and measure the validation rows if there are any."""
         self.stepper.synchronize()
+        self.model.eval_optimizers()
         for hook in self.hooks.steps_pause:
             hook()
         if self.hooks.steps_pause:  # each worker's hooks may have changed its buffers

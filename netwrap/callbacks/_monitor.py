@@ -100,9 +100,7 @@ class Monitor:
         wanted, other = ("highest", "min") if self.mode == "max" else ("lowest", "max")
         remedy = f"Give it mode={other!r}."
         if ctx.mode_of(self.name) == self.mode == "max":
-            remedy += (
-                " Or negate the scorer, as searches need, by greater_is_better."
-            )
+            remedy += " Or negate the scorer, as searches need, by greater_is_better."
         refuse(
             ctx.params,
             "monitor_direction",

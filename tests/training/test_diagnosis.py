@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from netwrap import NeuralNetRegressor, NonFiniteLossError
-from netwrap.callbacks import Freeze
 from tests.support import classifier, stack
 
 
@@ -91,17 +90,3 @@ def test_nan_that_reaches_the_module_is_named(row, blobs):
     assert make_pipeline(SimpleImputer(), net).fit(X, y).score(X, y) > 0.95
     with pytest.raises(ValueError, match="allow_nan"):
         net.predict(X)
-
-
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_thawed_parameters_that_the_optimizer_lacks_warn(blobs):
-    def of_trainable(parameters, lr):
-        return torch.optim.Adam([p for p in parameters if p.requires_grad], lr)
-
-    module = stack()
-    module[0].requires_grad_(False)
-    net = classifier(module, optimizer=of_trainable).fit(*blobs)
-    with pytest.warns(UserWarning, match="built without them"):
-        net.set_params(callbacks=[Freeze("0.*", until_epoch=2)]).fit(*blobs)
-    net.set_params(optimizer=torch.optim.Adam).fit(*blobs)
-    assert not net.module_[0].weight.cpu().equal(module[0].weight)
