@@ -6,6 +6,7 @@ from typing import Any
 from netwrap._utils.errors import did_you_mean
 
 NAMES = (
+    "batch_settings",
     "monitor_direction",
     "gan_monitor",
     "schedule_length",

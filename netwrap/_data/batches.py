@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader, RandomSampler
 
 from netwrap._data.batch import Batch
 from netwrap._data.fetching import fetch
-from netwrap._data.inputs import Stream
+from netwrap._data.inputs import Stream, loader_options
 from netwrap._data.source import Source
 from netwrap._utils.nested import concatenate, leaves, map_leaves, map_tensors
 from netwrap._utils.workers import ALONE, Workers
@@ -20,6 +21,7 @@ from netwrap._utils.workers import ALONE, Workers
 # Rows are gathered a block at a time and batches are views of it: indexing once for many
 # batches is what makes a step cheap, and the bound keeps memory flat.
 _BLOCK_SIZE = 2**18
+_DEFAULT_BATCH_SIZE = 128  # of the estimators
 
 
 @dataclass(frozen=True)
@@ -66,12 +68,42 @@ class Batching:
         rng: np.random.Generator,
         place: Callable[[Batch], Batch],
         workers: Workers,
+        number: int | None = None,
     ) -> Iterator[Batch]:
-        """Yield this worker's share of each training batch."""
-        if not isinstance(source.inputs, Stream):
+        """Yield this worker's share of each training batch. Epochs have a `number` from 0."""
+        inputs = source.inputs
+
+        def set_epoch() -> None:
+            if number is not None:
+                source.sampler_epochs.set(loader_options(inputs), number)
+
+        if not isinstance(inputs, Stream):
+            set_epoch()
             return _load(source, workers.from_main(self.batch_indices(source, rng)), place, workers)
-        batches: Iterator[Batch] = map(source.encode, source.inputs.epoch(self.size, self.limit))
+        raw = inputs.epoch(self.size, self.limit, before_pass=set_epoch)
+        batches: Iterator[Batch] = map(source.encode, raw)
         return _deal(_join_lone_row(batches) if self.join_lone_row else batches, place, workers)
+
+    def overruled(self, source: Source) -> list[str]:
+        """Name the parameters that ask for other batches than a loader or batch sampler makes."""
+        given = source.inputs.original
+        options = source.inputs.reader.loader
+        names = []
+        if isinstance(given, DataLoader):
+            for name, value in options.items():
+                if value != getattr(given, name, None):
+                    names.append(f"loader__{name}")
+            if not self.shuffle and isinstance(given.sampler, RandomSampler):
+                names.append("shuffle")
+            # Without a batch sampler, the loader's sampler may hand the dataset whole batches.
+            batcher = given.sampler if given.batch_sampler is None else given.batch_sampler
+        elif options.get("batch_sampler") is not None:
+            batcher = options["batch_sampler"]
+        else:
+            return []
+        if self.size not in (_DEFAULT_BATCH_SIZE, getattr(batcher, "batch_size", None)):
+            names.append("batch_size")
+        return names
 
 
 def in_order(

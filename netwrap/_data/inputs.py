@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -227,13 +227,16 @@ class Stream:
         except TypeError:
             return None
 
-    def epoch(self, batch_size: int | None, limit: int | None) -> Iterator[Batch]:
+    def epoch(
+        self, batch_size: int | None, limit: int | None, before_pass: Callable[[], None]
+    ) -> Iterator[Batch]:
         """Yield an epoch's batches. After an epoch that `limit` cut short, the next goes on."""
         batches, self._started = self._started, None
         count = 0
         for count, batch in enumerate(itertools.islice(batches or (), limit), 1):  # noqa: B007
             yield batch
         if batches is None or (limit and count < limit and not self._peeked):
+            before_pass()
             batches = self._unpacked(self._loader(batch_size))
             yield from itertools.islice(batches, limit and limit - count)
         self._started, self._peeked = batches if limit else None, False
@@ -278,8 +281,7 @@ class Stream:
 
     def _unpacked(self, batches: Iterable[Any]) -> Iterator[Batch]:
         """Copy tensors that the user's code may fill again: a batch can outlive the next read."""
-        given = self.original
-        options = vars(given) if isinstance(given, DataLoader) else self.reader.loader
+        options = loader_options(self)
         is_stacked = options.get("collate_fn", default_collate) is default_collate
         if is_stacked or options.get("num_workers"):
             return map(self.reader.unpack, batches)
@@ -297,6 +299,12 @@ class Stream:
 
 
 Inputs = Arrays | Items | Stream
+
+
+def loader_options(inputs: Inputs) -> Mapping[str, Any]:
+    """Return the arguments of the user's `DataLoader`, or else the `loader__` parameters."""
+    given = inputs.original
+    return vars(given) if isinstance(given, DataLoader) else inputs.reader.loader
 
 
 def _frame_columns(data: Any, path: str) -> Iterator[tuple[str, list[str]]]:

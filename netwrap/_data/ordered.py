@@ -9,8 +9,6 @@ import torch
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset
 
-from netwrap._utils.errors import warn
-
 
 class Ordered:
     """A copy of `loader` with another sampler. It is of the same class, whose `__iter__` runs."""
@@ -39,9 +37,9 @@ class Ordered:
             yield from self.loader
             return
         if not any_order and type(self.rows.rows) is list and self.rows.rows != rows_of(self.given):
-            warn(
-                "The loader's sampler draws other rows each time, so the predictions are for the "
-                "rows of one draw. Pass the loader's dataset to predict every row."
+            raise ValueError(
+                "The loader's sampler draws other rows each time, so predictions cannot be matched "
+                "to rows. Pass the loader's dataset, or a DataLoader of it without the sampler."
             )
         before, passes = self.rows.passes, None
         for batch in self.loader:

@@ -12,6 +12,7 @@ from netwrap._data.batch import Batch
 from netwrap._data.columns import check_finite, is_dense, put_on, take, to_numpy
 from netwrap._data.inputs import Arrays, Inputs, Items, Stream
 from netwrap._data.rows import same_count
+from netwrap._data.samplers import SamplerEpochs
 from netwrap._utils.nested import leaves, map_leaves
 
 
@@ -45,6 +46,7 @@ class Source:
         self.weight = self._weigh(self.y, sample_weight)
         self.scanned_y: Any = None  # a dataset's encoded targets, if a pass has read them all
         self.loaders: dict[Any, Any] = {}  # whose workers persist between passes
+        self.sampler_epochs = SamplerEpochs()
         self.scanned: tuple[Any, np.ndarray | None] = (None, None)  # as read, with their weights
         self._rows: np.ndarray | None = None
         self._grown_from: int | None = None
@@ -63,7 +65,8 @@ class Source:
         return part
 
     def close(self) -> None:
-        """End the workers that persist between passes."""
+        """End the workers that persist between passes, and leave the samplers as they came."""
+        self.sampler_epochs.restore()
         self.loaders.clear()
         if isinstance(self.inputs, Stream):
             self.inputs.close()

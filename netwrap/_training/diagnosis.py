@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
-from torch.utils.data import DataLoader
 
+from netwrap._checks.names import refuse
 from netwrap._data.batch import Batch
 from netwrap._data.batches import Batching, cut, in_order
 from netwrap._data.columns import to_numpy
@@ -29,15 +29,17 @@ _MOST_SHIFTED_WEIGHT = 0.15
 _MOST_BATCHES = 64  # that a diagnosis reads
 
 
-def check_batching(source: Source, batching: Batching) -> None:
-    """Notice batch settings that would do nothing, or leave rows out for good."""
-    given, options = source.inputs.original, source.inputs.reader.loader
-    if isinstance(given, DataLoader):
-        idle = [f"loader__{name}" for name in options]
-        if batching.size not in (128, given.batch_size):  # 128 is the default
-            idle.append("batch_size")
-        if idle:
-            warn(f"{idle[0]} has no effect: a DataLoader makes its own batches.")
+def check_batching(source: Source, batching: Batching, config: Config) -> None:
+    """Refuse batch settings that would do nothing, or leave rows out for good."""
+    if names := batching.overruled(source):
+        refuse(
+            config.params,
+            "batch_settings",
+            f"{' and '.join(names)} would have no effect on training: a DataLoader or a batch "
+            "sampler makes its own batches. Set that there and not on the net, or pass the dataset "
+            "alone. predict_batch_size sets the batches of validation and prediction.",
+        )
+    options = source.inputs.reader.loader
     in_order = not (batching.shuffle or {"sampler", "batch_sampler"} & options.keys())
     if not (in_order and batching.limit and batching.size) or isinstance(source.inputs, Stream):
         return

@@ -183,7 +183,7 @@ def _schedule(trainer: Trainer) -> None:
     fit.batching = Batching(
         config.batch_size, config.shuffle, config.max_batches_per_epoch, has_norm
     )
-    diagnosis.check_batching(source, fit.batching)
+    diagnosis.check_batching(source, fit.batching, config)
     fit.own_rows = _resident(source, model.runtime)
     fit.train_on(fit.own_rows)
     epochs = 1 if fit.data.partial else config.max_epochs

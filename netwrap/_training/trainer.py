@@ -114,7 +114,8 @@ class Trainer:
     def _training_batches(self, rng: np.random.Generator) -> Iterator[Batch]:
         """Yield an epoch's batches; what happens between steps happens here."""
         fit, model, every = self.fit, self.model, self.model.config.validate_every_steps
-        batches = fit.batching.epoch(fit.source, rng, model.runtime.place, fit.workers)
+        number = len(model.history) - 1
+        batches = fit.batching.epoch(fit.source, rng, model.runtime.place, fit.workers, number)
         batch = None
         has_modes = bool(model.optimizers_with_modes())
         for batch, fit.accumulating in _windows(batches, model.config.accumulate_batches):

@@ -1,9 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 from torch import nn
 from torch.utils import data as td
 
+from netwrap import NeuralNet
 from tests.data.support import Pairs
 from tests.support import Spy, classifier, seen, stack
 
@@ -37,3 +41,55 @@ def test_a_module_may_add_to_its_input_in_place(wrap, blobs):
             return super().forward(X)
 
     assert classifier(Shifting(5, 3), max_epochs=30).fit(wrap(blobs[0]), blobs[1]).n_iter_ == 30
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"batch_size": 4},
+        {"batch_size": None},
+        {"shuffle": False},
+        {"loader__drop_last": True},
+        {"loader__collate_fn": lambda rows: rows},
+    ],
+)
+def test_a_setting_that_a_loader_overrules_is_refused(params, blobs):
+    loader = td.DataLoader(Pairs(*blobs), 64, shuffle=True)
+    with pytest.raises(ValueError, match=f"{next(iter(params))} would have no effect"):
+        classifier(**params).fit(loader)
+    net = classifier(**params, skip_checks=["batch_settings"], callbacks=[Spy()], max_epochs=1)
+    assert seen(net.fit(loader))[0].n_rows == 64
+
+
+def test_batch_size_beside_a_batch_sampler_is_refused_and_applies_to_the_dataset_alone(blobs):
+    dataset = Pairs(*blobs)
+    batches = td.BatchSampler(td.RandomSampler(dataset), 64, drop_last=False)
+    net = classifier(batch_size=50, callbacks=[Spy()], max_epochs=1)
+    with pytest.raises(ValueError, match="batch_size would have no effect"):
+        net.fit(td.DataLoader(dataset, batch_sampler=batches))
+    assert {batch.n_rows for batch in seen(net.fit(dataset))} == {50}
+    with pytest.raises(ValueError, match="batch_size would have no effect"):
+        net.set_params(loader__batch_sampler=batches).fit(dataset)
+
+
+def test_settings_that_agree_with_the_loader_pass(blobs):
+    dataset = td.TensorDataset(*map(torch.tensor, blobs))
+    batches = td.BatchSampler(td.SequentialSampler(dataset), 64, drop_last=False)
+    for loader, params in [
+        (td.DataLoader(dataset, 64, drop_last=True), {"loader__drop_last": True}),
+        (td.DataLoader(dataset, 64), {"shuffle": False, "predict_batch_size": 7}),
+        (td.DataLoader(dataset, batch_sampler=batches), {}),
+        (td.DataLoader(dataset, batch_size=None, sampler=batches), {}),
+    ]:
+        net = classifier(batch_size=64, callbacks=[Spy()], max_epochs=1, **params).fit(loader)
+        assert seen(net)[0].n_rows == 64
+
+
+def test_a_search_over_the_batch_size_of_a_loader_fails(blobs):
+    def as_loader(X):
+        return td.DataLoader(td.TensorDataset(torch.tensor(X), torch.tensor(X)), 64)
+
+    pipeline = make_pipeline(FunctionTransformer(as_loader), NeuralNet(max_epochs=1))
+    grid = {"neuralnet__batch_size": [128, 32]}
+    with pytest.raises(ValueError, match="batch_size would have no effect"):
+        GridSearchCV(pipeline, grid, cv=2, error_score="raise").fit(blobs[0])

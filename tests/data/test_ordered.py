@@ -87,13 +87,12 @@ class Drawing(td.Sampler):
         return iter(torch.ones(self.count).multinomial(self.count, self.replace).tolist())
 
 
-@pytest.mark.filterwarnings("error:The loader's sampler")
-def test_a_sampler_that_draws_other_rows_each_time_warns_in_predict(blobs):
+def test_a_sampler_that_draws_other_rows_each_time_is_refused_in_predict(blobs):
     def loader(replace):
         return td.DataLoader(Pairs(*blobs), 32, sampler=Drawing(len(blobs[0]), replace))
 
     net = classifier(classes=[0, 1, 2]).fit(loader(replace=True))
-    with pytest.warns(UserWarning, match="Pass the loader's dataset"):
+    with pytest.raises(ValueError, match="Pass the loader's dataset"):
         net.predict(loader(replace=True))
     expected = net.predict(blobs[0])
     assert (net.predict(loader(replace=True).dataset) == expected).all()

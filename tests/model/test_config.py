@@ -13,7 +13,6 @@ def test_settings_that_do_not_do_what_they_seem_to(blobs):
     X, y = blobs
     for fit, message in [
         (lambda: classifier().fit(X, y, X_val=X * 50, y_val=y), "Transform X_val"),
-        (lambda: classifier(batch_size=4).fit(loader(X, y, 64)), "batch_size has no effect"),
     ]:
         with pytest.warns(UserWarning, match=message):
             fit()

@@ -175,7 +175,7 @@ def stream(net):
 @same_as_alone
 def shuffling_loader(net):
     data = TensorDataset(torch.tensor(X), torch.tensor(LABELS))
-    return net().fit(DataLoader(data, batch_size=24, shuffle=True))
+    return net(batch_size=24).fit(DataLoader(data, batch_size=24, shuffle=True))
 
 
 @same_as_alone
@@ -350,7 +350,7 @@ def refusals(net, folder):
         "other X_val": lambda: net().fit(X, LABELS, X_val=X[order], y_val=LABELS),
         "other shapes": lambda: net(module__hidden=(8 + RANK,)).fit(X, LABELS),
         "other epochs": lambda: net(max_epochs=2 + RANK).fit(X, LABELS),
-        "own sharding": lambda: net().fit(DataLoader(data, 8, sampler=DistributedSampler(data))),
+        "own sharding": lambda: net().fit(DataLoader(data, 32, sampler=DistributedSampler(data))),
         "one NaN loss": lambda: net(callbacks=[Poison()]).fit(X, LABELS),
     }
     return {name: error_of(fit) for name, fit in fits.items()}
