@@ -2,9 +2,10 @@
 
 import contextlib
 import contextvars
+import pickle
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, Self, SupportsIndex
+from typing import Any, ClassVar, Self, SupportsIndex, cast
 
 import torch
 from sklearn.base import BaseEstimator
@@ -21,9 +22,10 @@ from netwrap._model.config import Config
 from netwrap._model.copying import (
     copy_callback,
     copy_instance,
-    hooks_of,
+    hooked_tensors,
     outside_objects,
     reachable,
+    register_hooks,
 )
 from netwrap._model.inference import Outputs
 from netwrap._model.model import Model
@@ -40,7 +42,6 @@ from netwrap._training.diagnosis import check_result
 from netwrap._training.gpu_errors import explaining_gpu_errors
 from netwrap._training.state import FitCall, Host
 from netwrap._training.trainer import Trainer
-from netwrap._utils.errors import warn
 from netwrap._utils.params import LATER, Parameters, with_prefix
 from netwrap._utils.workers import ALONE
 
@@ -105,12 +106,6 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
     def _prepared(self, data: FitCall, *, continued: bool) -> Iterator[Trainer]:
         """Set up a fit. Its model is kept unless it fails before the first step."""
         config, earlier, is_done = self._configure(), self._model if continued else None, False
-        has_lost_hooks = self.__dict__.pop("_lost_hooks", False)
-        if has_lost_hooks and (earlier or isinstance(self.module, nn.Module)):
-            warn(
-                "This net was pickled or deep-copied, which drops the hooks on parameters. "
-                "Register them again; or pass the module's class, and use save and load."
-            )
         given = {} if data.classes is None else {"classes": data.classes}
         task = earlier.task if earlier else self._new_task({**config.params, **given})
         opening = preparation.opened(config, task, data, self._host(), earlier)
@@ -205,6 +200,13 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
         model = self._current()
         return self._on(model and model.view())
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # A plain `deepcopy` would leave a closure, as a hook often is, tied to the original.
+        twin = memo[id(self)] = object.__new__(type(self))
+        state = self.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[2]
+        twin.__setstate__(copy_instance(cast(dict[str, Any], state), memo=memo))
+        return twin
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         token = _IS_PICKLING.set(True)
         try:
@@ -224,7 +226,8 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
             state["_stored"] = form.for_pickle(model)
         parts = reachable(state, lambda part: not isinstance(part, Bridge))
         tensors = [part for part in parts if isinstance(part, torch.Tensor)]
-        state |= {"_lost_hooks": True} if any(map(hooks_of, tensors)) else {}
+        if hooked := hooked_tensors(tensors):  # torch's pickle of a tensor leaves them out
+            state["_tensor_hooks"] = hooked
         if all(tensor.is_leaf and tensor.device.type in ("cpu", "meta") for tensor in tensors):
             return state
         nets = [part for part in parts if isinstance(part, Bridge)]  # each moves by itself
@@ -235,6 +238,8 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
             more = {name: value for name, value in state.items() if name != "_plain"}
             state = plain.from_skops(*state["_plain"]) | more
         self.__dict__.update(state)
+        for tensor, hooks in self.__dict__.pop("_tensor_hooks", ()):
+            register_hooks(tensor, hooks)
         if isinstance(state.get("_model"), Model):  # a subclass has stored its plain `__dict__`
             return
         stored, released = self.__dict__.pop("_stored", None), self.__dict__.pop("_model", None)

@@ -31,17 +31,29 @@ _HOOKS = {
 }
 
 
-def copy_instance(value: _T, shared: Iterable[object] = (), *, to_cpu: bool = False) -> _T:
+# A tensor, and its hooks by the name of their table.
+TensorHooks = tuple[torch.Tensor, list[tuple[str, Any]]]
+
+
+def copy_instance(
+    value: _T,
+    shared: Iterable[object] = (),
+    *,
+    to_cpu: bool = False,
+    memo: dict[int, Any] | None = None,
+) -> _T:
     """Copy deeply, also what `deepcopy` refuses, drops or leaves tied to the original.
 
     With `to_cpu`, the copy takes no memory on a device, and shares the tensors on the CPU.
+    `memo` is that of a `deepcopy` in progress.
     """
-    memo: dict[int, Any] = {id(each): each for each in shared}
+    memo = {} if memo is None else memo
+    memo.update({id(each): each for each in shared})
     parts = reachable(value, lambda part: id(part) not in memo)
     parts = [part for part in parts if id(part) not in memo]
     owned = {id(part) for part in parts if isinstance(part, nn.Module | torch.Tensor)}
     tensors = [part for part in parts if isinstance(part, torch.Tensor)]
-    hooks = [(x, add, hook) for x in tensors for add, hook in hooks_of(x)]
+    hooked = hooked_tensors(tensors)
     for tensor in tensors:
         if isinstance(tensor, nn.UninitializedBuffer):
             memo[id(tensor)] = cast(Any, type(tensor))(device=tensor.device, dtype=tensor.dtype)
@@ -51,7 +63,7 @@ def copy_instance(value: _T, shared: Iterable[object] = (), *, to_cpu: bool = Fa
             memo[id(tensor)] = twin.requires_grad_(tensor.requires_grad and tensor.is_leaf)
         elif to_cpu:
             memo[id(tensor)] = tensor
-    candidates = (*parts, *(hook for _, _, hook in hooks))
+    candidates = (*parts, *(hook for _, hooks in hooked for _, hook in hooks))
     functions = [f for f in candidates if isinstance(f, types.FunctionType)]
     functions = [f for f in functions if not owned.isdisjoint(map(id, _captured(f)))]
     for f in functions:  # such as `lambda x: self.layer(x)`; its cells are filled below
@@ -68,10 +80,10 @@ def copy_instance(value: _T, shared: Iterable[object] = (), *, to_cpu: bool = Fa
         if isinstance(part, torch.jit.ScriptModule) and id(part) in memo:
             for new, old in zip(memo[id(part)].parameters(), part.parameters(), strict=True):
                 new.requires_grad = old.requires_grad
-    for tensor, add, hook in () if to_cpu else hooks:
-        if id(tensor) in memo and tensor.is_leaf:
-            add(memo[id(tensor)].requires_grad_(), copy.deepcopy(hook, memo))
-            memo[id(tensor)].requires_grad = tensor.requires_grad
+    if not to_cpu:  # such a copy is only pickled, which takes no hooks along
+        for tensor, hooks in hooked:
+            if id(tensor) in memo:
+                register_hooks(memo[id(tensor)], copy.deepcopy(hooks, memo))
     return result
 
 
@@ -116,10 +128,25 @@ def reachable(root: object, enters: Callable[[Any], bool]) -> list[Any]:
     return found
 
 
-def hooks_of(tensor: torch.Tensor) -> list[tuple[Any, Any]]:
-    """List a tensor's gradient hooks, each after the method that registers it."""
-    tables = ((add, getattr(tensor, name, None) or {}) for name, add in _HOOKS.items())
-    return [(add, hook) for add, table in tables for hook in table.values()]
+def hooks_of(tensor: torch.Tensor) -> list[tuple[str, Any]]:
+    """List a tensor's gradient hooks, each after the name of its table."""
+    return [(name, hook) for name in _HOOKS for hook in (getattr(tensor, name, 0) or {}).values()]
+
+
+def hooked_tensors(tensors: Iterable[torch.Tensor]) -> list[TensorHooks]:
+    """Pair the leaves that have gradient hooks with these."""
+    return [(x, hooks) for x in tensors if x.is_leaf and (hooks := hooks_of(x))]
+
+
+def register_hooks(tensor: torch.Tensor, hooks: list[tuple[str, Any]]) -> None:
+    """Give a copy the hooks of its original, unless another holder of it has done so."""
+    if hooks_of(tensor):
+        return
+    requires_grad = tensor.requires_grad
+    tensor.requires_grad = True  # torch refuses a hook on a frozen weight, which may thaw later
+    for name, hook in hooks:
+        _HOOKS[name](tensor, hook)
+    tensor.requires_grad = requires_grad
 
 
 def _captured(function: types.FunctionType) -> list[Any]:

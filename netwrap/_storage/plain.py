@@ -48,8 +48,17 @@ def for_skops(value: Any) -> tuple[str, list[Any]]:
             return node
         return {TAG: None, "at": whole.setdefault(id(node), (len(whole), node))[0]}
 
-    text = json.dumps(spelled(_encode(value, lambda leaf: None, in_file=False)))
+    text = json.dumps(spelled(_encode(value, _check_importable, in_file=False)))
     return text, [leaf for _, leaf in whole.values()]
+
+
+def _check_importable(leaf: Any) -> None:
+    """Refuse a function that skops would store by a name under which nobody finds it again."""
+    if inspect.isfunction(leaf) and "<" in leaf.__qualname__:
+        raise TypeError(
+            f"skops cannot store {leaf.__qualname__}. Define it at the top level of a module, or "
+            "use cloudpickle."
+        )
 
 
 def from_skops(text: str, whole: list[Any]) -> Any:

@@ -2,21 +2,25 @@ import collections
 import copy
 import functools
 import io
+import pickle
 import queue
 import sqlite3
 import threading
 import types
 
+import cloudpickle
 import numpy as np
 import optuna
 import pandas as pd
 import pytest
+import skops.io
 import torch
 import torchmetrics
 from sklearn.base import clone
-from sklearn.model_selection import cross_val_score
+from sklearn.model_selection import cross_val_score, cross_validate
 from torch import nn
 
+from netwrap._model.copying import copy_instance
 from netwrap.callbacks import Callback
 from tests.support import Spy, classifier, stack, weights
 
@@ -128,19 +132,70 @@ def test_hooks_on_parameters_are_kept(blobs, how, way):
     assert not net.module_.layer.weight[:, 0].any() and net.score(*blobs) > 0.7
 
 
-def test_a_pickle_that_has_lost_hooks_says_so_when_it_trains(blobs, tmp_path):
-    net = classifier(Masked, module__how="method").fit(*blobs)
-    twin = copy.deepcopy(net)
-    with pytest.warns(UserWarning, match="drops the hooks"):
-        twin.partial_fit(*blobs)
-    net.save(tmp_path / "net.pt")
-    assert (
-        not clone(net)
-        .load(tmp_path / "net.pt")
-        .partial_fit(*blobs)
-        .module_.layer.weight[:, 0]
-        .any()
-    )
+class Halved(nn.Linear):
+    """Its hook would show if it ran twice."""
+
+    def __init__(self):
+        super().__init__(5, 3)
+        self.weight.register_hook(functools.partial(torch.mul, other=0.5))
+
+
+def through_skops(net):
+    content = skops.io.dumps(net)
+    return skops.io.loads(content, trusted=skops.io.get_untrusted_types(data=content))
+
+
+COPIES = {
+    "pickle": lambda net: pickle.loads(pickle.dumps(net)),
+    "cloudpickle": lambda net: pickle.loads(cloudpickle.dumps(net)),
+    "deepcopy": copy.deepcopy,
+    "skops": through_skops,
+}
+
+
+@pytest.mark.parametrize(
+    ("way", "how"),
+    [
+        *[("pickle", "method"), ("pickle", "partial"), ("skops", "method")],
+        *[("cloudpickle", "closure"), ("cloudpickle", "afterwards"), ("deepcopy", "closure")],
+    ],
+)
+def test_hooks_on_parameters_survive_a_pickle(blobs, way, how):
+    module = Masked(how)
+    module.steps = [module.layer]
+    net = COPIES[way](classifier(module)).fit(*blobs)
+    twin = COPIES[way](net)
+    expected = weights(net.partial_fit(*blobs).module_)
+    net.module_.mask.fill_(1)  # the twin has a mask of its own
+    assert np.array_equal(weights(twin.partial_fit(*blobs).module_), expected)
+    assert not twin.module_.layer.weight[:, 0].any()
+
+
+@pytest.mark.parametrize("way", [COPIES["pickle"], copy.deepcopy, copy_instance])
+def test_a_hook_that_two_nets_share_comes_back_once(way):
+    module = Halved()
+    module.requires_grad_(False)
+    twin = way([classifier(module), classifier(module)])[1].module
+    assert not twin.weight.requires_grad
+    twin.weight.requires_grad_().sum().backward()
+    assert (twin.weight.grad == 0.5).all()
+
+
+@pytest.mark.cpu
+def test_hooks_on_parameters_reach_the_workers_of_a_search(blobs):
+    run = cross_validate(classifier(Masked()), *blobs, cv=2, n_jobs=2, return_estimator=True)
+    assert not any(net.module_.layer.weight[:, 0].any() for net in run["estimator"])
+
+
+@pytest.mark.parametrize("dump", [pickle.dumps, skops.io.dumps])
+def test_a_hook_that_cannot_be_stored_is_named_and_a_file_works(blobs, path, dump):
+    module = nn.Linear(5, 3)
+    module.weight.register_hook(lambda grad: grad * 0)
+    net = classifier(module, max_epochs=1).fit(*blobs)
+    with pytest.raises((AttributeError, TypeError, pickle.PicklingError), match="<lambda>"):
+        dump(net)
+    net.save(path)
+    assert clone(net).load(path).partial_fit(*blobs).module_.weight.cpu().equal(module.weight)
 
 
 class Pruning(Callback):
