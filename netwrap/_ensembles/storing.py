@@ -53,7 +53,11 @@ class StoringEnsemble:
             own |= plain.for_file(fold, math.inf)["params"] if training_state else {}
             own = {k: x for k, x in own.items() if fingerprint(x) != fingerprint(shared.get(k, ()))}
             members.append({**net._describe(training_state, frozen), "params": own})
-        state = {"estimator": plain.for_estimator(self, params, not frozen), "members": members}
+        state = {
+            "estimator": plain.for_estimator(self, params, not frozen),
+            "members": members,
+            "n_members": len(members),  # the parameter may have been set since the fit
+        }
         if (oof := vars(self).get("oof_prediction_")) is not None:  # not in a class of the user's
             kind: Any = tuple if isinstance(oof, tuple) else dict
             state["oof_prediction"] = kind(oof) if isinstance(oof, tuple | Mapping) else oof
@@ -98,6 +102,9 @@ class StoringEnsemble:
         template, nets = self._template(), []
         with entries.reading(path, ValueError):
             members = list(content["members"])
+            # Format 2 does not say how many members it was saved with.
+            if content["netwrap_format"] > 2 and len(members) != content["n_members"]:
+                raise ValueError(f"it holds {len(members)} of {content['n_members']} members")
             share = {"n_bytes": content["n_bytes"] // len(members)}
             states = [{"netwrap_format": content["netwrap_format"], **x, **share} for x in members]
             own = [{k: plain.decode(x) for k, x in each["params"].items()} for each in members]

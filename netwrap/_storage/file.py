@@ -7,27 +7,28 @@ import os
 import pickle
 import pickletools
 import shutil
-import uuid
+import stat
+import sys
 import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from netwrap._storage import entries, limits
+from netwrap._storage import entries, leftovers, limits
 from netwrap._utils.nested import map_leaves
 
 PathLike = str | os.PathLike[str]
 File = PathLike | BinaryIO
 
 FORMAT_VERSION = 3
-TEMPORARY_SUFFIX = ".partial"
 _ARRAY = "__ndarray__"
 _ZIP_START = b"PK\x03\x04"
+_WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
@@ -50,10 +51,8 @@ def write(state: dict[str, Any], path: File, *, small: bool = False) -> None:
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` only once it is whole."""
     path = Path(os.path.expanduser(path)).resolve()  # writes through a link, as `open` does
-    if not path.parent.exists():
-        raise FileNotFoundError(f"Could not write {path}: the folder does not exist.")
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{TEMPORARY_SUFFIX}")
-    try:
+    _check_target(path)
+    with leftovers.temporary_beside(path) as temporary:
         with open(temporary, "w+b") as file:
             yield file
             file.flush()
@@ -65,14 +64,33 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
         with contextlib.suppress(OSError):  # there may be no old file, or no modes on this disk
             shutil.copymode(path, temporary)
         os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # makes the name outlast a power cut, where a disk can
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def _check_target(path: Path) -> None:
+    """Refuse what renaming would replace without asking."""
+    if not path.parent.exists():
+        raise FileNotFoundError(f"Could not write {path}: the folder does not exist.")
+    try:
+        mode = path.stat().st_mode
+    except FileNotFoundError:
+        return
+    if stat.S_ISDIR(mode):
+        raise IsADirectoryError(f"Could not write {path}: it is a folder. Name a file in it.")
+    if not stat.S_ISREG(mode):
+        raise OSError(
+            f"Could not write {path}: it is a pipe or a device, and no regular file. To save into "
+            "it, pass open(path, 'wb')."
+        )
+    if not mode & _WRITABLE or not os.access(path, os.W_OK):
+        raise PermissionError(
+            f"Could not write {path}: it is read-only. Make it writable, or take another name."
+        )
 
 
 def read(path: File) -> dict[str, Any]:
@@ -136,12 +154,35 @@ def _check_binary(file: Any, method: str) -> None:
         raise TypeError(f"path must be a path or a file opened in binary mode, got {type(file)}.")
 
 
+class _Sink:
+    """What torch's zip writer writes to.
+
+    A writer that Ctrl-C has left unfinished ends its archive when it is collected. If that
+    raises, as on a closed file, it aborts the process.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file = file
+
+    def write(self, data: bytes) -> None:
+        if not self.file.closed:
+            self.file.write(data)
+
+    def flush(self) -> None:
+        self.file.flush()
+
+
 def _dump(content: dict[str, Any], file: BinaryIO, name: str, small: bool) -> None:
     archive = io.BytesIO() if small else file
+    handled = sys.exception()  # the caller may be saving because of an earlier interrupt
     try:
-        torch.save(content, archive)
-    except RuntimeError as error:  # torch's zip writer hides the disk's own error
-        raise OSError(f"Could not write {name}: {error.__context__ or error}") from error
+        torch.save(content, cast(BinaryIO, _Sink(archive)))
+    except RuntimeError as error:
+        # torch's zip writer fails again as it closes, which hides what went wrong first.
+        first = error if error.__context__ is handled else error.__context__ or error
+        if not isinstance(first, Exception):  # Ctrl-C, or an exit from a signal's handler
+            raise first from None
+        raise OSError(f"Could not write {name}: {first}") from error
     archive.seek(0)
     if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(archive):
         raise TypeError(

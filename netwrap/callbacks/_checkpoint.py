@@ -7,8 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from netwrap._storage import file
-from netwrap._storage.file import TEMPORARY_SUFFIX
+from netwrap._storage import file, leftovers
 from netwrap._storage.fingerprint import fingerprint
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
@@ -19,7 +18,6 @@ from netwrap.callbacks._monitor import Monitor, comes_from_validation
 
 BEST = "best.pt"
 _EPOCH = re.compile(r"epoch-(\d{6,})\.pt")
-_LEFTOVER = re.compile(rf"\.(best|epoch-\d+)\.pt\.\w+{re.escape(TEMPORARY_SUFFIX)}")
 
 
 class Checkpoint(Callback):
@@ -185,10 +183,11 @@ class Checkpoint(Callback):
         self._outdated: set[Path] = set()
         if ctx.is_main:
             self.folder_.mkdir(parents=True, exist_ok=True)
-            # Removed only once this run has a checkpoint of its own.
-            self._outdated = {p for p in self.folder_.iterdir() if _LEFTOVER.fullmatch(p.name)}
+            for names in (BEST, "epoch-[0-9]*.pt"):
+                leftovers.remove_leftovers(self.folder_, names)
             if not ctx.history and not self.resume:
-                self._outdated |= {self.folder_ / BEST, *(path for _, path in self._epochs())}
+                # Removed only once this run has a checkpoint of its own.
+                self._outdated = {self.folder_ / BEST, *(path for _, path in self._epochs())}
             self._read_best()
         self.best_score_ = ctx.broadcast(self.best_score_)
 

@@ -100,3 +100,15 @@ def test_a_classifiers_file_does_not_open_as_a_regressor(blobs, path):
     netwrap.TabularClassifier(n_members=2, max_epochs=1).fit(*blobs).save(path)
     with pytest.raises(ValueError, match="holds a classification model"):
         netwrap.TabularRegressor().load(path)
+
+
+def test_a_file_that_lacks_a_member_is_damaged(blobs, path):
+    ensemble = netwrap.NeuralNetEnsemble(classifier(max_epochs=1), 3).fit(*blobs)
+    ensemble.set_params(n_members=5).save(path)
+    assert len(netwrap.load(path).estimators_) == 3
+    content = torch.load(path, "cpu")
+    del content["members"][1]
+    torch.save(content, path)
+    for load in (netwrap.load, ensemble.load):
+        with pytest.raises(ValueError, match="is damaged: it holds 2 of 3 members"):
+            load(path)

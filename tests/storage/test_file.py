@@ -1,5 +1,11 @@
+import gc
 import io
+import os
 import pickle
+import signal
+import subprocess
+import sys
+import time
 
 import numpy as np
 import pytest
@@ -10,6 +16,7 @@ from sklearn.exceptions import NotFittedError
 
 import netwrap
 from netwrap._storage import file as storage
+from netwrap._storage import leftovers
 from tests.support import classifier, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -129,3 +136,97 @@ def test_other_archives_are_foreign(path):
     np.savez(other := path.with_suffix(".npz"), a=np.ones(3))
     with pytest.raises(ValueError, match="not a netwrap file"):
         netwrap.load(other)
+
+
+def test_a_pipe_is_not_replaced_and_takes_the_file_once_opened(blobs, path):
+    net = classifier(max_epochs=1).fit(*blobs)
+    os.mkfifo(path)
+    with pytest.raises(OSError, match=r"no regular file.*open\(path, 'wb'\)"):
+        net.save(path)
+    assert path.is_fifo()
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        with open(path, "wb") as writer:
+            net.save(writer)  # it fits into the pipe's buffer
+        assert netwrap.load(reader).n_iter_ == 1
+
+
+def test_a_read_only_file_or_a_folder_is_not_replaced(path):
+    path.write_text("precious")
+    path.chmod(0o444)
+    with pytest.raises(PermissionError, match="read-only"):
+        storage.write({}, path)
+    with pytest.raises(IsADirectoryError, match="is a folder"):
+        storage.write({}, path.parent)
+    assert path.read_text() == "precious" and os.listdir(path.parent) == [path.name]
+    path.chmod(0o644)
+    storage.write({"step": 3}, path)
+    assert storage.read(path)["step"] == 3
+
+
+@pytest.mark.parametrize(
+    "name", ["n" * 240 + ".pt", "n" * 255, "\N{GRINNING FACE}" * 63, "[a]*.pt"]
+)
+def test_any_name_that_the_disk_takes(tmp_path, name):
+    storage.write({"step": 3}, tmp_path / name)
+    assert os.listdir(tmp_path) == [name] and storage.read(tmp_path / name)["step"] == 3
+
+
+KILLED_WHILE_WRITING = """
+import os, runpy, signal, sys
+from pathlib import Path
+
+with runpy.run_path(sys.argv[1])["temporary_beside"](Path(sys.argv[2])):
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_what_a_kill_left_is_cleared_and_a_write_in_progress_is_not(path):
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, leftovers.__file__, path])
+        assert len(os.listdir(path.parent)) == 1
+    foreign = path.with_name(".net.pt.download.partial")
+    foreign.touch()
+    with storage.replacing(path) as file:
+        storage.write({}, path)
+        file.write(b"the slower writer's")
+    assert path.read_bytes() == b"the slower writer's"
+    assert sorted(os.listdir(path.parent)) == [foreign.name, path.name]
+
+
+# An interrupt may come between `open` and its `with`.
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("interrupt", [KeyboardInterrupt, SystemExit])
+def test_an_interrupt_while_writing_stays_an_interrupt(path, interrupt):
+    def handler(*_):
+        raise interrupt
+
+    state = {"weights": [torch.ones(2**15) for _ in range(20)]}
+    storage.write(state, path)
+    start = time.perf_counter()
+    storage.write(state, io.BytesIO())
+    duration = time.perf_counter() - start
+    before = signal.signal(signal.SIGALRM, handler)
+    gc.disable()  # Python drops an interrupt that comes within a finalizer
+    try:
+        for delay in np.linspace(duration / 20, duration, 20):
+            with pytest.raises(interrupt):
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                storage.write(state, path)
+                time.sleep(10)
+            assert len(storage.read(path)["weights"]) == 20
+    finally:
+        gc.enable()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
+    assert os.listdir(path.parent) == [path.name]
+
+
+def test_a_writer_that_an_interrupt_left_unfinished_does_not_abort(path, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(torch.serialization._open_zipfile_writer_buffer, "__exit__", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        storage.write({"weights": torch.ones(3)}, path)
+    gc.collect()
+    assert os.listdir(path.parent) == []
