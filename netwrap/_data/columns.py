@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse as sp
 import torch
 
-from netwrap._data.rows import is_lazy, map_fields
+from netwrap._data.rows import is_lazy, map_fields, several_inputs_hint
 from netwrap._data.targets import Labels, as_lists, objects
 from netwrap._utils.nested import PerRow, map_leaves
 
@@ -24,6 +24,7 @@ _COLUMNS = (
     "with a ColumnTransformer in a Pipeline, or drop them. TabularClassifier, TabularRegressor "
     "and module=TabularMLP take such columns as they are."
 )
+_INDEX = "__index_level_"
 NUMPY_FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
 
 
@@ -39,6 +40,17 @@ def column_names(value: Any) -> list[Any]:
     return list(getattr(value, "column_names", None) or getattr(value, "columns", ()))
 
 
+def without_index(value: Any) -> Any:
+    """Drop the columns in which pyarrow keeps a pandas index, also in a Parquet file."""
+    if _is_arrow(value):
+        index = [name for name in value.column_names if name.startswith(_INDEX)]
+        return value.drop_columns(index) if index else value
+    if _is_from(value, "polars", "DataFrame"):
+        index = [name for name in value.columns if name.startswith(_INDEX)]
+        return value.drop(index) if index else value
+    return value
+
+
 def as_column(value: Any, name: str, *, collated: bool = False) -> Column:
     """View `value` as numbers with rows on the first axis; `collated` rows may be anything."""
     if type(value) is np.ndarray and value.ndim and value.dtype.kind in "biuf":
@@ -52,9 +64,9 @@ def as_column(value: Any, name: str, *, collated: bool = False) -> Column:
     elif sp.issparse(value):
         column = value.tocsr()
     elif is_frame(value):
-        column = _from_frame(value, name)
-    elif _is_from(value, "pyarrow", "Table") or _is_from(value, "pyarrow", "RecordBatch"):
-        column = _from_arrow(value, name)
+        column = _from_frame(without_index(value), name)
+    elif _is_arrow(value):
+        column = _from_arrow(without_index(value), name)
     elif is_lazy(value):
         raise ValueError(f"{name} is a lazy {type(value).__name__}. Pass {name}.collect().")
     elif (
@@ -183,6 +195,10 @@ def _is_from(value: Any, library: str, class_name: str) -> bool:
     return library in sys.modules and isinstance(value, getattr(sys.modules[library], class_name))
 
 
+def _is_arrow(value: Any) -> bool:
+    return _is_from(value, "pyarrow", "Table") or _is_from(value, "pyarrow", "RecordBatch")
+
+
 def _from_tensor(tensor: torch.Tensor) -> Column:
     if tensor.layout != torch.strided:
         entries = tensor.cpu().to_sparse_coo().coalesce()
@@ -216,6 +232,12 @@ def _from_array_like(value: Any, name: str) -> np.ndarray:
             if name == "X"
             else "Pad them to one length; or use NeuralNetClassifier, for a label per token."
         )
+        hint = several_inputs_hint(value) if name == "X" else ""
+        if hint:  # their lengths are equal, so padding would not help
+            raise ValueError(
+                f"The rows of X differ in shape.{hint} If they are rows, give them one shape, as "
+                "in a loader__collate_fn of your own."
+            ) from error
         raise ValueError(f"The rows of {name} differ in length. {advice}") from error
     if array.dtype.kind not in "biufc":
         raise ValueError(

@@ -9,8 +9,9 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
-from netwrap._data.columns import column_names
+from netwrap._data.columns import column_names, without_index
 from netwrap._data.inputs import Arrays, Inputs, Reader, Stream
+from netwrap._data.rows import several_inputs_hint
 from netwrap._data.schema import Schema
 
 FEATURES = ("n_features_in_", "feature_names_in_")
@@ -42,8 +43,10 @@ class Features:
             inputs = reader.read(X)
         except ValueError:
             if column_names(X) and not reader.table:  # wrong columns are the likelier cause
-                self._validate(X)
+                self._validate(without_index(X))
             raise
+        if isinstance(X, list) and len(X) == len(schema.probed_shapes) > 1:
+            _refuse_listed_inputs(X, schema)
         has_names = "feature_names_in_" in self.known
         if isinstance(inputs, Arrays) and inputs.frame_columns and len(inputs):
             # scikit-learn reports other names, where it has recognized the frame.
@@ -83,8 +86,14 @@ def _is_one_array(inputs: Inputs) -> TypeGuard[Arrays]:
     return isinstance(inputs, Arrays) and inputs.is_single and not inputs.collate
 
 
+def _refuse_listed_inputs(X: list[Any], schema: Schema) -> None:
+    hint = several_inputs_hint(X)
+    if hint and [tuple(entry.shape[1:]) for entry in X] == schema.probed_shapes:
+        raise ValueError(f"The net was fitted on {len(X)} inputs, but X is one.{hint}")
+
+
 def _named(inputs: Arrays) -> Any:
-    return inputs.original if column_names(inputs.original) else inputs.columns
+    return without_index(inputs.original) if column_names(inputs.original) else inputs.columns
 
 
 def _check_shape(inputs: Arrays, expected: tuple[int, ...] | None) -> None:

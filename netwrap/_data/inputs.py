@@ -13,7 +13,14 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from netwrap._data.batch import Batch
-from netwrap._data.columns import NUMPY_FLOATS, as_column, check_finite, column_names, take
+from netwrap._data.columns import (
+    NUMPY_FLOATS,
+    as_column,
+    check_finite,
+    column_names,
+    take,
+    without_index,
+)
 from netwrap._data.graphs import as_graphs, graph_collater, is_graph
 from netwrap._data.ordered import Ordered
 from netwrap._data.rows import Rows, is_dataset, is_record, map_fields, same_count
@@ -309,7 +316,7 @@ def loader_options(inputs: Inputs) -> Mapping[str, Any]:
 
 def _frame_columns(data: Any, path: str) -> Iterator[tuple[str, list[str]]]:
     """Yield the path and the text column names of each frame in `data`."""
-    if names := column_names(data):
+    if names := column_names(without_index(data)):
         yield path, [name for name in names if isinstance(name, str)]
     elif is_record(data):
         for key, value in data.items() if isinstance(data, Mapping) else enumerate(data):

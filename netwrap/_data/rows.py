@@ -77,6 +77,19 @@ def is_record(data: Any) -> bool:
     )
 
 
+def several_inputs_hint(X: Any) -> str:
+    """Return a sentence for an error if `X` is a list of equally long arrays, and else nothing."""
+    if not isinstance(X, list) or not X:
+        return ""
+    first_axis = getattr(X[0], "shape", ())[:1]
+    if not first_axis or any(getattr(entry, "shape", ())[:1] != first_axis for entry in X):
+        return ""
+    return (
+        f" A list holds rows. If its {len(X)} entries are the module's inputs, with "
+        f"{first_axis[0]} rows each, pass tuple(X) or a dict."
+    )
+
+
 def is_lazy(value: Any) -> bool:
     """Tell whether `value` is a query for a frame, as a polars `LazyFrame` is."""
     return callable(getattr(type(value), "collect", None))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from netwrap._data.arguments import as_groups
 from netwrap._data.batches import cut
 from netwrap._data.columns import on_host, to_numpy
 from netwrap._data.inputs import Items, Stream
@@ -23,9 +24,9 @@ def hold_out(
     if isinstance(source.inputs, Stream):
         raise ValueError("A stream or DataLoader cannot be split for validation. Pass X_val.")
     n_rows = len(source.inputs)
+    groups = None if groups is None else as_groups(groups)
     if groups is not None and len(groups) != n_rows:
         raise ValueError(f"groups has {len(groups)} entries for {n_rows} rows.")
-    groups = None if groups is None else to_numpy(groups)
     rows = _rows_with_weight(source)
     # What stays on one side: a group, or else a row.
     units = (

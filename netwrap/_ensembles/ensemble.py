@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from netwrap._data.arguments import check_arguments
 from netwrap._data.rows import select_fields
 from netwrap._ensembles.exporting import ExportingEnsemble
 from netwrap._ensembles.folds import assign_folds, in_row_order
@@ -30,6 +31,9 @@ from netwrap._utils.nested import map_leaves
 
 def _members_have(method: str) -> Any:
     return available_if(lambda ensemble: hasattr(ensemble._template(), method))
+
+
+MAX_MEMBERS = 1000  # all are built before the first trains
 
 
 class BaseEnsemble(StoringEnsemble, ExportingEnsemble, BaseEstimator):
@@ -85,6 +89,7 @@ class BaseEnsemble(StoringEnsemble, ExportingEnsemble, BaseEstimator):
 
         net = self._template()
         self._check(net, X, X_val)
+        check_arguments(X, y)
         net, X = clone(net), indexable(X)[0] if self.folds else X
         given = {"sample_weight": sample_weight, "groups": groups, "X_val": X_val, "y_val": y_val}
         given["sample_weight_val"] = sample_weight_val
@@ -119,6 +124,8 @@ class BaseEnsemble(StoringEnsemble, ExportingEnsemble, BaseEstimator):
         count, fewest = self.n_members, 2 if self.folds else 1
         if not isinstance(count, Integral) or isinstance(count, bool) or count < fewest:
             raise ValueError(f"n_members must be an integer of {fewest} or more, got {count!r}.")
+        if int(count) > MAX_MEMBERS:
+            raise ValueError(f"n_members may be at most {MAX_MEMBERS:,}, got {count}.")
         params = net._configure().params
         if self.folds and isinstance(X, DataLoader | IterableDataset):
             raise ValueError("A stream or DataLoader has no folds. Pass its Dataset or arrays.")
@@ -254,6 +261,7 @@ class NeuralNetEnsemble(BaseEnsemble):
         A classifier, a regressor or a `NeuralNet`. It is cloned. Steps that come before it go
         before the ensemble, in a Pipeline.
     n_members : int, default=5
+        At most 1,000.
     folds : bool, default=False
         Divide the rows into ``n_members`` folds, stratified for a classifier. Each member
         validates on its own fold, and trains on the others.

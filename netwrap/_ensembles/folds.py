@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from sklearn.base import is_classifier
 
-from netwrap._data.columns import to_numpy
+from netwrap._data.arguments import as_groups
 from netwrap._data.inputs import Items, Reader
 from netwrap._data.rows import Rows, is_record, same_count
 from netwrap._data.source import as_weights
@@ -27,14 +27,13 @@ def assign_folds(net: BaseNet, data: Mapping[str, Any], count: int, seed: int) -
     with contextlib.suppress(ValueError):  # labels per token; or a fault, which `fit` names
         strata = _strata(net, data["X"], data["y"])
     weight, groups = as_weights(data.get("sample_weight")), data.get("groups")
+    groups = None if groups is None else as_groups(groups)
     given = [len(each) for each in (strata, weight, groups) if each is not None]
     same_count([n_rows, *given], "X, y, sample_weight and groups")
     rows = np.arange(n_rows) if weight is None else np.flatnonzero(weight)
     if strata is not None and len(np.unique(strata[rows])) == 1 < len(np.unique(strata)):
         raise ValueError("sample_weight leaves only one class; a classifier needs at least two.")
-    units = (
-        np.arange(n_rows) if groups is None else np.unique(to_numpy(groups), return_inverse=True)[1]
-    )
+    units = np.arange(n_rows) if groups is None else np.unique(groups, return_inverse=True)[1]
     if (n_units := len(np.unique(units[rows]))) < count:
         raise ValueError(
             f"Folds need a {'row' if groups is None else 'group'} for each of the {count} "

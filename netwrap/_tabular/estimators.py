@@ -21,7 +21,7 @@ class TabularClassifier(ClassifierMixin, BaseTabular):
     Parameters
     ----------
     n_members : int, default=8
-        The number of nets, and of folds. The time grows with it.
+        The number of nets, and of folds, at most 1,000. The time grows with it.
     max_epochs : int or "auto", default="auto"
         The most epochs; training stops sooner once the folds get worse. ``"auto"`` falls with
         the number of rows.
@@ -132,7 +132,7 @@ class TabularRegressor(RegressorMixin, BaseTabular):
     Parameters
     ----------
     n_members : int, default=8
-        The number of nets, and of folds. The time grows with it.
+        The number of nets, and of folds, at most 1,000. The time grows with it.
     max_epochs : int or "auto", default="auto"
         The most epochs; training stops sooner once the folds get worse. ``"auto"`` falls with
         the number of rows.

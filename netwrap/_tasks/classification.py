@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
+from netwrap._data.arguments import refuse_amounts_as_labels
 from netwrap._data.batch import Batch
 from netwrap._data.columns import check_finite, to_numpy
 from netwrap._data.source import as_weights
@@ -104,6 +105,7 @@ class Classification(Task):
             self._is_one_hot = bool((y.sum(1) == 1).all())
         elif self.classes is None:
             self.classes = np.unique(y)
+            refuse_amounts_as_labels(self.classes, len(y))
         self.out_features = len(self.classes)
         if self.out_features < 2:
             raise ValueError(

@@ -9,6 +9,7 @@ import scipy.sparse as sp
 import torch
 from torch import nn
 
+from netwrap._data.arguments import refuse_unscalable
 from netwrap._data.batch import Batch
 from netwrap._data.columns import as_column, is_dense, to_numpy
 from netwrap._data.rows import Rows, map_fields
@@ -281,6 +282,7 @@ def standardization(
     values: np.ndarray, weight: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return each column's mean, its standard deviation or else 1, and whether it is constant."""
+    refuse_unscalable(values)
     mean, variance = moments(values, weight)
     constant = np.asarray(np.sqrt(variance) <= np.spacing(abs(mean)))
     return mean, np.where(constant, 1.0, np.sqrt(variance)), constant

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from netwrap._data.arguments import check_arguments
 from netwrap._data.batch import Batch
 from netwrap._data.batches import Batching
 from netwrap._data.source import Source
@@ -50,6 +51,10 @@ class FitCall:
     classes: Any = None
     partial: bool = False
     trains: bool = True
+
+    def __post_init__(self) -> None:
+        check_arguments(self.X, self.y)
+        check_arguments(self.X_val, self.y_val)
 
 
 class FitState:

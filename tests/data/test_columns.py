@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils import data as td
 
 from netwrap import NeuralNet, NeuralNetClassifier, NeuralNetRegressor
-from tests.support import classifier
+from tests.support import classifier, stack
 
 
 @pytest.mark.parametrize("library", ["pandas", "nullable", "polars"])
@@ -101,3 +101,17 @@ def test_a_dataset_or_a_loader_without_torchs_base_class_is_told_of_it(blobs):
     batches = type("Batches", (Batches, td.IterableDataset), {})()
     for X in (type("Items", (Items, td.Dataset), {})(), td.DataLoader(batches, batch_size=None)):
         assert classifier().fit(X).score(*blobs) > 0.9
+
+
+@pytest.mark.parametrize("library", ["pyarrow", "polars"])
+def test_the_stored_index_of_a_pandas_frame_is_no_feature(library, blobs):
+    frame = pd.DataFrame(blobs[0], columns=list("abcde"), index=np.argsort(blobs[1]))
+    table = pa.Table.from_pandas(frame)
+    assert "__index_level_0__" in table.column_names
+    table = pl.from_arrow(table) if library == "polars" else table
+    net = classifier(scoring="accuracy").fit(table, blobs[1])
+    assert net.feature_names_in_.tolist() == list("abcde")
+    expected = classifier(scoring="accuracy").fit(frame, blobs[1]).predict_proba(frame)
+    for X in (table, frame):
+        np.testing.assert_allclose(net.predict_proba(X), expected, atol=1e-6)
+    assert classifier(stack()).fit((table,), blobs[1]).score((frame,), blobs[1]) > 0.95

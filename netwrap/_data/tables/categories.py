@@ -61,7 +61,7 @@ class CategoryEncoder:
         labels, positions = column.labels()
         codes = self._look_up(labels)
         if self.labels[-1] != GAP and not any(codes[labels[0] == GAP :]):
-            self._warn_if_foreign(column, labels, positions)
+            self._refuse_other_spelling(column, labels, positions)
         return np.where(codes, codes, self.other)[positions]
 
     def _look_up(self, labels: list[str]) -> np.ndarray:
@@ -70,15 +70,26 @@ class CategoryEncoder:
             return np.array([find(label, 0) for label in labels])
         return np.array([find(label) or find(_respelled(label), 0) for label in labels])
 
-    def _warn_if_foreign(self, column: Column, labels: list[str], positions: np.ndarray) -> None:
-        """One new value is ordinary. Many rows of several are not, nor are numbers for words."""
-        has_gaps = labels[0] == GAP
-        are_many = len(labels) - has_gaps > 1 and np.sum(positions >= has_gaps) >= _MANY
-        if are_many or (labels[-1].isdigit() and not any(map(str.isdigit, self._codes))):
-            warn(
+    def _refuse_other_spelling(
+        self, column: Column, labels: list[str], positions: np.ndarray
+    ) -> None:
+        """Refuse unknown `labels` that are the known ones in another case, or codes for them.
+
+        Values that are merely new, as later months are, pass.
+        """
+        values = [label for label in labels if label != GAP]
+        n_gaps = len(labels) - len(values)  # the gap sorts first
+        are_many = len(values) > 1 and np.sum(positions >= n_gaps) >= _MANY
+        known = {label.casefold() for label in self.labels}
+        is_recased = all(value.casefold() in known for value in values)
+        is_coded = all(map(str.isdigit, values)) and not any(map(str.isdigit, self._codes))
+        # A few rows may hold a value that was too rare for a code, unless there was none such.
+        are_flags = bool(self.other) and bool(values) and set(values) <= {"0", "1"}
+        if (are_many and is_recased) or (is_coded and (are_many or are_flags)):
+            raise ValueError(
                 f"Column {column.name!r} has only values that fit did not learn, such as "
-                f"{labels[-1][:50]!r}; it learned {self.labels[-1][:50]!r}, for one. Are they "
-                "written another way?"
+                f"{values[-1][:50]!r}; it learned {self.labels[-1][:50]!r}, for one. Write them "
+                "as they were in fit."
             )
 
     @cached_property

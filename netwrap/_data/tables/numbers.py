@@ -12,7 +12,9 @@ from netwrap._utils.errors import warn
 
 _PERIODS = {"day": 86_400, "week": 604_800, "year": 31_556_952}  # seconds
 _CLIP = 3.0
-_ID = re.compile(r"(.*[\W_])?(?i:id)|.*[a-z]I[dD]|(?i:id[\W_].*|index|row_?names?|unnamed: 0|)")
+_ID = re.compile(
+    r"(.*[\W_])?(?i:id)|.*[a-z]I[dD]|(?i:id[\W_].*|index|row_?names?|unnamed: 0|)|__index_level_0__"
+)
 _FEWEST_IDS = 20
 
 

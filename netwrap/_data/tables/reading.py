@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from sklearn.utils import check_array
 
-from netwrap._data.columns import column_names, is_frame, to_numpy
+from netwrap._data.columns import column_names, is_frame, to_numpy, without_index
 from netwrap._data.rows import is_lazy
 
 MAX_COLUMNS = 10_000
@@ -180,8 +180,8 @@ class _ArrowColumn(Column):
 def read_columns(X: Any) -> list[Column]:
     """List the columns of a table. Those of an array are named by their positions."""
     is_arrow = hasattr(type(X), "column_names") and hasattr(type(X), "schema")
-    if is_arrow:  # where pyarrow keeps the index of a pandas frame
-        X = X.drop_columns([x for x in X.column_names if x.startswith("__index_level_")])
+    if is_arrow:
+        X = without_index(X)
     elif not is_frame(X):
         X = _as_array(X)
     if 0 in X.shape:

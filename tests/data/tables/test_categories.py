@@ -47,12 +47,27 @@ def test_another_spelling_of_a_value_is_recognized(one, other):
         assert_array_equal(encode(encoding, later), encode(encoding, fitted))
 
 
-@pytest.mark.parametrize("later", [["Yes", "No"] * 10, [True]])
-def test_values_written_another_way_get_a_warning(later):
+@pytest.mark.parametrize("later", [["Yes", "No"] * 10, [True], [1, 2] * 10])
+def test_values_written_another_way_are_refused(later):
     encoding = learn(["yes", "no"] * 5)
     encode(encoding, ["maybe"] * 50)
-    with pytest.warns(UserWarning, match="'x' has only values that fit did not learn"):
+    with pytest.raises(ValueError, match="'x' has only values that fit did not learn"):
         encode(encoding, later)
+
+
+@pytest.mark.parametrize(
+    ("fitted", "later"),
+    [
+        (["Jan", "Feb", "Mar"] * 9 + ["rare"], ["Apr", "May"] * 20),
+        (["2023-01", "2023-02"] * 9 + ["rare"], ["2023-03", "2023-04"] * 20),
+        ([202301, 202302] * 9 + [0], [202303, 202304] * 20),
+        (["yes", "no"] * 9 + ["1"], ["1"]),
+        (["yes", "no"] * 9 + ["Yes"], ["Yes"]),
+        (["yes", "no"] * 9 + ["rare"], [None] * 30),
+    ],
+)
+def test_values_that_are_merely_new_share_the_code_of_rare_ones(fitted, later):
+    assert not encode(learn(fitted, categorical=True), later).any()
 
 
 @pytest.mark.parametrize("repeats", [1, 2])
