@@ -100,8 +100,7 @@ class EvalMode:
     def _switch(self, layers: list[nn.Module]) -> None:
         with contextlib.ExitStack() as undo:
             undo.enter_context(self._gate.exclusive())
-            if self._gate.stepping:
-                undo.enter_context(at_eval_weights(self._gate.stepping))
+            undo.enter_context(at_eval_weights(self._gate.stepping))
             undo.callback(set_modes, {layer: _is_training(layer) for layer in layers})
             for module in self._modules:
                 with contextlib.suppress(NotImplementedError):  # an exported graph has one mode

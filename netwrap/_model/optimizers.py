@@ -145,6 +145,9 @@ def has_modes(optimizer: Optimizer) -> bool:
 @contextlib.contextmanager
 def at_eval_weights(stepping: list[Any]) -> Iterator[None]:
     """Put optimizers that are in training mode in eval mode for a while, and leave no trace."""
+    if not stepping:
+        yield
+        return
     optimizers = list(stepping)
     parameters = [p for optimizer in optimizers for p in parameters_of(optimizer)]
     parameters = [p for p in parameters if p.is_floating_point() or p.is_complex()]

@@ -247,9 +247,8 @@ class Parts:
     def _note_parameters(self, name: str) -> None:
         self._covered[name] = self._parameters(name)
         held = parameters_of(self.optimizers[name]) if name in self.optimizers else []
-        self._left_frozen[name] = [
-            p for p in self._covered[name] - set(held) if not p.requires_grad
-        ]
+        left = self._covered[name].difference(held)
+        self._left_frozen[name] = [p for p in left if not p.requires_grad]
 
     def _take(self, config: Config, runtime: Runtime) -> None:
         self.config = config

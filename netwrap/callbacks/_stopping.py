@@ -7,6 +7,7 @@ from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap.callbacks._checks import check_count, check_range
 from netwrap.callbacks._monitor import Monitor, comes_from_validation
+from netwrap.callbacks._surgery import runs_users_code, structure
 
 
 class EarlyStopping(Callback):
@@ -28,7 +29,8 @@ class EarlyStopping(Callback):
         For any other name it raises an error.
     restore_best : bool, default=True
         Give every module the weights of the best check when the fit ends, for whatever reason.
-        A continued fit, whose data may be new, keeps the best of its own epochs.
+        A continued fit, whose data may be new, keeps the best of its own epochs. If a callback
+        prunes or changes layers, the search for the best begins again.
 
     Attributes
     ----------
@@ -54,6 +56,7 @@ class EarlyStopping(Callback):
     _waited = 0
     _watched: list[str] | None = None  # the name and direction that `best_score_` belongs to
     _weights: dict[str, Any] | None = None
+    _structure: dict[str, list[int]] | None = None  # of `_weights`, if it may change
 
     def __init__(
         self,
@@ -99,8 +102,16 @@ class EarlyStopping(Callback):
     def on_train_end(self, ctx: Context) -> None:
         del self._monitor
         weights, self._weights = self._weights, None
-        if self.restore_best and weights is not None:
+        if not self.restore_best or weights is None:
+            return
+        if self._structure is None or self._structure == structure(ctx):
             ctx.restore(weights, self.best_epoch_)
+        elif self._waited and not ctx.interrupted:  # else the change was made to the best weights
+            raise ValueError(
+                "The module was pruned or its layers changed after the last check, so "
+                f"EarlyStopping cannot restore epoch {self.best_epoch_}. Change it in "
+                "on_epoch_begin or after the fit, or set restore_best=False."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -109,20 +120,27 @@ class EarlyStopping(Callback):
             "best_epoch": self.best_epoch_,
             "waited": self._waited,
             "weights": self._weights,
+            "structure": self._structure,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.best_score_, self.best_epoch_ = state["best_score"], state["best_epoch"]
         self._watched, self._waited = state["watched"], state["waited"]
         self._weights = state["weights"]
+        self._structure = state.get("structure")
 
     def _start_over(self) -> None:
-        self.best_score_ = self.best_epoch_ = self._weights = None
+        self.best_score_ = self.best_epoch_ = self._weights = self._structure = None
         self._waited = 0
 
     def _check(self, ctx: Context, value: float | None) -> None:
         if value is None:
             return
+        if self.restore_best and runs_users_code(ctx):
+            present = structure(ctx)
+            if self._structure not in (None, present):  # the best so far is another model's
+                self._start_over()
+            self._structure = present
         if self._monitor.improves(value, self.best_score_, self.min_delta):
             self.best_score_, self.best_epoch_, self._waited = value, ctx.epoch, 0
             if self.restore_best:

@@ -118,16 +118,25 @@ def test_mistakes_are_refused(blobs, callbacks, message):
         lambda module: module.__setitem__(0, nn.Sequential(nn.Linear(5, 4), nn.Linear(4, 16))),
     ],
 )
-def test_a_continued_fit_keeps_what_was_changed_since(edit, blobs):
+@pytest.mark.parametrize("route", ["same", "saved", "checkpoint"])
+def test_a_continued_fit_keeps_what_was_changed_since(edit, route, blobs, tmp_path):
     net = in_order(stack(), WeightAveraging()).fit(*blobs)
+    if route == "saved":
+        net.save(tmp_path / "net.pt")
+        net = clone(net).load(tmp_path / "net.pt")
+    if route == "checkpoint":
+        saving = in_order(stack(), WeightAveraging(), Checkpoint(tmp_path)).fit(*blobs)
+        net = clone(net).load(saving.callbacks_["Checkpoint"].folder_ / "epoch-000004.pt")
     edit(net.module_)
     edited = weights(net.module_[0])
     net.set_params(lr=1e-9).partial_fit(*blobs)
     np.testing.assert_allclose(weights(net.module_[0]), edited, atol=1e-6)
 
 
-def test_restoring_the_best_is_no_change(blobs, path):
+def test_a_continued_fit_goes_on_from_the_restored_best(blobs, path):
     net = in_order(stack(), WeightAveraging(), EarlyStopping("train_loss", mode="max"))
     net.set_params(skip_checks=["monitor_direction"]).fit(*blobs).save(path)
+    still = clone(net).load(path).set_params(lr=1e-9).partial_fit(*blobs)
+    np.testing.assert_allclose(weights(still.module_), weights(net.module_), atol=1e-6)
     loaded = clone(net).load(path).partial_fit(*blobs)
     np.testing.assert_array_equal(weights(net.partial_fit(*blobs).module_), weights(loaded.module_))
