@@ -107,10 +107,12 @@ def _users_methods(kind: type) -> dict[str, types.FunctionType]:
         if is_own(base):
             continue
         for name, member in vars(base).items():
-            if isinstance(member, types.FunctionType | staticmethod | classmethod):
-                function = inspect.unwrap(member)
-                if isinstance(function, types.FunctionType):
-                    methods[name] = function
+            if isinstance(member, staticmethod | classmethod):
+                member = member.__func__
+            if isinstance(member, types.FunctionType):
+                member = inspect.unwrap(member)  # a decorator hides the method's own code
+            if isinstance(member, types.FunctionType):
+                methods[name] = member
     return methods
 
 

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from netwrap._checks.names import is_skipped, refuse
 from netwrap._data.batch import Batch
-from netwrap._model.seeds import preserved_generators
+from netwrap._model.trials import ignoring_faults
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
-from netwrap._utils.errors import warn
 from netwrap._utils.nested import PerRow, leaves, map_leaves, map_tensors, to_device
 from netwrap._utils.params import signature
+from netwrap.callbacks._augment_checks import moves_pixels, rescaling
 
 _IGNORED = -100  # in a classifier's batch
 
@@ -31,7 +32,8 @@ class Augment(Callback):
         ``function(X)`` returns the new inputs. It may be a transform of torchvision's ``v2``.
     targets : bool, optional
         With true, ``function(X, y)`` returns both. Masks and boxes are marked for torchvision, so
-        they follow their image. Left unset it is false, with a warning if there are masks or boxes.
+        they follow their image. Left unset it is false, and a function that moves pixels away from
+        their masks or boxes is refused.
     per_row : bool, default=False
         Call the function on each row, without the batch axis. A torchvision transform draws once
         per call, so by default all images of a batch get the same flip or crop.
@@ -87,7 +89,8 @@ class Augment(Callback):
         new_X, new_y = self._apply(ctx, X, y)
         if self._is_first:
             self._is_first = False
-            self._look_for_mistakes(ctx, X, y, new_X)
+            self._check_targets(ctx, X, y)
+            self._check_scale(ctx, X, y, new_X)
         if is_gan:
             new_X, new_y = batch.X, new_X
         elif isinstance(batch.X, Mapping) and self.field is not None:
@@ -154,30 +157,45 @@ class Augment(Callback):
             raise TypeError(f"Augment's function must return {wanted}.")
         return tuple(map_tensors(lambda x: x.as_subclass(torch.Tensor), result))
 
-    def _look_for_mistakes(self, ctx: Context, X: Any, y: Any, new_X: Any) -> None:
-        has_boxes = isinstance(y, list | tuple) and all(map(_has_boxes, y))
-        if self.targets is None and ctx.task != "generation" and (has_boxes or _is_map(y, X)):
-            warn(
-                "Augment changes the images, but not their masks or boxes. Set targets=True if the "
-                "function moves pixels, and targets=False if it does not."
+    def _check_targets(self, ctx: Context, X: Any, y: Any) -> None:
+        """Refuse a function that moves pixels, while their masks or boxes stay."""
+        if self.targets is not None or ctx.task == "generation":
+            return
+        position = _position_of_image(X, y)
+        if position is None or is_skipped(ctx.params, "augment_targets"):
+            return
+        moves = False
+        with ignoring_faults():  # the function may need whole batches
+            few = _joined(X, tuple(_rows(X)[:2]))
+            image = list(leaves(few))[position]
+
+            def augment(replacement: torch.Tensor) -> torch.Tensor:
+                given = map_tensors(lambda x: replacement if x is image else x, few)
+                result: torch.Tensor = list(leaves(self._apply(ctx, given, None)[0]))[position]
+                return result
+
+            moves = moves_pixels(augment, image)
+        if moves:
+            refuse(
+                ctx.params,
+                "augment_targets",
+                "Augment's function moves the pixels of the images, but not their masks or boxes. "
+                "Set targets=True, so that function(X, y) returns both; a torchvision transform "
+                "then does that by itself. If the targets should stay, set targets=False.",
             )
-        low, high = sorted(sizes := (_largest(X), _largest(new_X)))
-        if 0 < 20 * low < high:
-            warn(
-                f"Augment turned values of up to {sizes[0]:.3g} into values of up to "
-                f"{sizes[1]:.3g}, and prediction will get the former. Scale X before fit, or in "
-                "the module. torchvision expects floats from 0 to 1."
+
+    def _check_scale(self, ctx: Context, X: Any, y: Any, new_X: Any) -> None:
+        """Refuse a function that scales the inputs, which prediction would miss."""
+        if is_skipped(ctx.params, "augment_scale"):
+            return
+        if factor := rescaling(X, new_X, lambda: self._apply(ctx, X, y)[0], ctx.device):
+            refuse(
+                ctx.params,
+                "augment_scale",
+                f"Augment's function multiplies the size of the values by {factor:.3g}, but "
+                "validation and prediction get them as they are. Scale X before fit, or in the "
+                "module. torchvision expects floats from 0 to 1.",
             )
-        has_masks = self.targets and ctx.task == "classification" and _is_map(y, X)
-        if has_masks and not _is_transform(self.function):
-            with preserved_generators(ctx.device):
-                blank = torch.full_like(y[:2], _IGNORED)
-                pads = any((self._apply(ctx, X[:2], blank)[1] >= 0).any() for _ in range(8))
-            if pads:
-                warn(
-                    "Augment's function pads the labels with a class. Pad them with -100, which is "
-                    "ignored; for torchvision, fill={tv_tensors.Mask: -100, 'others': 0}."
-                )
 
 
 def _is_transform(function: Any) -> bool:
@@ -197,6 +215,18 @@ def _is_map(y: Any, X: Any) -> bool:
     """Tell whether `y` has a value for each pixel of `X`."""
     are_tensors = isinstance(y, torch.Tensor) and isinstance(X, torch.Tensor)
     return are_tensors and X.ndim > 2 and y.ndim > 1 and y.shape[-2:] == X.shape[-2:]
+
+
+def _position_of_image(X: Any, y: Any) -> int | None:
+    """Find among the leaves of `X` the first images that `y` has masks or boxes for."""
+    has_boxes = isinstance(y, list | tuple) and all(map(_has_boxes, y))
+    # In a list of rows the tensors have no batch axis.
+    masks = [x for x in leaves(y) if torch.is_tensor(x) and x.ndim > (1 if _is_list(y) else 2)]
+    for position, image in enumerate(leaves(X)):
+        is_image = torch.is_tensor(image) and image.ndim > 2
+        if is_image and (has_boxes or any(_is_map(mask, image) for mask in masks)):
+            return position
+    return None
 
 
 def _has_boxes(y: Any) -> bool:
@@ -258,8 +288,3 @@ def _joined(like: Any, rows: tuple[Any, ...]) -> Any:
         raise ValueError(
             f"Augment's function must return tensors of one shape for all rows: {error}."
         ) from error
-
-
-def _largest(data: Any) -> float:
-    floats = (x for x in leaves(data) if torch.is_tensor(x) and x.is_floating_point() and x.numel())
-    return max((float(x.detach().abs().max()) for x in floats), default=0.0)

@@ -1,6 +1,7 @@
 """torch's learning-rate schedulers, kept in step across continued and resumed fits."""
 
 import copy
+import functools
 import math
 from typing import Any
 
@@ -9,12 +10,19 @@ import torch
 from torch.optim import Optimizer, lr_scheduler, swa_utils
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 
+from netwrap._checks.names import refuse
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
-from netwrap._utils.errors import did_you_mean, warn
+from netwrap._utils.errors import did_you_mean
 from netwrap._utils.nested import map_leaves
 from netwrap._utils.params import check_keywords, keywords
 from netwrap.callbacks._monitor import Monitor, comes_from_validation
+from netwrap.callbacks._schedule_checks import (
+    allow_any_step,
+    counts_batches,
+    idle_copy,
+    overwrites_rate,
+)
 
 _POLICIES = {name: getattr(lr_scheduler, name) for name in lr_scheduler.__all__}
 _POLICIES["SWALR"] = swa_utils.SWALR
@@ -25,7 +33,8 @@ class LRScheduler(Callback):
     """Change the learning rate by any torch scheduler.
 
     A continued fit carries the schedule on. It starts a new one if ``lr`` or the scheduler's
-    arguments have changed, or if the schedule's length was filled in.
+    arguments have changed, or if the schedule's length was filled in. The cuts of a
+    ``ReduceLROnPlateau`` multiply any other schedule of the same optimizer.
 
     Parameters
     ----------
@@ -99,7 +108,11 @@ class LRScheduler(Callback):
         same = state.get("settings") == self._settings() and not self._has_new_end(ctx)
         own_rate = self._rate_argument()
         if same and new_rate and own_rate in self._given():
-            warn(f"The new lr has no effect: the scheduler follows its {own_rate}.")
+            if not _has_rates(optimizer, _base_rates(optimizer)):  # else lr was set back
+                raise ValueError(
+                    f"The new lr would have no effect: the scheduler follows its {own_rate}. Set "
+                    f"lr back, or change the scheduler's {own_rate}."
+                )
             _set_rates(optimizer, state["rates"])
             new_rate = False
         if same and not new_rate:
@@ -108,18 +121,12 @@ class LRScheduler(Callback):
             scheduler, state = self._start(ctx, optimizer, new_rate)
         if isinstance(scheduler, OneCycleLR) and state["length"] is None:
             needed = scheduler.last_epoch + (self._steps_left(ctx) or 0)
-            per_step = ctx.last_epoch * (ctx.steps_per_epoch or 0)
-            if self.step_every == "epoch" and needed < scheduler.total_steps == per_step:
-                warn(
-                    f"OneCycleLR's total_steps={per_step} counts this fit's batches, but it steps "
-                    "once an epoch. Set step_every='step'."
-                )
             if needed > scheduler.total_steps:
                 raise ValueError(
                     f"OneCycleLR has {scheduler.total_steps} steps, but this fit needs {needed}. "
                     "Raise total_steps, or leave it out to have it filled in."
                 )
-        _allow_any_step(optimizer)
+        allow_any_step(optimizer)
         self._scheduler, self._scheduled, self._state = scheduler, optimizer, dict(state)
 
     @property
@@ -132,11 +139,11 @@ class LRScheduler(Callback):
 
     def on_valid_end(self, ctx: Context, scores: dict[str, float]) -> None:
         if self._monitor is not None and self.step_every == "step":
-            self._step_on(self._monitor.after_validation(ctx, scores))
+            self._step_on(ctx, self._monitor.after_validation(ctx, scores))
 
     def on_epoch_end(self, ctx: Context) -> None:
         if self._monitor is not None:
-            self._step_on(self._monitor.after_epoch(ctx))
+            self._step_on(ctx, self._monitor.after_epoch(ctx))
         elif self.step_every == "epoch":
             self._step()
 
@@ -155,22 +162,72 @@ class LRScheduler(Callback):
 
     def _step(self) -> None:
         # A filled-in length can fall short, as when a dataset grows: the last rate then stays.
-        if self._state["length"] is None or self._state["steps"] + 1 < self._state["length"]:
-            self._state["steps"] += 1
+        if self._state["length"] is not None and self._state["steps"] + 1 >= self._state["length"]:
+            return
+        self._state["steps"] += 1
+        cuts = self._state.get("cuts")
+        if cuts is None:
             self._scheduler.step()
+            return
+        # Some schedulers go on from the present rate and others overwrite it. Both kinds keep a
+        # plateau's cuts if those are taken out for the step.
+        _set_rates(self._scheduled, np.divide(_rates(self._scheduled), cuts).tolist())
+        self._scheduler.step()
+        _set_rates(self._scheduled, np.multiply(_rates(self._scheduled), cuts).tolist())
 
-    def _step_on(self, value: float | None) -> None:
-        if value is not None:
-            self._scheduler.step(value)
+    def _step_on(self, ctx: Context, value: float | None) -> None:
+        """Step a `ReduceLROnPlateau`, and tell the optimizer's other schedules of a cut."""
+        if value is None:
+            return
+        before = _rates(self._scheduled)
+        self._scheduler.step(value)
+        after = _rates(self._scheduled)
+        if after == before:
+            return
+        factors = [new / old if new else 1.0 for old, new in zip(before, after, strict=True)]
+        for other in self._of_same_optimizer(ctx):
+            if other._monitor is None:
+                other._state["cuts"] = np.multiply(other._state.get("cuts", 1), factors).tolist()
+
+    def _of_same_optimizer(self, ctx: Context) -> list["LRScheduler"]:
+        """List the fit's schedules of this one's optimizer, itself included."""
+        schedules = [each for each in ctx.callbacks.values() if isinstance(each, LRScheduler)]
+        return [each for each in schedules if each.optimizer == self.optimizer]
+
+    def _check_length(self, ctx: Context, optimizer: Optimizer) -> None:
+        """Refuse a schedule of which the fit would run only the start, as it counts batches."""
+        may_go_on = ctx.is_partial or ctx.params["warm_start"]
+        if self.step_every == "step" or may_go_on or ctx.epoch:
+            return
+        make = functools.partial(self._make, length=None)
+        if finding := counts_batches(make, optimizer, ctx.last_epoch, ctx.steps_per_epoch or 0):
+            refuse(
+                ctx.params,
+                "schedule_length",
+                f"LRScheduler's schedule {finding}, but it steps once an epoch, so only "
+                f"{ctx.last_epoch} of its steps would run. If it counts batches, set "
+                "step_every='step'. Otherwise shorten it, or raise max_epochs.",
+            )
+
+    def _check_chain(self, ctx: Context, optimizer: Optimizer, length: int | None) -> None:
+        """Refuse two schedules of which one undoes the other. The later of the two calls this."""
+        schedules = self._of_same_optimizer(ctx)
+        earlier = schedules[: schedules.index(self)]
+        lengths = [(each, each._state["length"]) for each in earlier if each._monitor is None]
+        if not lengths:
+            return
+        for each, its_length in [*lengths, (self, length)]:
+            if overwrites_rate(functools.partial(each._make, length=its_length), optimizer):
+                raise ValueError(
+                    f"The schedule {each._settings()['policy']} sets the rate whatever it was, so "
+                    f"it would undo the other LRScheduler of {self.optimizer!r}. Write both as one "
+                    "LambdaLR, or use schedulers that chain, such as LinearLR for a warm-up."
+                )
 
     def _start(self, ctx: Context, optimizer: Optimizer, new_rate: bool) -> tuple[Any, Any]:
         """Begin a schedule at the estimator's rates, not at what an earlier one left."""
         length = self._fill_length(ctx)
-        first = next(
-            each
-            for each in ctx.callbacks.values()
-            if isinstance(each, LRScheduler) and each.optimizer == self.optimizer
-        )
+        first = self._of_same_optimizer(ctx)[0]
         for group in optimizer.param_groups if first is self else ():  # others chain onto it
             group.pop("initial_lr", None)
             if new_rate or _BASE_RATE not in group:
@@ -178,7 +235,13 @@ class LRScheduler(Callback):
             _assign(group, "lr", group[_BASE_RATE])
         end = None if length is None else ctx.last_epoch
         state = {"settings": self._settings(), "length": length, "last_epoch": end, "steps": 0}
-        return self._build(ctx, optimizer, length), state
+        unscheduled = idle_copy(optimizer)
+        scheduler = self._build(ctx, optimizer, length)
+        if self._monitor is None:
+            self._check_chain(ctx, unscheduled, length)
+            if length is None:
+                self._check_length(ctx, unscheduled)
+        return scheduler, state
 
     def _carry_on(self, ctx: Context, optimizer: Optimizer) -> Any:
         """Rebuild the scheduler where it was, undoing what its constructor does to the groups."""
@@ -191,18 +254,24 @@ class LRScheduler(Callback):
                 _assign(group, key, value)
         return scheduler
 
-    def _build(self, ctx: Context, optimizer: Optimizer, length: int | None) -> Any:
-        policy, given, arguments = self._policy(), self._given(), dict(self._extra_params)
-        name = self.monitor or "valid_loss"
+    def _make(self, optimizer: Optimizer, length: int | None, **more: Any) -> Any:
+        """Call the policy, with the arguments that the user left open filled in."""
+        arguments = {**self._extra_params, **more}
         if length is not None:
             arguments[str(self._length_argument())] = length
-        if (rate := self._rate_argument()) and rate not in given:
-            arguments[rate] = [g.get(_BASE_RATE, float(g["lr"])) for g in optimizer.param_groups]
+        if (rate := self._rate_argument()) and rate not in self._given():
+            arguments[rate] = _base_rates(optimizer)
+        return self._policy()(optimizer, **copy.deepcopy(arguments))
+
+    def _build(self, ctx: Context, optimizer: Optimizer, length: int | None) -> Any:
+        policy, given = self._policy(), self._given()
+        name = self.monitor or "valid_loss"
+        more = {}
         if _is_a(policy, OneCycleLR) and "steps_per_epoch" in given and self.step_every == "epoch":
             raise ValueError("OneCycleLR has steps_per_epoch, so it needs step_every='step'.")
         if _is_a(policy, ReduceLROnPlateau):
-            arguments["mode"] = Monitor(ctx, "LRScheduler", name, given.get("mode", "auto")).mode
-        scheduler = policy(optimizer, **copy.deepcopy(arguments))
+            more["mode"] = Monitor(ctx, "LRScheduler", name, given.get("mode", "auto")).mode
+        scheduler = self._make(optimizer, length, **more)
         if not all(hasattr(scheduler, each) for each in ("step", "state_dict", "load_state_dict")):
             raise TypeError(f"LRScheduler's policy must return a scheduler, got {scheduler!r}.")
         self._monitor = None
@@ -221,8 +290,7 @@ class LRScheduler(Callback):
         rates, left = _rates(optimizer), self._state.get("rates")
         if left is None or len(left) != len(rates):
             return optimizer.defaults.get("lr") in rates
-        # An optimizer may keep the rate as a float32 tensor.
-        return not all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(rates, left, strict=True))
+        return not _has_rates(optimizer, left)
 
     def _has_new_end(self, ctx: Context) -> bool:
         planned, last = self._state.get("last_epoch"), ctx.last_epoch
@@ -309,6 +377,16 @@ def _rates(optimizer: Optimizer) -> list[float]:
     return [float(group["lr"]) for group in optimizer.param_groups]
 
 
+def _base_rates(optimizer: Optimizer) -> list[float]:
+    return [group.get(_BASE_RATE, float(group["lr"])) for group in optimizer.param_groups]
+
+
+def _has_rates(optimizer: Optimizer, rates: list[float]) -> bool:
+    # An optimizer may keep the rate as a float32 tensor.
+    pairs = zip(_rates(optimizer), rates, strict=True)
+    return all(math.isclose(a, b, rel_tol=1e-6) for a, b in pairs)
+
+
 def _set_rates(optimizer: Optimizer, rates: list[float]) -> None:
     for group, rate in zip(optimizer.param_groups, rates, strict=True):
         _assign(group, "lr", rate)
@@ -319,8 +397,3 @@ def _assign(group: dict[str, Any], key: str, value: Any) -> None:
         group[key].copy_(torch.as_tensor(value, dtype=group[key].dtype))
     else:
         group[key] = value
-
-
-def _allow_any_step(optimizer: Optimizer) -> None:
-    """Set torch's private flag, without which it warns of steps that bypass its wrapper."""
-    optimizer._opt_called = True  # type: ignore[attr-defined]

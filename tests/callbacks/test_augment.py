@@ -1,4 +1,5 @@
 import copy
+import itertools
 import re
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from netwrap import NeuralNet, NeuralNetGAN, NeuralNetRegressor
@@ -144,18 +146,110 @@ def test_it_runs_before_mixup_wherever_it_is_listed(blobs):
     assert net.score(blobs[0], (blobs[1] + 1) % 3) > 0.9
 
 
-def test_masks_that_stay_behind_are_warned_of(recwarn):
-    X = torch.rand(8, 1, 6, 6)
-    net = NeuralNet(nn.Conv2d(1, 1, 1), callbacks=[Augment(lambda x: x.flip(-1))], max_epochs=1)
-    copy.deepcopy(net).set_params(callbacks__Augment__targets=False).fit(X, X)
-    assert not [each for each in recwarn if "Augment" in str(each.message)]
-    with pytest.warns(UserWarning, match="not their masks"):
-        net.fit(X, X)
+IMAGES = torch.rand(8, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+MASKS = (IMAGES[:, 0] > 0.5).long()
 
 
-def test_scaling_that_prediction_would_miss_is_warned_of(blobs):
-    with pytest.warns(UserWarning, match="Scale X before fit"):
-        classifier(callbacks=[Augment(lambda x: x / 255)], max_epochs=1).fit(*blobs)
+def sometimes(function, draw=np.random.rand):
+    return lambda x: function(x) if draw() < 0.5 else x
+
+
+def turn(x):
+    matrix = x.new_tensor([[0.9, -0.44, 0], [0.44, 0.9, 0]]).expand(len(x), 2, 3)
+    return F.grid_sample(x, F.affine_grid(matrix, x.shape, False), align_corners=False)
+
+
+def segmenter(function, **options):
+    callbacks = [Augment(function, **options), Spy()]
+    return classifier(nn.Conv2d(3, 2, 1), callbacks=callbacks, max_epochs=1)
+
+
+@pytest.mark.parametrize(
+    ("function", "per_row"),
+    [
+        (lambda x: x.flip(-1), False),
+        (sometimes(lambda x: x.flip(-2)), True),
+        (lambda x: x.transpose(-1, -2), False),
+        (lambda x: x.roll(int(torch.randint(-1, 2, ())), -1), True),
+        (lambda x: 0.8 * x.flip(-1) + 0.1 * torch.randn_like(x), False),
+        (lambda x: F.interpolate(x[..., 1:6, 1:6], 8, mode="bilinear"), False),
+        (turn, False),
+    ],
+)
+def test_masks_that_stay_behind_are_refused(function, per_row):
+    net = segmenter(function, per_row=per_row)
+    with pytest.raises(ValueError, match="not their masks.*targets=True.*augment_targets"):
+        net.fit(IMAGES, MASKS)
+    assert net.set_params(callbacks__Augment__targets=False).fit(IMAGES, MASKS).n_iter_ == 1
+
+
+def test_masks_that_follow_are_learned():
+    net = segmenter(lambda X, y: (X.flip(-1), y.flip(-1)), targets=True)
+    assert net.set_params(max_epochs=30, lr=0.3).fit(IMAGES, MASKS).score(IMAGES, MASKS) > 0.9
+
+
+def test_boxes_and_the_images_of_a_dict_are_checked_too():
+    flip = Augment(lambda image: image.flip(-1), per_row=True)
+    detector = NeuralNet(Detector(3, 4), criterion="module", callbacks=[flip], max_epochs=1)
+    with pytest.raises(ValueError, match="augment_targets"):
+        detector.fit(list(IMAGES), [{"boxes": torch.ones(1, 4)} for _ in IMAGES])
+    with pytest.raises(ValueError, match="augment_targets"):
+        segmenter(lambda X: {"input": X["input"].flip(-1)}).fit({"input": IMAGES}, MASKS)
+
+
+def erase(x):
+    row, column = torch.randint(5, (2,))
+    x[..., row : row + 4, column : column + 4] = 0
+    return x
+
+
+def colour_jitter(x):
+    brightness, contrast = 0.5 + torch.rand(2)
+    mean = x.mean((-1, -2, -3), keepdim=True)
+    return (brightness * (mean + contrast * (x - mean))).clamp(0, 1)[:, torch.randperm(3)]
+
+
+OWN_GENERATOR = np.random.default_rng(0)
+
+
+@pytest.mark.filterwarnings("error::netwrap.NetwrapWarning")
+@pytest.mark.parametrize(
+    "function",
+    [
+        jitter,
+        colour_jitter,
+        lambda x: erase(colour_jitter(x)),
+        lambda x: F.avg_pool2d(x, 3, 1, 1),
+        lambda x: F.dropout(x, 0.5),
+        lambda x: x + x.new_tensor(OWN_GENERATOR.normal(size=x.shape)),
+        sometimes(lambda x: 1 - x, OWN_GENERATOR.random),
+    ],
+)
+def test_a_function_that_moves_no_pixel_passes(function):
+    assert segmenter(function).fit(IMAGES, MASKS).n_iter_ == 1
+
+
+def test_the_checks_leave_the_draws_as_they_were():
+    checked = segmenter(jitter).set_params(batch_size=4)
+    unchecked = copy.deepcopy(checked).set_params(skip_checks="all")
+    rows = [rows_seen(net.fit(IMAGES, MASKS)) for net in (checked, unchecked)]
+    np.testing.assert_array_equal(*rows)
+
+
+@pytest.mark.parametrize("factor", [1 / 255, 1 / 20, 20])
+def test_scaling_that_prediction_would_miss_is_refused(blobs, factor):
+    net = classifier(callbacks=[Augment(lambda x: (x + 0.1 * torch.randn_like(x)) * factor)])
+    with pytest.raises(ValueError, match="Scale X before fit.*augment_scale"):
+        net.fit(*blobs)
+    assert classifier(callbacks=[Augment(jitter)]).fit(*blobs).score(*blobs) > 0.9
+
+
+def test_an_extreme_draw_or_an_erased_outlier_is_no_scaling(blobs):
+    X, y = blobs[0].copy(), blobs[1]
+    gains = itertools.cycle([30, 1, 0.5, 2, 1 / 30])
+    classifier(callbacks=[Augment(lambda x: x * next(gains))], max_epochs=1).fit(X, y)
+    X[0, 0] = 200
+    classifier(callbacks=[Augment(lambda x: x.clamp(-5, 5))], shuffle=False).fit(X, y)
 
 
 @pytest.mark.parametrize(

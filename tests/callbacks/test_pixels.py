@@ -26,12 +26,12 @@ def test_a_metric_per_class_leaves_out_ignored_pixels():
     assert [row[f"valid_iou_{label}"] for label in (1, 2, 3)] == pytest.approx(expected)
 
 
-def test_padding_with_a_class_is_warned_of(recwarn):
+def test_a_function_may_pad_with_the_ignored_label_or_with_a_class(recwarn):
     def pad(value):
         return Augment(lambda X, y: (F.pad(X, (1, 1)), F.pad(y, (1, 1), value=value)), targets=True)
 
     padded = segmenter(pad(-100)).fit(IMAGES, MASKS)
     assert not [each for each in recwarn if "Augment" in str(each.message)]
     assert padded.history_[-1, "train_loss"] < padded.history_[0, "train_loss"]
-    with pytest.warns(UserWarning, match="pads the labels with a class"):
-        segmenter(pad(0)).fit(IMAGES, MASKS)
+    with_class = segmenter(pad(0)).fit(IMAGES, MASKS)
+    assert with_class.predict(torch.zeros(1, 2, 1, 1)).item() == with_class.classes_[0]

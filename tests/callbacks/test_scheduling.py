@@ -197,11 +197,15 @@ def test_a_new_lr_starts_the_schedule_from_it(blobs, policy, route, tmp_path):
     assert net.fit(*blobs).history_[4:, "lr"] == torch_rates(policy, 4, 0.002, **POLICIES[policy])
 
 
-def test_a_new_lr_that_the_scheduler_overrules_is_reported(blobs):
+def test_a_new_lr_that_the_scheduler_overrules_is_refused(blobs):
     arguments = POLICIES[schedulers.OneCycleLR]
     net = classifier(callbacks=[LRScheduler("OneCycleLR", **arguments)], max_epochs=2).fit(*blobs)
-    with pytest.warns(UserWarning, match="new lr has no effect.*max_lr"):
-        net.set_params(lr=0.5, warm_start=True).fit(*blobs)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="new lr would have no effect.*max_lr"):
+            net.set_params(lr=0.5, warm_start=True).fit(*blobs)
+    changed = copy.deepcopy(net).set_params(callbacks__LRScheduler__max_lr=0.5).fit(*blobs)
+    assert changed.history_[2, "lr"] == pytest.approx(0.5 / 25)
+    net.set_params(lr=0.03).fit(*blobs)
     assert net.history_[:, "lr"] == torch_rates(schedulers.OneCycleLR, 4, **arguments)
 
 
@@ -315,3 +319,83 @@ def test_a_scheduler_that_holds_another_goes_on(blobs, path):
     net.fit(*blobs).save(path)
     for each in (clone(net).load(path), net):
         assert each.fit(*blobs).history_[:, "lr"] == [0.04, 0.04, 0.02, 0.01, 0.005, 0.0025]
+
+
+def warm_up(step):
+    return min(step / 4, 1)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    ("policy", "arguments"),
+    [
+        (schedulers.LambdaLR, {"lr_lambda": warm_up}),
+        (schedulers.OneCycleLR, {"max_lr": 0.1, "total_steps": 13}),
+        (schedulers.LinearLR, {}),
+        (sequential, {}),
+    ],
+)
+def test_a_plateaus_cuts_multiply_another_schedule(blobs, policy, arguments, order, path):
+    plateau = LRScheduler("ReduceLROnPlateau", patience=0, threshold=0.99, factor=0.5)
+    both = [LRScheduler(policy, "step", **arguments), plateau][::order]
+    net = classifier(callbacks=[*both, Rates()], max_epochs=4)
+    cuts = np.repeat([1, 1, 0.5, 0.25], 2)  # two steps an epoch
+    expected = cuts * torch_rates(policy, 8, **arguments)
+    assert rates(net.fit(*blobs)) == pytest.approx(expected)
+    assert net.history_[:, "lr"] == pytest.approx(expected[::2])
+    assert_split_equals_whole(classifier(callbacks=both), blobs, path)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_schedule_that_would_undo_another_is_refused(blobs, order):
+    def fit(first):
+        both = [first, LRScheduler("ExponentialLR", gamma=0.5)][::order]
+        return classifier(callbacks=both, max_epochs=4).fit(*blobs)
+
+    with pytest.raises(ValueError, match="LambdaLR sets the rate whatever it was.*LinearLR"):
+        fit(LRScheduler("LambdaLR", "step", lr_lambda=warm_up))
+    net = fit(LRScheduler("LinearLR", "step", start_factor=0.25, total_iters=3))
+    assert net.history_[:, "lr"] == pytest.approx([0.0075, 0.015, 0.0075, 0.00375])
+    fit(LRScheduler("CosineAnnealingLR", T_max=3, eta_min=0.001))
+
+
+def linear_with_warm_up(optimizer):
+    return schedulers.LambdaLR(optimizer, lambda n: max(min((n + 1) / 10, (100 - n) / 90), 0))
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        LRScheduler("OneCycleLR", total_steps=200),
+        LRScheduler("OneCycleLR", total_steps=100),
+        LRScheduler("CosineAnnealingLR", T_max=100),
+        LRScheduler("CosineAnnealingWarmRestarts", T_0=90),
+        LRScheduler("PolynomialLR", total_iters=100),
+        LRScheduler("LinearLR", start_factor=0.01, total_iters=50),
+        LRScheduler("CyclicLR", base_lr=1e-4, max_lr=0.05, step_size_up=50),
+        LRScheduler(linear_with_warm_up),
+    ],
+)
+def test_a_schedule_that_counts_batches_is_not_stepped_by_epoch(blobs, schedule):
+    net = classifier(callbacks=[schedule], max_epochs=10, batch_size=30)
+    with pytest.raises(ValueError, match="only 10 of its steps.*'step'.*schedule_length"):
+        net.fit(*blobs)
+    assert net.set_params(callbacks__LRScheduler__step_every="step").fit(*blobs).score(*blobs) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("schedule", "params"),
+    [
+        (LRScheduler("OneCycleLR", total_steps=5), {}),
+        (LRScheduler("OneCycleLR", total_steps=200), {"warm_start": True}),
+        (LRScheduler("OneCycleLR", total_steps=200), {"skip_checks": ["schedule_length"]}),
+        (LRScheduler("CosineAnnealingLR", T_max=10), {}),
+        (LRScheduler("CosineAnnealingLR", T_max=200), {}),
+        (LRScheduler("LinearLR", start_factor=0.01, total_iters=20), {}),
+        (LRScheduler("ExponentialLR", gamma=0.99), {}),
+        (LRScheduler("StepLR", step_size=30), {}),
+    ],
+)
+def test_a_short_fit_of_a_schedule_in_epochs_passes(blobs, schedule, params):
+    net = classifier(callbacks=[schedule], max_epochs=3, batch_size=30, **params)
+    assert net.fit(*blobs).n_iter_ == 3

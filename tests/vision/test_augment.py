@@ -79,7 +79,7 @@ def test_cutmix_gives_soft_labels():
     assert batch.y.shape == (16, 2) and 0 < batch.y.min() < 1
 
 
-def test_images_from_0_to_255_are_warned_of():
+def test_images_from_0_to_255_are_refused():
     X, jitter = (255 * IMAGES).byte(), Augment(v2.ColorJitter(0.2))
-    with pytest.warns(UserWarning, match="floats from 0 to 1"):
+    with pytest.raises(ValueError, match="floats from 0 to 1"):
         first_batch(NeuralNetClassifier, Small, jitter, X, LABELS)

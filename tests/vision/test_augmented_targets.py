@@ -45,8 +45,8 @@ def test_a_transform_inside_a_function_needs_its_fill(recwarn):
     shown, labels = augmented_pixels(lambda *both: v2.Pad(1, {Mask: -100, "others": 0})(*both))
     assert torch.equal(labels == -100, shown == 0)
     assert not [each for each in recwarn if "Augment" in str(each.message)]
-    with pytest.warns(UserWarning, match="pads the labels with a class"):
-        augmented_pixels(lambda *both: v2.Pad(1)(*both))
+    shown, labels = augmented_pixels(lambda *both: v2.Pad(1)(*both))
+    assert (labels[shown == 0] == 0).all()
 
 
 class Detector(nn.Linear):
