@@ -24,6 +24,7 @@ from torch.utils.hooks import RemovableHandle
 
 from netwrap._data.columns import is_frame
 from netwrap._model.seeds import preserved_generators, seed_globals
+from netwrap._storage import bytecode, scripted
 from netwrap._storage.migrations import first_home
 from netwrap._utils.exports import is_installed, is_own
 from netwrap._utils.params import keywords
@@ -38,20 +39,40 @@ _CHUNK = 2**22  # numbers hashed at a time, so that a memory map is never all in
 _PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...)})
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _CODE = (type, types.FunctionType, types.ModuleType, staticmethod, classmethod, property)
+_SCRIPTED = (torch.jit.ScriptModule, torch.jit.ScriptFunction)
+# Python 3.14 keeps annotations in a function, which holds the line number of its class.
+_ANNOTATIONS = ("__annotate__", "__annotate_func__")
 _CPU = torch.device("cpu")
 
 
-def fingerprint(value: Any, reading: Reading = "instructions", data: Known | None = None) -> str:
+def fingerprint(
+    value: Any,
+    reading: Reading = "instructions",
+    data: Known | None = None,
+    *,
+    as_before: bool = False,
+) -> str:
     """Return 16 hexadecimal digits that depend on the content of `value` only.
 
-    Calls that share `data` read each array and each dataset's items once.
+    Calls that share `data` read each array and each dataset's items once. With `as_before`, the
+    hash is that of formats 1 and 2, which sees the layout of code, and nothing of TorchScript.
     """
-    return _Hasher(reading, set(), {} if data is None else data).digest(value).hex()[:16]
+    return _Hasher(reading, set(), {} if data is None else data, as_before).digest(value).hex()[:16]
 
 
 class _Hasher:
-    def __init__(self, reading: Reading, opened: set[int], data: Known, in_dataset: bool = False):
-        self.reading, self.data, self.in_dataset = reading, data, in_dataset
+    def __init__(
+        self,
+        reading: Reading,
+        opened: set[int],
+        data: Known,
+        as_before: bool,
+        in_dataset: bool = False,
+    ) -> None:
+        self.reading = reading
+        self.data = data
+        self.as_before = as_before or reading == "format 1"
+        self.in_dataset = in_dataset
         self.open = opened  # what is being hashed
         self.known: Known = {}
 
@@ -84,12 +105,14 @@ class _Hasher:
         if self.reading == "names" and isinstance(value, type | types.FunctionType):
             return _name_parts(value)
         if isinstance(value, type):
-            return _class_parts(value)
+            return _class_parts(value, left_out=() if self.as_before else _ANNOTATIONS)
         if isinstance(value, types.FunctionType):
             return _function_parts(value, with_data=True)
         if isinstance(value, types.CodeType):
+            if not self.as_before:
+                return bytecode.describe(value)
             if self.reading == "instructions":
-                return _code_parts(value)
+                return _code_parts_of_2(value)
             return [value.co_code, value.co_consts, value.co_names, value.co_varnames]
         if isinstance(value, types.ModuleType):
             return [value.__name__]
@@ -104,6 +127,8 @@ class _Hasher:
         if isinstance(value, DataLoader):
             names = ("dataset", "batch_size", "sampler", "batch_sampler", "collate_fn", "drop_last")
             return [getattr(value, name) for name in names]
+        if isinstance(value, _SCRIPTED) and not self.as_before:
+            return scripted.describe(value)
         if isinstance(value, nn.Module):  # hooks are filed under a count kept by the process
             state = {k: v for k, v in vars(value).items() if k != "training"}
             hooks = [k for k, v in state.items() if "_hooks" in k and isinstance(v, dict)]
@@ -163,21 +188,27 @@ def _dataset_parts(dataset: Any, outer: _Hasher) -> list[Any]:
     n_rows = len(dataset) if indexed else None
 
     def attributes() -> bytes:
-        return _Hasher(outer.reading, outer.open, outer.data, True).digest(_object_parts(dataset))
+        hasher = _Hasher(outer.reading, outer.open, outer.data, outer.as_before, in_dataset=True)
+        return hasher.digest(_object_parts(dataset))
 
-    def items() -> list[bytes]:
+    def items() -> dict[bool, list[bytes]]:
+        """Return the items' digests by `as_before`, so that both come from one reading."""
         rows = np.linspace(0, len(dataset) - 1, min(len(dataset), SAMPLED_ITEMS), dtype=int)
+        digests: dict[bool, list[bytes]] = {True: [], False: []}
         with preserved_generators(_CPU):
             seed_globals(0, _CPU)  # makes random augmentation repeatable
-            return [
-                _Hasher("format 1", outer.open, {}).digest(dataset[row]) for row in rows.tolist()
-            ]
+            for row in rows.tolist():
+                item = dataset[row]
+                arrays: Known = {}
+                digests[True].append(_Hasher("format 1", outer.open, arrays, True).digest(item))
+                digests[False].append(_Hasher("names", outer.open, arrays, False).digest(item))
+        return digests
 
     if n_rows is None:
         return [attributes()]
     if id(dataset) not in outer.data:
         outer.data[id(dataset)] = (dataset, [items(), items()])
-    sample, again = outer.data[id(dataset)][1]
+    sample, again = (each[outer.as_before] for each in outer.data[id(dataset)][1])
     if sample != again:  # it draws from a generator of its own
         return [n_rows, attributes()]
     return [n_rows, sample, attributes() if n_rows > SAMPLED_ITEMS else None]
@@ -213,7 +244,7 @@ def _name_parts(value: Any) -> list[Any]:
     ]
 
 
-def _code_parts(code: types.CodeType) -> list[Any]:
+def _code_parts_of_2(code: types.CodeType) -> list[Any]:
     """List the instructions with their arguments, which leaves out docstrings and line numbers."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "NOP"]
     parts: list[Any] = [code.co_varnames]
@@ -230,13 +261,15 @@ def _code_parts(code: types.CodeType) -> list[Any]:
     return parts
 
 
-def _class_parts(cls: type) -> list[Any]:
+def _class_parts(cls: type, left_out: tuple[str, ...]) -> list[Any]:
     if is_installed(cls.__module__):
         return [first_home(cls), cls.__qualname__]
     parts: list[Any] = [cls.__name__, cls.__bases__]
     # A callback often counts, times or logs in variables outside itself.
     with_data = not hasattr(cls, "on_fit_setup")
     for name, member in sorted(vars(cls).items()):
+        if name in left_out:
+            continue
         if name.endswith("_") and is_own(type(member)):  # an estimator's view of its model
             continue
         if name == "set_predict_request" and not _predicts_with_options(cls):

@@ -115,6 +115,6 @@ def _arrays(tree: Any, at: Place = ()) -> Iterator[tuple[Place, str]]:
 
 def _digest(value: Any) -> str:
     try:
-        return fingerprint(value, "names")
+        return fingerprint(value, "names", as_before=True)  # stored files hold these
     except Exception:  # no object may keep a model from being saved
         return ""

@@ -1,5 +1,6 @@
 """Which fits count as the same one."""
 
+import ast
 import functools
 import os
 import subprocess
@@ -229,3 +230,107 @@ def test_weights_set_after_initialize_count(blobs, tmp_path):
         return net.fit(*blobs).callbacks_["Checkpoint"].resumed_from_ is not None
 
     assert [resumes(bias) for bias in (1, 2, 1)] == [False, False, True]
+
+
+LAID_OUT = """
+import dataclasses
+
+@dataclasses.dataclass
+class Sizes:
+    width: int = 3
+
+class Net:
+    sizes: Sizes = Sizes()
+
+    def forward(self, x: int, mask, scale):
+        class Local:
+            depth: int = 2
+
+        a, b = x + 1, x - 1
+        total = max(a, b, scale)
+        for item in mask:
+            if item and a or not b:
+                continue
+            try:
+                total += sum([each * a for each in item if each])
+            except TypeError:
+                break
+            scale = a and b or total
+        with mask as opened:
+            a, b = b, a
+        return a if total > scale else Local
+"""
+
+
+def with_a_line_for_each_name(source):
+    tree = ast.parse(source)
+    for line, node in enumerate(ast.walk(tree), 300):
+        node.lineno = node.end_lineno = line
+        node.col_offset = node.end_col_offset = 0
+    return compile(tree, "cell", "exec")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "# a comment\n" + LAID_OUT,
+        "#\n" * 300 + LAID_OUT,
+        LAID_OUT.replace("max(a, b, scale)", "max(\na,\nb,\nscale,\n)"),
+        LAID_OUT.replace("a and b or total", "(a\nand b\nor total)"),
+        LAID_OUT.replace("    continue", "    pass\n                continue"),
+        with_a_line_for_each_name(LAID_OUT),
+    ],
+    ids=["comment", "comments", "call", "condition", "pass", "everything"],
+)
+def test_the_layout_of_code_does_not_count(source):
+    assert fingerprint(notebook_class(source)) == fingerprint(notebook_class(LAID_OUT))
+
+
+def test_each_edit_of_the_flow_counts():
+    edits = [
+        ("", ""),
+        ("a, b = x", "b, a = x"),
+        ("x + 1", "x + 1.0"),
+        ("max(a, b,", "max(b, a,"),
+        ("item and a or", "item or a and"),
+        ("or not b", "or b"),
+        ("continue", "break"),
+        ("break", "continue"),
+        ("TypeError", "ValueError"),
+        ("a and b or total", "a and (b or total)"),
+        ("            scale = a", "        scale = a"),
+        ("b = b, a", "b = a, b"),
+        ("    a, b = b, a", "    pass\n        a, b = b, a"),
+        ("depth: int = 2", "depth: int = 4"),
+    ]
+    found = {fingerprint(notebook_class(LAID_OUT.replace(*edit))) for edit in edits}
+    assert len(found) == len(edits)
+
+
+def test_the_layout_of_an_item_s_class_does_not_count():
+    def of(source):
+        return fingerprint(Subset([notebook_class(source)()], [0]))
+
+    assert of(LAID_OUT) == of(with_a_line_for_each_name(LAID_OUT))
+
+
+class Scaled(nn.Module):
+    def __init__(self, scale=1.0, activation=nn.Tanh, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.layers = nn.Sequential(nn.Linear(2, 2), activation())
+        self.scale = scale
+
+    def forward(self, x):
+        return self.layers(x) * self.scale
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "compiler", [torch.jit.script, lambda x: torch.jit.trace(x, torch.ones(2))]
+)
+def test_torchscript_counts_by_its_weights_and_operations(compiler):
+    modules = [Scaled(), Scaled(seed=1), Scaled(scale=2.0), Scaled(activation=nn.ReLU)]
+    found = [fingerprint(compiler(module)) for module in modules]
+    assert len(set(found)) == len(modules)
+    assert fingerprint(compiler(Scaled()).eval()) == found[0]

@@ -142,7 +142,7 @@ def test_a_subclass_finds_the_checkpoint_folder_of_format_1(tmp_path):
 
     X, callbacks = np.arange(8.0).reshape(4, 2), [netwrap.callbacks.Checkpoint(tmp_path), Keys()]
     net = Mine(max_epochs=1, random_state=0, callbacks=callbacks).fit(X, X[:, 0])
-    assert net.callbacks_["Keys"].keys[1] == "d70c12b309b678b8"  # as the release named it
+    assert net.callbacks_["Keys"].keys[-1] == "d70c12b309b678b8"  # as the release named it
 
 
 @pytest.mark.parametrize(
