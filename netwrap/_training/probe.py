@@ -47,7 +47,8 @@ class Probe:
                 # The user's own train_step may be all that knows how to call the module.
                 with contextlib.suppress(Exception), _out_of_reach(self.fit.model):
                     self._record(model, mode, results)
-        return {"rows": self.rows, "device": device.type, "results": results}
+        gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+        return {"rows": self.rows, "device": device.type, "gpu": gpu, "results": results}
 
     def _record(self, model: Model, mode: str, results: dict[str, list[float]]) -> None:
         def fresh_rows() -> Any:

@@ -4,6 +4,8 @@ import contextlib
 import itertools
 import os
 import re
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from netwrap.callbacks._identity import fit_keys, is_reproduced, weights_of
 from netwrap.callbacks._monitor import Monitor, comes_from_validation
 
 BEST = "best.pt"
+_PAUSES = (0.1, 0.3, 1.0, 3.0)  # seconds between the tries to replace a file that is in use
 _EPOCH = re.compile(r"epoch-(\d{6,})\.pt")
 
 
@@ -38,7 +41,8 @@ class Checkpoint(Callback):
     resume : bool, default=False
         Go on from this fit's newest checkpoint, up to ``max_epochs`` in total. A fit that has
         finished or stopped trains no more. If the code has changed, it warns and starts afresh
-        in another subfolder. With ``False``, a fit that is run again replaces its checkpoints.
+        in another subfolder. With ``False``, a fit that is run again replaces its checkpoints
+        if it has a ``random_state``, and otherwise takes another subfolder.
     mode : {"auto", "min", "max"}, default="auto"
         The direction of ``monitor``, as in `EarlyStopping`.
 
@@ -113,28 +117,45 @@ class Checkpoint(Callback):
                 origin = (keys[0], ctx.history, weights_of(ctx))
                 self._key, self._branch = None, ctx.broadcast(f"continued-{fingerprint(origin)}")
         self.folder_ = root / str(self._branch or self._key)
-        if self.resume and not ctx.history and not ctx.is_partial:
+        if ctx.history:
+            return
+        if self.resume and not ctx.is_partial:
             self._find(ctx, keys)
+        else:
+            self.folder_ = self._folder_to_fill(ctx)
+        self._key = self.folder_.name
+
+    def _folder_to_fill(self, ctx: Context) -> Path:
+        """Take a new subfolder, or one of a run whose models this run will compute again."""
+        is_repeatable = ctx.params["random_state"] is not None
+        for folder in _siblings(self.folder_):
+            if ctx.broadcast(ctx.is_main and _claim(folder)):
+                break
+            if is_repeatable and _holds_this_fit(ctx, folder):
+                break
+        return folder
 
     def _find(self, ctx: Context, keys: list[str]) -> None:
-        """Take the subfolder whose model the present code reproduces, or else a new one."""
-        first, refused = self.folder_, []
-        for self.folder_ in ctx.broadcast([first, *sorted(first.parent.glob(f"{first.name}_*"))]):
+        """Take the last subfolder whose model the present code reproduces, or else a new one."""
+        first = self.folder_
+        numbered = first.parent.glob(f"{first.name}_*")
+        last_to_first = sorted(numbered, key=lambda x: (len(x.name), x.name), reverse=True)
+        refused = []
+        for folder in ctx.broadcast([*last_to_first, first]):
+            self.folder_ = folder
             is_own = self._resume(ctx)
             if is_own:
-                self._key = self.folder_.name
                 return
-            refused += [self.folder_] * (is_own is False)
-        names = itertools.chain([first], (Path(f"{first}_{n}") for n in itertools.count(2)))
-        self.folder_ = ctx.broadcast(next(name for name in names if name not in refused))
-        self._key = self.folder_.name
+            if is_own is False:
+                refused.append(folder)
+        self.folder_ = ctx.broadcast(next(x for x in _siblings(first) if x not in refused))
         patterns = (f"{key.partition('-')[0]}-*/epoch-*.pt" for key in keys)
         twin = next((path for each in patterns for path in first.parent.glob(each)), None)
         if ctx.is_main and refused:
             warn(
                 f"Not resuming: the model in {refused[0]} no longer computes what it did when it "
                 "was saved. Undo the edit of your code; or, if the module has state that is not "
-                f"saved, give it get_extra_state. This fit starts afresh, in {self._key}."
+                f"saved, give it get_extra_state. This fit starts afresh, in {self.folder_.name}."
             )
         elif ctx.is_main and twin and twin.parent != first:
             warn(
@@ -145,13 +166,16 @@ class Checkpoint(Callback):
 
     def _resume(self, ctx: Context) -> bool | None:
         """Tell whether the subfolder is this fit's, if it has a model; if so, go on from there."""
-        limit, (epochs, best) = ctx.params["max_epochs"], (self._epochs(), self.folder_ / BEST)
+        limit, (epochs, best) = (
+            ctx.params["max_epochs"],
+            (_epochs(self.folder_), self.folder_ / BEST),
+        )
         usable = [path for n, path in reversed(epochs) if limit == "auto" or n <= limit]
         others = [path for _, path in epochs if path not in usable] + [best] * best.exists()
         usable, others = ctx.broadcast((usable, others))
         for path in (*usable, *others):
             try:
-                if not ctx.broadcast(is_reproduced(ctx, path, _own_state(path).get("probe"))):
+                if not ctx.broadcast(_is_reproduced(ctx, path)):
                     return False
                 if path in usable:
                     ctx.load(path)
@@ -175,8 +199,8 @@ class Checkpoint(Callback):
         if any(isinstance(each, Checkpoint) and each.folder_ == self.folder_ for each in others):
             raise ValueError("Two Checkpoint callbacks of one fit need a dirname each.")
         if ctx.epoch > ctx.last_epoch:
-            warn(
-                f"The resumed fit has {ctx.epoch} epochs, more than the "
+            raise ValueError(
+                f"The fit to resume has {ctx.epoch} epochs, more than the "
                 f"{ctx.last_epoch} of max_epochs='auto'. Give max_epochs as a number."
             )
         self._is_best = False
@@ -187,7 +211,7 @@ class Checkpoint(Callback):
                 leftovers.remove_leftovers(self.folder_, names)
             if not ctx.history and not self.resume:
                 # Removed only once this run has a checkpoint of its own.
-                self._outdated = {self.folder_ / BEST, *(path for _, path in self._epochs())}
+                self._outdated = {self.folder_ / BEST, *(path for _, path in _epochs(self.folder_))}
             self._read_best()
         self.best_score_ = ctx.broadcast(self.best_score_)
 
@@ -253,17 +277,10 @@ class Checkpoint(Callback):
         self._probe = ctx.probe()
         try:
             for path in (self.folder_ / name for name in names):
-                try:
-                    ctx.save(path)
-                except PermissionError as error:  # Windows does not replace a file that is open
-                    if not path.exists():
-                        raise
-                    warn(f"{path} is locked, and keeps its earlier model: {error}.")
-                    self._stamp = None
-                    self._read_best()
-                else:
-                    self._outdated.discard(path)
-                    self._stamp = _stamp(path) if path.name == BEST else self._stamp
+                _save_patiently(ctx, path)
+                self._outdated.discard(path)
+                if path.name == BEST:
+                    self._stamp = _stamp(path)
         finally:
             self._probe = None
 
@@ -272,15 +289,67 @@ class Checkpoint(Callback):
             return
         surplus = set(self._outdated)
         if self.keep is not None:  # later epochs belong to a run with a higher max_epochs
-            surplus |= {*[path for n, path in self._epochs() if n <= ctx.epoch][: -self.keep]}
+            surplus |= {
+                *[path for n, path in _epochs(self.folder_) if n <= ctx.epoch][: -self.keep]
+            }
         for path in surplus:
             with contextlib.suppress(OSError):  # a locked file is tried again after the next epoch
                 path.unlink(missing_ok=True)
                 self._outdated.discard(path)
 
-    def _epochs(self) -> list[tuple[int, Path]]:
-        matches = ((_EPOCH.fullmatch(path.name), path) for path in self.folder_.glob("epoch-*"))
-        return sorted((int(match[1]), path) for match, path in matches if match)
+
+def _epochs(folder: Path) -> list[tuple[int, Path]]:
+    matches = ((_EPOCH.fullmatch(path.name), path) for path in folder.glob("epoch-*"))
+    return sorted((int(match[1]), path) for match, path in matches if match)
+
+
+def _siblings(first: Path) -> Iterator[Path]:
+    """Yield the subfolders for fits that have one hash."""
+    yield first
+    for number in itertools.count(2):
+        yield Path(f"{first}_{number}")
+
+
+def _claim(folder: Path) -> bool:
+    """Make a folder, unless it is there. Of runs that start together, only one succeeds."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir()
+    except FileExistsError:
+        return False
+    return True
+
+
+def _holds_this_fit(ctx: Context, folder: Path) -> bool:
+    """Tell whether a subfolder has no model that the present code would not compute again."""
+    epochs = _epochs(folder)
+    if not epochs or ctx.n_workers > 1:  # the other workers need not see the folder
+        return True
+    try:
+        return _is_reproduced(ctx, epochs[-1][1])
+    except (FileNotFoundError, ValueError):  # pruned by a parallel run, or damaged
+        return True
+
+
+def _is_reproduced(ctx: Context, path: Path) -> bool:
+    return is_reproduced(ctx, path, _own_state(path).get("probe"))
+
+
+def _save_patiently(ctx: Context, path: Path) -> None:
+    """Save, and wait a little for a reader: Windows does not replace a file that is open."""
+    for pause in (*_PAUSES, None):
+        try:
+            ctx.save(path)
+            return
+        except PermissionError as error:
+            if not path.exists():
+                raise
+            if pause is None:
+                raise PermissionError(
+                    f"{path} is locked or read-only, and cannot take the newer model: {error} "
+                    "Release it, and run the fit again with resume=True."
+                ) from error
+            time.sleep(pause)
 
 
 def _own_state(path: Path) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from netwrap._storage.fingerprint import Known, fingerprint
@@ -15,14 +16,19 @@ from netwrap._utils.params import LATER, users_parameters
 # These change how long, where and how visibly a fit runs, but not which fit it is.
 _NOT_IN_KEY = (
     *("max_epochs", "device", "verbose", "compile", "distributed", "warm_start"),
-    *("loader__pin_memory", "loader__prefetch_factor", "loader__timeout"),
+    *("loader__pin_memory", "loader__prefetch_factor", "loader__timeout", "skip_checks"),
 )
+# Of a result's largest number. Two CPUs differ only in the order of their sums; a GPU may
+# multiply in TF32, which has 10 bits, and half precision has as few.
+_SAME_ROUNDING = 1e-4
+_OTHER_ROUNDING = 1e-2
+_REPEATED = 1e-5  # between two runs in one process
 
 
 def fit_keys(ctx: Context) -> list[str]:
-    """Return the name of the fit's subfolder, and the name that it has in format 1.
+    """Return the name of the fit's subfolder, and those that it has in formats 2 and 1.
 
-    Before its dash, the first hashes the data and the parameters; after it, code and instances.
+    Before its dash, a name hashes the data and the parameters; after it, code and instances.
     """
     params = {name: value for name, value in ctx.params.items() if name not in _NOT_IN_KEY}
     later = LATER.keys() - users_parameters(ctx.estimator_type)
@@ -47,9 +53,13 @@ def fit_keys(ctx: Context) -> list[str]:
     call = {**ctx.arguments, "partial": ctx.is_partial, "trains": True}
     fit = (ctx.estimator_type, sorted(params.items()), callbacks, call)
     data: Known = {}
-    key = f"{fingerprint(fit, 'names', data)}-{fingerprint((fit, instances), data=data)[:12]}"
+    keys = []
+    for as_before in (False, True):
+        settings = fingerprint(fit, "names", data, as_before=as_before)
+        code = fingerprint((fit, instances), "instructions", data, as_before=as_before)
+        keys.append(f"{settings}-{code[:12]}")
     suffix = f"-{fingerprint(instances, 'format 1', data)[:12]}" if instances else ""
-    return [key, fingerprint(fit, "format 1", data) + suffix]
+    return [*keys, fingerprint(fit, "format 1", data) + suffix]
 
 
 def weights_of(ctx: Context) -> list[Any]:
@@ -67,18 +77,24 @@ def is_reproduced(ctx: Context, path: Path, then: dict[str, Any] | None) -> bool
         raise
     if then is None or then["rows"] != now["rows"]:  # of format 1; or rows that no seed fixes
         return True
-    # Another device rounds otherwise, and draws other numbers from the same seed.
-    moved = then["device"] != now["device"]
-
-    def differing(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
-        pairs = ((k, x, other["results"].get(k, [])) for k, x in one["results"].items())
-        return {name for name, a, b in pairs if not _close(a, b, 1e-2 if moved else 1e-4)}
-
-    changed = differing(then, now)
+    # Another kind of device draws other numbers from the same seed, as may another model of GPU.
+    moved = then["device"] != now["device"] or then.get("gpu") != now["gpu"]
+    weights = (x for module in ctx.modules.values() for x in module.parameters())
+    is_half = any(x.dtype in (torch.float16, torch.bfloat16) for x in weights)
+    is_exact = then["device"] == now["device"] == "cpu" and not is_half
+    changed = _differing(then, now, _SAME_ROUNDING if is_exact else _OTHER_ROUNDING)
     if any(ctx.gather(bool(changed))):  # what does not even repeat itself tells nothing
-        again = ctx.probe(path, seed=int(moved))["results"]
-        changed -= {k for k, x in now["results"].items() if not _close(x, again.get(k, []), 1e-5)}
+        changed -= _differing(now, ctx.probe(path, seed=int(moved)), _REPEATED)
     return not changed
+
+
+def _differing(one: dict[str, Any], other: dict[str, Any], tolerance: float) -> set[str]:
+    """Name the results of one probe that another does not have."""
+    return {
+        name
+        for name, numbers in one["results"].items()
+        if not _close(numbers, other["results"].get(name, []), tolerance)
+    }
 
 
 def _close(a: list[float], b: list[float], tolerance: float) -> bool:

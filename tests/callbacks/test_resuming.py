@@ -1,9 +1,11 @@
 """A fit resumes only what it would have trained, and says when it starts afresh."""
 
+import contextlib
 import errno
 import os
 import stat
 import sys
+import time
 import types
 from pathlib import Path
 from unittest import mock
@@ -18,6 +20,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from netwrap import CheckpointEnsemble, NeuralNetClassifier
+from netwrap._training.probe import Probe
 from netwrap.callbacks import Checkpoint, EarlyStopping, TensorBoard
 from tests.support import classifier, weights
 
@@ -258,13 +261,102 @@ def test_a_locked_checkpoint_is_deleted_later(blobs, tmp_path, monkeypatch):
     assert os.listdir(net.callbacks_["Checkpoint"].folder_) == ["epoch-000004.pt"]
 
 
-def test_a_locked_best_file_warns_and_keeps_its_score(blobs, tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "replace", locking(os.replace, "best.pt", 1, 9))
-    net = classifier(callbacks=[Checkpoint(tmp_path, monitor="valid_loss")], max_epochs=3)
-    with pytest.warns(UserWarning, match="best.pt"):
-        net.fit(*blobs)
-    assert net.n_iter_ == 3 and best_epoch(net) == 1
-    assert net.callbacks_["Checkpoint"].best_score_ == net.history_[0, "valid_loss"]
+def test_a_best_file_that_stays_locked_is_an_error_and_the_fit_resumes(
+    blobs, tmp_path, monkeypatch
+):
+    net = classifier(callbacks=[Checkpoint(tmp_path, 1, "valid_loss", True)], max_epochs=3)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(os, "replace", locking(os.replace, "best.pt", 1, 7))
+    with pytest.raises(PermissionError, match="best.pt is locked.*resume=True"):
+        clone(net).fit(*blobs)
+    assert resumed_from(net.fit(*blobs)) == "epoch-000001.pt"  # it outwaits the last refusals
+    assert best_epoch(net) == 3
+
+
+def test_more_epochs_than_auto_would_train_are_refused(blobs, tmp_path):
+    net = classifier(callbacks=[Checkpoint(tmp_path, resume=True)], batch_size=30, max_epochs=21)
+    net.fit(*blobs)
+    with pytest.raises(ValueError, match="21 epochs, more than the 20.*as a number"):
+        clone(net).set_params(max_epochs="auto").fit(*blobs)
+    assert resumed_from(net.fit(*blobs)) == "epoch-000021.pt"
+
+
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+def test_each_run_without_a_seed_keeps_its_checkpoints(blobs, tmp_path, method):
+    checkpoint = Checkpoint(tmp_path, monitor="train_loss")
+    net = classifier(callbacks=[checkpoint], random_state=None, max_epochs=1)
+    runs = [getattr(clone(net), method)(*blobs) for _ in range(3)]
+    for run in runs:
+        best = clone(net).load(run.callbacks_["Checkpoint"].folder_ / "best.pt")
+        assert np.array_equal(weights(best.module_), weights(run.module_))
+    assert runs[1].callbacks_["Checkpoint"].folder_.name.endswith("_2")
+
+
+def test_of_several_runs_without_a_seed_the_last_resumes(blobs, tmp_path):
+    net = classifier(callbacks=[Checkpoint(tmp_path)], random_state=None, max_epochs=1)
+    last = [clone(net).fit(*blobs) for _ in range(3)][-1]
+    net.set_params(callbacks__Checkpoint__resume=True).fit(*blobs)
+    assert np.array_equal(weights(net.module_), weights(last.module_))
+
+
+def test_a_seeded_run_of_edited_code_replaces_nothing(blobs, tmp_path, install):
+    net = hidden(Checkpoint(tmp_path), max_epochs=1)
+    folders = []
+    for edit in [(), ("F.relu", "torch.tanh"), ()]:
+        install(*edit)
+        folders.append(net.fit(*blobs).callbacks_["Checkpoint"].folder_)
+    assert folders[0] == folders[2] != folders[1]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_another_traced_module_of_the_same_shape_is_another_fit(blobs, tmp_path):
+    def net(seed, *callbacks):
+        torch.manual_seed(seed)
+        layers = nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 3))
+        return classifier(torch.jit.trace(layers, torch.ones(2, 5)), callbacks=list(callbacks))
+
+    checkpoint = Checkpoint(tmp_path, resume=True)
+    net(0, checkpoint).fit(*blobs)
+    with pytest.warns(UserWarning, match="another module instance"):
+        other = net(1, checkpoint).fit(*blobs)
+    assert np.array_equal(weights(other.module_), weights(net(1).fit(*blobs).module_))
+    assert resumed_from(net(0, checkpoint).fit(*blobs)) == "epoch-000008.pt"
+
+
+@pytest.fixture
+def on_gpu(monkeypatch):
+    """Let the probe report a model of GPU, which rounds and draws in a way of its own."""
+    run = Probe.run
+
+    def on_gpu(name, error=0.0, other_draws=0):
+        def probed(self, path, seed):
+            found = run(self, path, seed + other_draws)
+            results = {k: [x * (1 + error) for x in xs] for k, xs in found["results"].items()}
+            return found | {"device": "cuda", "gpu": name, "results": results}
+
+        monkeypatch.setattr(Probe, "run", probed)
+
+    return on_gpu
+
+
+@pytest.mark.parametrize(
+    ("gpu", "edit", "resumes"),
+    [
+        (("V100", 2e-3), (), True),
+        (("A100", 2e-3, 7), (), True),
+        (("A100", 2e-3, 7), ("F.relu", "torch.tanh"), False),
+        (("V100", 0), ("0.2, self", "0.5, self"), False),
+    ],
+)
+def test_a_gpu_s_rounding_is_no_edit(blobs, tmp_path, install, on_gpu, gpu, edit, resumes):
+    net = hidden(Checkpoint(tmp_path, resume=True), max_epochs=1)
+    install()
+    on_gpu("V100")
+    net.fit(*blobs)
+    install(*edit)
+    on_gpu(*gpu)
+    with contextlib.nullcontext() if resumes else pytest.warns(match="no longer computes"):
+        assert (resumed_from(net.fit(*blobs)) is not None) == resumes
 
 
 def test_the_home_folder_expands_in_every_path(blobs, tmp_path, monkeypatch):
