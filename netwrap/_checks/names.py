@@ -7,6 +7,7 @@ from netwrap._utils.errors import did_you_mean
 
 NAMES = (
     "batch_settings",
+    "eval_dropout",
     "monitor_direction",
     "gan_monitor",
     "schedule_length",

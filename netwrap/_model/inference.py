@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,9 @@ from torch.nn.utils.rnn import PackedSequence
 from netwrap._data.batches import in_order
 from netwrap._data.graphs import call_on_graph, is_graph
 from netwrap._data.inputs import Arrays, Inputs, Stream
+from netwrap._data.padding import Padding, row_shapes
 from netwrap._data.source import Source
+from netwrap._model.dropout import IN_PREDICTION
 from netwrap._model.modes import EvalMode, ModeLock
 from netwrap._model.runtime import Runtime
 from netwrap._tasks.shapes import with_row_axis
@@ -52,6 +55,7 @@ class Outputs(NamedTuple):
     total: int | None  # of the rows, if known
     lengths: Callable[[], list[int] | None] | None = None  # of rows whose padding is cut off
     listed: bool = False  # whether a list is the module's entry for each row
+    padding: Padding | None = None  # where the chunks' inputs may differ in shape
 
     def join(self, convert: Callable[[Any], Any] | None = None) -> Any:
         """Convert each chunk's output, and join them row-wise; uneven rows in a list."""
@@ -64,7 +68,7 @@ class Outputs(NamedTuple):
         chunks = itertools.chain([first] if first else [], chunks)  # type: ignore[assignment]
         if self.listed and first and isinstance(first[0], list) and len(first[0]) == first[1]:
             return [row for chunk, _ in chunks for row in chunk]
-        return _stack(chunks, self.total)
+        return _stack(chunks, self.total, self.padding)
 
     def _converted(self, output: Any, n_rows: int, convert: Callable[[Any], Any] | None) -> Any:
         if n_rows == 1 and not (self.listed and isinstance(output, list)):
@@ -73,15 +77,28 @@ class Outputs(NamedTuple):
 
 
 def outputs(
-    module: nn.Module, data: Inputs | Source, size: int | None, runtime: Runtime, lock: ModeLock
+    module: nn.Module,
+    data: Inputs | Source,
+    size: int | None,
+    runtime: Runtime,
+    lock: ModeLock,
+    params: Mapping[str, Any] = MappingProxyType({}),
 ) -> Outputs:
-    """Run `module` over `data` as the chunks are asked for."""
+    """Run `module` over `data` as the chunks are asked for. `params` are the estimator's."""
+    padding = None if isinstance(data, Arrays) and not data.collate else Padding(data)
 
     def run() -> Iterator[tuple[Any, int]]:
         for X, n_rows in _chunks(data, size, runtime):
+            if padding:
+                padding.current = X
             try:
                 with EvalMode((module,), lock), torch.set_grad_enabled(False), runtime.autocast():
-                    output = with_gradients_if_needed(call, module, X)
+                    # The usual case is spelled out, as a single row's time is mostly such calls.
+                    if IN_PREDICTION.needs_switch.get(module) is False:
+                        output = with_gradients_if_needed(call, module, X)
+                    else:
+                        forward = functools.partial(with_gradients_if_needed, call, module)
+                        output = IN_PREDICTION.run(module, forward, X, runtime.device, params)
             except RuntimeError as error:
                 if runtime.device.type != "cpu":
                     error.add_note(f"The module ran on {runtime.device}. Try device='cpu'.")
@@ -89,8 +106,8 @@ def outputs(
             yield (output if runtime.device.type == "cpu" else to_device(output, "cpu")), n_rows
 
     if isinstance(data, Source):
-        return Outputs(run(), len(data.rows()))
-    return Outputs(run(), None if isinstance(data, Stream) else len(data))
+        return Outputs(run(), len(data.rows()), padding=padding)
+    return Outputs(run(), None if isinstance(data, Stream) else len(data), padding=padding)
 
 
 def _chunks(data: Inputs | Source, size: int | None, runtime: Runtime) -> Iterator[tuple[Any, int]]:
@@ -106,14 +123,22 @@ def _chunks(data: Inputs | Source, size: int | None, runtime: Runtime) -> Iterat
             yield batch.X, batch.n_rows
 
 
-def _stack(chunks: Iterable[tuple[Any, int]], total: int | None) -> Any:
-    """Join nested arrays or tensors row-wise, without keeping the chunks."""
-    whole, room, start = None, 0, 0
+def _stack(chunks: Iterable[tuple[Any, int]], total: int | None, padding: Padding | None) -> Any:
+    """Join nested arrays or tensors row-wise, without keeping the chunks while they are alike."""
+    whole: Any = None
+    room = 0
+    start = 0
+    uneven = []  # the chunks from the first one on whose rows have another shape
     for chunk, n_rows in chunks:
         if not (type(chunk) is np.ndarray and chunk.shape[:1] == (n_rows,)):
             chunk = map_leaves(functools.partial(_one_per_row, n_rows=n_rows), chunk)
         if n_rows == total:
             return chunk
+        if padding:
+            padding.note()
+            if uneven or (padding.varies and row_shapes(chunk) != row_shapes(whole)):
+                uneven.append(map_leaves(functools.partial(_resized, n_rows, n_rows), chunk))
+                continue
         if start + n_rows > room:  # doubles, where the total is unknown
             room = max(total or 2 * room, start + n_rows)
             whole = map_leaves(functools.partial(_resized, room, start), whole if start else chunk)
@@ -121,7 +146,9 @@ def _stack(chunks: Iterable[tuple[Any, int]], total: int | None) -> Any:
         start += n_rows
     if not start:
         raise ValueError("X has no rows to predict.")
-    return whole if start == room else map_leaves(functools.partial(_resized, start, start), whole)
+    if start < room:
+        whole = map_leaves(functools.partial(_resized, start, start), whole)
+    return padding.join([whole, *uneven]) if padding and uneven else whole
 
 
 def _one_per_row(leaf: Any, n_rows: int) -> Any:

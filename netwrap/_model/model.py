@@ -15,7 +15,7 @@ from netwrap._data.source import Source, as_weights
 from netwrap._data.targets import Labels
 from netwrap._model import inference, probing
 from netwrap._model.chunking import compare_chunks
-from netwrap._model.dropout import WithDropout
+from netwrap._model.dropout import IN_VALIDATION, WithDropout
 from netwrap._model.integers import find_casts
 from netwrap._model.means import Observer, Output, as_output, epoch_means
 from netwrap._model.module_loss import ModuleLoss
@@ -145,7 +145,7 @@ class Model(Parts):
     ) -> inference.Outputs:
         """Run the module on rows that are read and checked."""
         module = WithDropout(self.components["module"]) if dropout else self.components["module"]
-        outputs = inference.outputs(module, data, size, self.runtime, self.lock)
+        outputs = inference.outputs(module, data, size, self.runtime, self.lock, self.config.params)
         if self.task.is_in_module:  # its losses are no predictions
             chunks = (
                 (map_tensors(lambda x: x if x.ndim else None, x), n) for x, n in outputs.chunks
@@ -210,9 +210,19 @@ class Model(Parts):
         self, batches: Iterable[Batch], step: Callable[[Batch], Any] | None = None
     ) -> dict[str, float]:
         """Return the means of `step`, by default of `compute_loss`."""
-        step = functools.partial(inference.with_gradients_if_needed, step or self.compute_loss)
-        steps = ((batch, step(batch)) for batch in batches)
+        steps = ((batch, self.measure(step or self.compute_loss, batch)) for batch in batches)
         return epoch_means(steps, self.loss, self.total_weight, current_observers())
+
+    def measure(self, step: Callable[[Batch], Any], batch: Batch) -> Any:
+        """Take a step of validation, also without the dropout that ignores eval mode."""
+        return IN_VALIDATION.run(
+            self.components["module"],
+            functools.partial(inference.with_gradients_if_needed, step),
+            batch,
+            self.runtime.device,
+            self.config.params,
+            may_repeat=not self.config.overrides("valid_step"),  # which may have side effects
+        )
 
     def evaluate(
         self,

@@ -10,7 +10,7 @@ from netwrap._data.batches import in_order
 from netwrap._data.columns import as_column, to_numpy
 from netwrap._data.rows import Rows, map_fields
 from netwrap._estimators.base import BaseNet
-from netwrap._model.inference import call, with_gradients_if_needed
+from netwrap._model.inference import call
 from netwrap._model.means import as_output
 from netwrap._tasks.loss import Loss
 from netwrap._training.state import STEPS
@@ -85,4 +85,4 @@ def row_losses(net: BaseNet, X: Any) -> np.ndarray:
         source, model.chunk_rows(source.inputs) if at_once else 1, model.runtime.place
     )
     with model.evaluating(), model.runtime.autocast():
-        return np.concatenate([to_numpy(with_gradients_if_needed(measure, x)) for x in batches])
+        return np.concatenate([to_numpy(model.measure(measure, x)) for x in batches])
