@@ -106,6 +106,7 @@ def install(kind):
     module.manual_seed = module.manual_seed_all = lambda seed: default.manual_seed(seed)
     if kind == "cuda":
         module.current_device = lambda: 0
+        module.get_device_name = lambda device=None: "simulated"
         module.mem_get_info = lambda device=None: (2**33, 2**33)
         module.is_current_stream_capturing = lambda: False
         module.is_bf16_supported = lambda *a, **k: True

@@ -41,6 +41,13 @@ class Storing(Bridge):
         frozen : bool, default=True
             Whether to store the frozen weights and buffers that are still as ``module`` gives
             them. Without them, `load` checks that its own module has the same ones.
+
+        Raises
+        ------
+        ValueError
+            If the module has state that the file cannot hold.
+        OSError
+            If the write fails, or ``path`` is read-only or no regular file.
         """
         if self._fitted().is_main:
             state = self._describe(training_state, frozen)
@@ -88,9 +95,10 @@ class Storing(Bridge):
 
     def _describe(self, training_state: bool, frozen: bool) -> State:
         model = self._fitted()
-        state = form.describe(model, training_state, None if frozen else _held_still(model))
+        params = self.get_params()
+        state = form.describe(model, params, training_state, None if frozen else _held_still(model))
         if state.get("frozen_bytes", 0) > limits.SLACK / 4 and not _has_own_code(model.config):
-            return form.describe(model, training_state, None)  # `load` would not believe it
+            return form.describe(model, params, training_state, None)  # `load` would not believe it
         return state
 
     def _stored_params(self) -> dict[str, Any]:

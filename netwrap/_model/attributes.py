@@ -1,22 +1,29 @@
 """All of a component's state: its `state_dict`, and the attributes that it holds beside that.
 
 Attributes are described by a tree. A leaf is a number, text or an array. A node is a pair of a
-kind and its content: a dict of children, a tensor, or for any other object a digest or `None`.
+kind and its content: a dict of children, a tensor, a NumPy scalar, a generator's state, the name
+of an enum's member, or for any other object a digest or `None`.
 The children of a long, flat container such as a vocabulary are one JSON text, which is much faster.
 """
 
 import copy
+import enum
 import inspect
 import json
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from types import FunctionType
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, Dataset
+from torch.utils.hooks import RemovableHandle
 
+from netwrap._model import generators
+from netwrap._model.copying import is_data
+from netwrap._utils.exports import is_own
 from netwrap._utils.nested import map_leaves
 
 ATTRIBUTES = "__attributes__"  # the tree's key among those of a `state_dict`
@@ -29,12 +36,100 @@ _CONTAINERS = {"dict": dict, "list": list, "tuple": tuple, "set": set}
 _TABLES = {"_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"}
 _MACHINERY = frozenset(vars(nn.Module())) - _TABLES  # the hooks and the mode
 _ABSENT: Any = object()
+_NO_DATA = (
+    type,
+    ModuleType,
+    nn.Module,
+    torch.optim.Optimizer,
+    Dataset,
+    DataLoader,
+    RemovableHandle,
+)
+_INSTANCE = "instance of "  # with the name of its class, the kind of a plain object
+
+Digest = Callable[[Any], str | None]
 
 
-def state_of(part: Any, digest: Callable[[Any], str] | None = None) -> dict[str, Any]:
-    """Return a component's `state_dict` and attributes. Objects are only noted, by `digest`."""
+def no_object(value: Any) -> bool:
+    return False
+
+
+def holds_data(value: Any) -> bool:
+    """Tell a plain object from code, from parts of the fit and from other libraries' objects."""
+    if isinstance(value, _NO_DATA) or inspect.isroutine(value):
+        return False
+    return is_data(value) and not any(map(is_own, type(value).__mro__))
+
+
+def state_of(
+    part: Any, digest: Digest | None = None, enters: Callable[[Any], bool] = no_object
+) -> dict[str, Any]:
+    """Return a component's `state_dict` and attributes.
+
+    Of the plain objects that it `enters`, it has the attributes too. Others it notes by `digest`.
+    """
     state = part.state_dict() if hasattr(part, "state_dict") else {}
-    weights, device = _addresses(state), _device(part)
+    leaf = _copying_leaves(_addresses(state), _device(part), digest)
+    tree, state = _describe(part, leaf, enters), copy.copy(state)
+    state[ATTRIBUTES] = tree
+    return state
+
+
+def digests_of(part: Any, digest: Digest) -> Any:
+    """Describe a component's attributes by the `digest` of its plain objects and generators."""
+
+    def leaf(value: Any, is_torchs: bool) -> Any:
+        is_stored = type(value) in _TENSORS or _is_array(value)
+        return UNKNOWN if is_stored else _noted(value, is_torchs, digest)
+
+    return _describe(part, leaf)
+
+
+def describe_values(
+    values: Mapping[str, Any], shared: Iterable[Any], device: torch.device
+) -> dict[str, Any]:
+    """Return a tree for each value that holds data. What is `shared` is stored elsewhere."""
+    shared = list(shared)
+    ids = set(map(id, shared))
+    addresses = _addresses(dict(enumerate(shared)))
+
+    def is_shared(value: Any) -> bool:
+        if type(value) in _TENSORS:
+            return _address(value) in addresses
+        # What a callback keeps of the context, a batch or the estimator is not its own state.
+        return id(value) in ids or (is_own(type(value)) and not isinstance(value, nn.Module))
+
+    leaf = _copying_leaves(set(), device, None)
+    trees = {}
+    for name, value in values.items():
+        try:
+            tree = _describe([value], leaf, holds_data, is_shared)
+        except RecursionError:  # a long chain of objects
+            continue
+        if not _is_unknown(tree[1][0]):
+            trees[name] = tree[1][0]
+    return trees
+
+
+def load_values(
+    values: dict[str, Any], trees: Mapping[str, Any], device: torch.device
+) -> list[str]:
+    """Put what `describe_values` returned into `values`. Name the objects that these lack."""
+    filler = _Filler(None, is_exact=True, device=device)
+    lacking = []
+    for name, tree in trees.items():
+        value = filler.fill(tree, _ABSENT, values.get(name, _ABSENT))
+        if value is not _ABSENT:
+            values[name] = value
+        if tree is not None and values.get(name) is None:
+            lacking.append(name)
+    return lacking
+
+
+def _copying_leaves(
+    weights: set[int | None], device: torch.device, digest: Digest | None
+) -> Callable[[Any, bool], Any]:
+    """Return the function that describes a leaf. Tensors at the addresses `weights` are shared."""
     copies: dict[int, torch.Tensor] = {}
 
     def leaf(value: Any, is_torchs: bool) -> Any:
@@ -46,12 +141,26 @@ def state_of(part: Any, digest: Callable[[Any], str] | None = None) -> dict[str,
             return "tensor" if value.device == device else "cpu_tensor", copies[id(value)]
         if _is_array(value):
             return value.copy()
-        is_code = is_torchs or inspect.isroutine(value) or isinstance(value, type | nn.Module)
-        return "other", None if is_code or digest is None else digest(value)
+        if kind := generators.kind_of(value):
+            return "generator", (kind, generators.state_of(value))
+        if isinstance(value, enum.Enum):
+            return "enum", value.name
+        return _noted(value, is_torchs, digest)
 
-    tree, state = _describe(part, leaf), copy.copy(state)
-    state[ATTRIBUTES] = tree
-    return state
+    return leaf
+
+
+def _noted(value: Any, is_torchs: bool, digest: Digest | None) -> tuple[str, str | None]:
+    is_code = is_torchs or inspect.isroutine(value) or isinstance(value, type | nn.Module)
+    return "other", None if is_code or digest is None else digest(value)
+
+
+def _is_unknown(tree: Any) -> bool:
+    """Tell whether a tree has leaves, and none of them is data."""
+    items = None if _is_flat(tree) else _items(tree)
+    if items:
+        return all(map(_is_unknown, items.values()))
+    return isinstance(tree, tuple) and tree[0] == "other"
 
 
 def load_state(part: Any, state: Mapping[str, Any], built: Any = None) -> None:
@@ -80,7 +189,38 @@ def snapshot(part: Any) -> dict[str, Any]:
 
 def outline(part: Any) -> Any:
     """Describe a component's attributes by their numbers and shapes."""
-    return _describe(part, lambda value, _: _shape(value))
+    return _describe(part, lambda value, _: _outlined_leaf(value))
+
+
+def without_chance(built: Any, first: Any, second: Any) -> Any:
+    """Blank out in the outline `built` whatever differs between two builds of the same code."""
+    if _same(first, second):
+        return built
+    items, ones, others = _items(built), _items(first), _items(second)
+    if (
+        items is None
+        or ones is None
+        or others is None
+        or built[0] not in ("torch", "object", "dict")
+    ):
+        return UNKNOWN
+    return built[0], {k: without_chance(x, ones.get(k), others.get(k)) for k, x in items.items()}
+
+
+def lost_objects(one: Any, other: Any, path: str) -> Iterator[str]:
+    """Name the objects in one of `digests_of` that another lacks, or has otherwise."""
+    if _is_flat(one):
+        return
+    if (items := _items(one)) is not None:
+        others = _items(other) or {}
+        for key, item in items.items():
+            yield from lost_objects(item, others.get(key), _joined(path, key))
+    elif isinstance(one, tuple) and one != UNKNOWN and one != other:
+        yield path
+
+
+def _joined(path: str, key: Any) -> str:
+    return path if key in _TABLES else f"{path}.{key}"
 
 
 def differences(stored: Any, found: Any, path: str) -> Iterator[str]:
@@ -90,19 +230,32 @@ def differences(stored: Any, found: Any, path: str) -> Iterator[str]:
     items, others = _items(stored), _items(found)
     if items is not None and others is not None and stored[0] not in ("list", "tuple"):
         for key, item in items.items():
+            is_gone = stored[0] == "object" and key not in others and type(item) in _PLAIN
+            if is_gone:  # this version of the class does without that number
+                continue
             if stored[0] != "torch" or key == "_modules":
-                name = path if key in _TABLES else f"{path}.{key}"
-                yield from differences(item, others.get(key), name)
+                yield from differences(item, others.get(key), _joined(path, key))
     elif items is not None and others is not None and len(items) == len(others):
         if any(any(differences(item, others[key], path)) for key, item in items.items()):
             yield path
     elif isinstance(stored, tuple) and stored[0] == "other":
-        yield from [path] * (stored[1] is not None and not _same(stored, found))
-    elif not isinstance(stored, str | None) and not _same(_outlined(stored), _outlined(found)):
+        is_comparable = not isinstance(found, tuple) or (found[0] == "other" and found != UNKNOWN)
+        if stored != UNKNOWN and is_comparable and not _same(stored, found):
+            yield path
+    elif isinstance(stored, str | None):
+        return  # text, such as a path or a device, may well differ
+    elif isinstance(stored, tuple) and stored[0].startswith(_INSTANCE) and found is not None:
+        return  # it has been filled
+    elif not _same(_outlined(stored), _outlined(found)):
         yield path
 
 
-def _describe(part: Any, leaf: Callable[[Any, bool], Any]) -> Any:
+def _describe(
+    part: Any,
+    leaf: Callable[[Any, bool], Any],
+    enters: Callable[[Any], bool] = no_object,
+    is_shared: Callable[[Any], bool] = no_object,
+) -> Any:
     registered = set(map(id, part.modules())) if isinstance(part, nn.Module) else set()
     entered: set[int] = set()
 
@@ -111,18 +264,29 @@ def _describe(part: Any, leaf: Callable[[Any, bool], Any]) -> Any:
             return node
         if type(node) in (dict, set) and not node:  # most of a layer's tables
             return type(node).__name__, {}
+        if is_shared(node):
+            return UNKNOWN
         kind = _kind(node, node is part)
+        if kind is None and enters is not no_object and _can_be_filled(node) and enters(node):
+            kind = _INSTANCE + type(node).__name__
+        if isinstance(node, np.number | np.bool_):
+            # The code of a plain object may count on NumPy's type, as scikit-learn's does.
+            return node.item() if enters is no_object else ("scalar", np.asarray(node))
         if kind is None or id(node) in entered:
-            return node.item() if isinstance(node, np.number | np.bool_) else leaf(node, is_torchs)
+            return leaf(node, is_torchs)
         children, is_layer = _children(node, kind), kind in ("torch", "object")
-        if len(children) > _LONG and _FLAT.issuperset(map(type, (*children, *children.values()))):
+        if (
+            len(children) > _LONG
+            and kind in _CONTAINERS
+            and _FLAT.issuperset(map(type, (*children, *children.values())))
+        ):
             return kind, json.dumps([list(children), list(children.values())])
         entered.add(id(node))
         if id(node) in registered:
             del children["_parameters"]
         is_torchs = kind == "torch" if is_layer else is_torchs
         items = {key: walk(child, is_torchs) for key, child in children.items()}
-        if not is_layer:  # a layer is described once, however often it is reached
+        if kind in _CONTAINERS:  # an object is described once, however often it is reached
             entered.remove(id(node))
         return kind, items
 
@@ -132,8 +296,9 @@ def _describe(part: Any, leaf: Callable[[Any, bool], Any]) -> Any:
 class _Filler:
     """Puts a tree's values in place. Lists and dicts are changed in place: layers may share one."""
 
-    def __init__(self, part: Any, is_exact: bool) -> None:
-        self.device, self.is_exact = _device(part), is_exact
+    def __init__(self, part: Any, is_exact: bool, device: torch.device | None = None) -> None:
+        self.device = device or _device(part)
+        self.is_exact = is_exact
         self.weights = _addresses(part.state_dict() if hasattr(part, "state_dict") else {})
         self.copies: dict[int, torch.Tensor] = {}
 
@@ -142,6 +307,8 @@ class _Filler:
         if _is_flat(stored) and _same(stored, outline([now])[1][0]):
             return now
         items, kind = _items(stored), _kind(now, is_root)
+        if items is not None and kind is None and _can_be_filled(now):
+            kind = _INSTANCE + type(now).__name__
         if (
             items is None
             or kind != stored[0]
@@ -183,6 +350,14 @@ class _Filler:
         is_tensor = isinstance(now, torch.Tensor)
         if kind == "other":
             return now
+        if kind == "generator":
+            if generators.kind_of(now) == value[0]:
+                generators.set_state(now, value[1])
+            return now
+        if kind == "scalar":
+            return value[()]
+        if kind == "enum":
+            return type(now).__members__.get(value, now) if isinstance(now, enum.Enum) else now
         if kind is None:
             return now if _same(value, now) else copy.copy(value)
         if is_tensor and nn.parameter.is_lazy(now):
@@ -217,8 +392,13 @@ def _kind(node: Any, is_root: bool) -> str | None:
     return None
 
 
+def _can_be_filled(node: Any) -> bool:
+    is_leaf = isinstance(node, torch.Tensor | enum.Enum) or generators.kind_of(node)
+    return hasattr(node, "__dict__") and not is_leaf and holds_data(node)
+
+
 def _children(node: Any, kind: str | None) -> dict[Any, Any]:
-    if kind in ("torch", "object"):
+    if kind not in _CONTAINERS:
         hidden = _MACHINERY if isinstance(node, nn.Module) else ()
         return {key: value for key, value in vars(node).items() if key not in hidden}
     return (
@@ -242,7 +422,15 @@ def _outlined(tree: Any) -> Any:
         return tree
     if (items := _items(tree)) is not None:
         return tree[0], {key: _outlined(item) for key, item in items.items()}
+    if isinstance(tree, tuple) and tree[0] == "enum":
+        return tree
+    if isinstance(tree, tuple) and tree[0] == "scalar":
+        return tree[1].item()
     return tree if type(tree) in _PLAIN else _shape(tree[1] if isinstance(tree, tuple) else tree)
+
+
+def _outlined_leaf(value: Any) -> tuple[str, str | None]:
+    return ("enum", value.name) if isinstance(value, enum.Enum) else _shape(value)
 
 
 def _shape(value: Any) -> tuple[str, str | None]:
@@ -263,7 +451,7 @@ def _address(tensor: torch.Tensor) -> int | None:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else None
 
 
-def _addresses(state: Mapping[str, Any]) -> set[int | None]:
+def _addresses(state: Mapping[Any, Any]) -> set[int | None]:
     return {_address(value) for value in state.values() if type(value) in _TENSORS} - {None, 0}
 
 

@@ -95,10 +95,11 @@ def copy_callback(value: _T) -> _T:
 def outside_objects(value: object) -> list[object]:
     """Find what `value` holds of studies, runs, connections, files and their like."""
     parts = reachable(value, lambda part: not isinstance(part, nn.Module))
-    return [part for part in parts if part is not value and not _is_data(part)]
+    return [part for part in parts if part is not value and not is_data(part)]
 
 
-def _is_data(value: object) -> bool:
+def is_data(value: object) -> bool:
+    """Tell data from an object of another library, which may stand for something outside."""
     return _is_data_type(cast(Any, type(value)))
 
 
@@ -117,7 +118,7 @@ def reachable(root: object, enters: Callable[[Any], bool]) -> list[Any]:
     """List `root` and what it holds at any depth, without looking into code or outside objects."""
     found, seen = [root], {id(root)}
     for part in found:
-        if not isinstance(part, _OPAQUE) and (part is root or (_is_data(part) and enters(part))):
+        if not isinstance(part, _OPAQUE) and (part is root or (is_data(part) and enters(part))):
             for held in gc.get_referents(part):
                 kind = type(held)
                 if kind in _PLAIN or (kind in _TABLES and not held):  # most of what a layer holds
@@ -130,7 +131,8 @@ def reachable(root: object, enters: Callable[[Any], bool]) -> list[Any]:
 
 def hooks_of(tensor: torch.Tensor) -> list[tuple[str, Any]]:
     """List a tensor's gradient hooks, each after the name of its table."""
-    return [(name, hook) for name in _HOOKS for hook in (getattr(tensor, name, 0) or {}).values()]
+    tables = {name: getattr(tensor, name, None) or {} for name in _HOOKS}
+    return [(name, hook) for name, table in tables.items() for hook in table.values()]
 
 
 def hooked_tensors(tensors: Iterable[torch.Tensor]) -> list[TensorHooks]:

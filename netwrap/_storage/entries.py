@@ -13,7 +13,9 @@ _TABLES = "task schema features progress layers components attributes built opti
 # By name, at the top of a file or among the facts of its task, schema, features and progress.
 _TYPES: dict[str, Any] = {
     **dict.fromkeys(_FLAGS, bool),
-    **dict.fromkeys((*_TABLES.split(), "estimator", "frame_columns", "scalers"), dict),
+    **dict.fromkeys(
+        (*_TABLES.split(), "callback_attributes", "estimator", "frame_columns", "scalers"), dict
+    ),
     "table": dict | None,
     **dict.fromkeys(("history", "probed_shapes"), list),
     **dict.fromkeys(("dtype", "kind", "output"), str),

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from netwrap._checks.names import refuse
 from netwrap._data.features import Features
 from netwrap._data.schema import Schema
 from netwrap._history.history import History
@@ -18,12 +19,11 @@ from netwrap._model.config import Config
 from netwrap._model.model import Model
 from netwrap._model.parts import Progress
 from netwrap._model.runtime import PRECISIONS, Runtime
-from netwrap._storage import entries, file, frozen, known, parts
+from netwrap._storage import counters, entries, file, frozen, known, objects, parts
 from netwrap._storage.file import File, PathLike
 from netwrap._storage.migrations import migrate
 from netwrap._tasks.general import Task
 from netwrap._tasks.positions import per_position
-from netwrap._utils.errors import warn
 from netwrap._utils.nested import leaves
 
 State = dict[str, Any]
@@ -47,14 +47,21 @@ _TASKS = {
     "gaussian": (*_TARGETS, "gives_variance"),
     "generation": _TARGETS,
 }
+_MOST_NAMED = 5  # attributes in a message
 _PLAIN = int | float | str | np.number
 _NOT_ARCHITECTURE = ("Dropout", "Identity", "Sequential", "Module", "Parameter")
 
 
 def describe(
-    model: Model, training_state: bool, held_still: Collection[nn.Parameter] | None
+    model: Model,
+    params: Mapping[str, Any],
+    training_state: bool,
+    held_still: Collection[nn.Parameter] | None,
 ) -> State:
-    """Return what a file holds of a model. With `held_still`, frozen weights are left out."""
+    """Return what a file holds of a model. With `held_still`, frozen weights are left out.
+
+    `params` are the estimator's present ones, which say what checks to skip.
+    """
     model.follow_modules()
     model = model.view()
     if training_state:
@@ -63,7 +70,16 @@ def describe(
         model.optimizers, model.callbacks = {}, {}
     # The private wrapper of `torch.compile` renames the weights.
     model.components = {k: getattr(x, "_orig_mod", x) for k, x in model.components.items()}
-    described = {name: parts.describe(model, name) for name in model.components}
+    holds_state, lost = objects.find_state(model)
+    if lost:
+        refuse(
+            params,
+            "unsaved_state",
+            f"The file cannot hold the state of {', '.join(lost[:_MOST_NAMED])}, so the loaded "
+            "model would compute something else. Return that state from the module's "
+            "get_extra_state, and take it back in set_extra_state; or use pickle.",
+        )
+    described = {name: parts.describe(model, name, holds_state) for name in model.components}
     stateful = [name for name, part in model.components.items() if hasattr(part, "state_dict")]
     state = {
         **_facts(model),
@@ -76,10 +92,12 @@ def describe(
                 "settings": _plain_settings(model.config, name),
                 "groups": _groups(model, name),
                 "state": optimizer.state_dict(),
+                "attributes": counters.of_optimizer(optimizer, model),
             }
             for name, optimizer in model.optimizers.items()
         },
         "callbacks": {name: callback.state_dict() for name, callback in model.callbacks.items()},
+        "callback_attributes": counters.of_callbacks(model),
     }
     if held_still is not None:
         parts.hash_large_settings(state)
@@ -149,15 +167,17 @@ def read_data(state: State, task: Task, config: Config, path: PathLike) -> Schem
     return Schema(**_pick(state["schema"], _SCHEMA))
 
 
-def restore(model: Model, state: State, path: PathLike, *, warns: bool = True) -> None:
+def restore(model: Model, state: State, path: PathLike, *, compares: bool = True) -> None:
     """Put a stored state into a model built for the same data."""
     with entries.reading(path):
-        lost = _restore(model, state, path)
-    if lost and warns:
-        warn(
-            f"{', '.join(lost[:5])} differed when {path} was saved, and did not come back, so the "
-            "model may compute something else. If that is state and no setting, return it from "
-            "the module's get_extra_state, and take it back in set_extra_state."
+        differing = _restore(model, state, path)
+    if differing and compares:
+        refuse(
+            model.config.params,
+            "unsaved_state",
+            f"{path} was saved with other values of {', '.join(differing[:_MOST_NAMED])}, so the "
+            "model would compute something else. Build the module as it was built then; to "
+            "change a setting, pass it as module__<name>.",
         )
 
 
@@ -187,6 +207,7 @@ def _restore(model: Model, state: State, path: PathLike) -> list[str]:
         _restore_optimizers(model, state["optimizers"], path)
     for name, callback in model.callbacks.items():
         if name in state["callbacks"]:
+            counters.restore(callback, state["callback_attributes"].get(name), model.runtime.device)
             callback.load_state_dict(state["callbacks"][name])
     read_data(state, model.task, model.config, path)
     model.features, model.progress = _features(state, model.config), read_progress(state)
@@ -232,6 +253,8 @@ def _restore_optimizers(model: Model, stored: dict[str, Any], path: PathLike) ->
         optimizer.load_state_dict(stored[name]["state"])
         # As in a continued fit, a setting that this estimator gives otherwise takes over.
         given = stored[name]["settings"]
+        if given == _plain_settings(model.config, name):  # an attribute may follow from one
+            counters.restore(optimizer, stored[name].get("attributes"), model.runtime.device)
         before = {key: given.get(key) for key in _plain_settings(model.config, name)}
         model.retune(name, model.config.optimizer_settings(name) | before, model.config)
 

@@ -1,22 +1,22 @@
 """Frozen weights are left out of a file, and taken back from the net that loads it."""
 
 import contextlib
-import copy
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import nn
 
-from netwrap._model import attributes, seeds
+from netwrap._model import attributes
 from netwrap._model.model import Model
+from netwrap._storage import objects
 from netwrap._storage.fingerprint import fingerprint
 from netwrap._utils.nested import leaves, map_leaves
 
 State = dict[str, Any]
 
 _TAG = "__frozen__"
-_HOLDERS = ("attributes", "callbacks")  # which may hold copies, as of the best epoch's weights
+_HOLDERS = ("attributes", "callbacks", "callback_attributes")  # which may hold copies of weights
 
 
 def leave_out(model: Model, state: State, held_still: Collection[nn.Parameter]) -> None:
@@ -24,10 +24,7 @@ def leave_out(model: Model, state: State, held_still: Collection[nn.Parameter]) 
 
     So a weight that was trained before it was frozen stays, as does a buffer that has moved.
     """
-    config, runtime, seed = model.config, model.runtime, model.progress.seed
-    with seeds.preserved_generators(runtime.device):
-        seeds.seed_globals(seed, runtime.device)
-        twin = Model.build(config, runtime, copy.copy(model.task), model.schema, seed)
+    twin = objects.built_again(model, model.progress.seed)
     weights, others = _digests(twin)
     left_out, state["frozen_bytes"] = set(others), sum(x.nbytes for x in others.values())
     for name, stored in state["components"].items():

@@ -92,6 +92,7 @@ def _from_1_to_2(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_2_to_3(state: dict[str, Any]) -> dict[str, Any]:
+    state = {**state, "callback_attributes": {}}
     completed = {name: copy.deepcopy(fields) | state[name] for name, fields in _LACKED_BY_2.items()}
     return {**state, **completed, "netwrap_format": 3}
 

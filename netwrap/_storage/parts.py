@@ -14,6 +14,7 @@ from netwrap._model import attributes, seeds
 from netwrap._model.attributes import ATTRIBUTES
 from netwrap._model.config import differences
 from netwrap._model.model import Model
+from netwrap._storage import contents, objects
 from netwrap._storage.fingerprint import fingerprint
 from netwrap._storage.plain import SMALL_ARRAYS
 from netwrap._utils.nested import leaves
@@ -22,9 +23,9 @@ State = dict[str, Any]
 Place = tuple[Any, ...]  # the keys that lead to a leaf of a tree
 
 
-def describe(model: Model, name: str) -> tuple[State, State]:
+def describe(model: Model, name: str, enters: objects.Selector) -> tuple[State, State]:
     """Return a component's `state_dict`, and its entry among the file's attributes."""
-    weights = attributes.state_of(model.components[name], _digest)
+    weights = attributes.state_of(model.components[name], _numbers_digest, enters)
     return weights, {"tree": weights.pop(ATTRIBUTES), "settings": _settings(model, name)}
 
 
@@ -42,9 +43,33 @@ def restore(model: Model, name: str, state: State) -> list[str]:
         _leave_settings_out(model, name, stored, changed)
     weights[ATTRIBUTES] = stored and stored["tree"]
     attributes.load_state(part, weights, state["built"].get(name, ""))
-    if changed or not stored:
+    if changed or not stored or not _differing(part, stored["tree"], name):
         return []
-    return list(attributes.differences(stored["tree"], describe(model, name)[1]["tree"], name))
+    # What two builds draw differently is no setting, so the saved value is the right one.
+    with contextlib.suppress(Exception):  # a class may be one that can be built only once
+        twin = objects.built_again(model, state["progress"]["seed"], torch.device("cpu"))
+        built = attributes.without_chance(state["built"][name], model.built[name], twin.built[name])
+        attributes.load_state(part, weights, built)
+    return _differing(part, stored["tree"], name)
+
+
+def _differing(part: Any, stored: Any, name: str) -> list[str]:
+    def by(digest: attributes.Digest) -> list[str]:
+        found = attributes.state_of(part, digest)[ATTRIBUTES]
+        return list(attributes.differences(stored, found, name))
+
+    def digest_of_2(value: Any) -> str | None:
+        return _numbers_digest(value) and _digest(value)
+
+    differing = by(_numbers_digest)
+    if not differing:
+        return []
+    in_format_2 = by(digest_of_2)
+    return [path for path in differing if path in in_format_2]
+
+
+def _numbers_digest(value: Any) -> str | None:
+    return contents.digest(value, with_text=False)
 
 
 def hash_large_settings(state: State) -> None:

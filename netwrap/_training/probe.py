@@ -100,7 +100,7 @@ def _copy(model: Model, path: PathLike | None) -> Model | None:
     twin = dataclasses.replace(model, components=parts, callbacks=callbacks)
     if path:
         twin.task, twin.optimizers, twin.history = copy.copy(model.task), {}, History()
-        form.restore(twin, form.read(path), path, warns=False)
+        form.restore(twin, form.read(path), path, compares=False)
     return twin
 
 

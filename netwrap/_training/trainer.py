@@ -12,6 +12,7 @@ import numpy as np
 from netwrap._data.batch import Batch
 from netwrap._model.means import epoch_means
 from netwrap._model.seeds import enter_stream
+from netwrap._storage import counters
 from netwrap._training.callback import Callback, Hooks, overrides
 from netwrap._training.context import Context
 from netwrap._training.diagnosis import remedy_for_nan
@@ -59,7 +60,8 @@ class Trainer:
         try:
             self.stepper.begin()
             for callback in self.hooks.callbacks:
-                callback.on_train_begin(self.ctx)
+                with counters.beginning(model, callback):
+                    callback.on_train_begin(self.ctx)
                 begun.append(callback)
             yield
         except BaseException:

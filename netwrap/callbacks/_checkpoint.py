@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from netwrap._storage import file, leftovers
+from netwrap._checks.names import refuse
+from netwrap._storage import counters, file, leftovers
 from netwrap._storage.fingerprint import fingerprint
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
@@ -78,6 +79,7 @@ class Checkpoint(Callback):
     _branch: str | None = None  # the subfolder of a fit that went on with other data or settings
     _watched: list[str] | None = None
     _stamp: tuple[int, int] | None = None  # of the best.pt that `best_score_` is from
+    _attributes: dict[str, Any] | None = None  # of the callbacks in the file to go on from
     _probe: dict[str, Any] | None = None  # what the model computes, while it is being saved
 
     def __init__(
@@ -175,9 +177,11 @@ class Checkpoint(Callback):
         usable, others = ctx.broadcast((usable, others))
         for path in (*usable, *others):
             try:
-                if not ctx.broadcast(_is_reproduced(ctx, path)):
+                content = file.read(path)
+                if not ctx.broadcast(_is_reproduced(ctx, path, content)):
                     return False
                 if path in usable:
+                    self._attributes = content.get("callback_attributes")
                     ctx.load(path)
                     self.resumed_from_ = path
                 return True
@@ -189,7 +193,22 @@ class Checkpoint(Callback):
                 raise ValueError(f"Cannot resume: {error} {hint}") from error
         return None
 
+    def _restore_attributes(self, ctx: Context) -> None:
+        """Undo what the other callbacks' `on_train_begin` has reset: an unbroken fit has none."""
+        stored, self._attributes = self._attributes or {}, None
+        for name, callback in ctx.callbacks.items():
+            lacking = counters.restore(callback, stored.get(name), ctx.device)
+            if lacking and callback.run_stage != "report":
+                refuse(
+                    ctx.params,
+                    "unsaved_state",
+                    f"Cannot resume: the callback {name} made {', '.join(lacking)} in the course "
+                    "of the fit, and a file makes no objects. Make them in __init__ or "
+                    "on_train_begin, or give it state_dict and load_state_dict.",
+                )
+
     def on_train_begin(self, ctx: Context) -> None:
+        self._restore_attributes(ctx)
         self._monitor = watched = None
         if self.monitor is not None:
             self._monitor = Monitor(ctx, "Checkpoint", self.monitor, self.mode)
@@ -268,7 +287,7 @@ class Checkpoint(Callback):
         if self._watched and path not in self._outdated and _stamp(path) != self._stamp:
             self._stamp, self.best_score_ = _stamp(path), None
             with contextlib.suppress(OSError, ValueError):  # a damaged file is beaten by any
-                state = _own_state(path)
+                state = _own_state(file.read(path))
                 self.best_score_ = (
                     state["best_score"] if state.get("watched") == self._watched else None
                 )
@@ -326,13 +345,14 @@ def _holds_this_fit(ctx: Context, folder: Path) -> bool:
     if not epochs or ctx.n_workers > 1:  # the other workers need not see the folder
         return True
     try:
-        return _is_reproduced(ctx, epochs[-1][1])
+        newest = epochs[-1][1]
+        return _is_reproduced(ctx, newest, file.read(newest))
     except (FileNotFoundError, ValueError):  # pruned by a parallel run, or damaged
         return True
 
 
-def _is_reproduced(ctx: Context, path: Path) -> bool:
-    return is_reproduced(ctx, path, _own_state(path).get("probe"))
+def _is_reproduced(ctx: Context, path: Path, content: dict[str, Any]) -> bool:
+    return is_reproduced(ctx, path, _own_state(content).get("probe"))
 
 
 def _save_patiently(ctx: Context, path: Path) -> None:
@@ -352,9 +372,9 @@ def _save_patiently(ctx: Context, path: Path) -> None:
             time.sleep(pause)
 
 
-def _own_state(path: Path) -> dict[str, Any]:
+def _own_state(content: dict[str, Any]) -> dict[str, Any]:
     """Return the state of the `Checkpoint` that wrote a file, whatever its name was."""
-    states = file.read(path).get("callbacks", {}).values()
+    states = content.get("callbacks", {}).values()
     own = [each for each in states if isinstance(each, dict) and {"key", "watched"} <= set(each)]
     return max(own, key=lambda each: bool(each.get("probe")), default={})
 

@@ -1,19 +1,28 @@
 """What a module holds outside its state_dict comes back, or the user is told."""
 
+import argparse
 import collections
 import copy
+import dataclasses
+import enum
+import logging
 import pickle
+import random
+import time
+import types
 import warnings
 
 import numpy as np
 import pytest
 import torch
 from sklearn.base import clone
+from sklearn.preprocessing import StandardScaler
 from torch import nn
 from torch.nn import functional as F
 
+import netwrap
 from netwrap.callbacks import Checkpoint, EarlyStopping
-from tests.support import classifier, weights
+from tests.support import classifier
 
 pytestmark = [
     pytest.mark.filterwarnings("error::UserWarning"),
@@ -215,42 +224,175 @@ def test_a_criterion_that_is_no_module_keeps_its_state(blobs, path):
 
 class Noisy(Base):
     def setup(self):
-        self.generator = torch.Generator().manual_seed(0)
+        self.torchs = torch.Generator().manual_seed(0)
+        self.others = [np.random.default_rng(0), np.random.RandomState(0), random.Random(0)]
         self.prior = torch.distributions.Normal(0.0, 1.0)
 
     def features(self, x):
-        return x + self.training * torch.randn(5, generator=self.generator)
+        if not self.training:
+            return x
+        return x + torch.randn(5, generator=self.torchs) + sum(g.random() for g in self.others)
 
 
-class KeptNoisy(Noisy):
+class RunningMean:
+    def __init__(self):
+        self.total, self.count = torch.zeros(5), 0
+
+    def __call__(self, x, updates):
+        if updates:
+            self.total, self.count = self.total + x.mean(0), self.count + 1
+        return x - self.total / max(self.count, 1)
+
+
+class Phase(enum.Enum):
+    WARM, HOT = 1, 2
+
+
+class Centered(Base):
+    def setup(self):
+        self.steps, self.phase = {"center": [RunningMean()]}, Phase.WARM
+
+    def features(self, x):
+        self.phase = Phase.HOT if self.training else self.phase
+        return self.steps["center"][0](x, self.training) * self.phase.value
+
+
+class Scaling(Base):
+    def setup(self):
+        self.scaler = StandardScaler().fit(np.eye(5))
+
+    def features(self, x):
+        if self.training:
+            self.scaler.partial_fit(x.numpy())
+        return torch.from_numpy(self.scaler.transform(x.numpy()))
+
+
+class ByChance(Base):
+    def setup(self):
+        self.order = np.random.default_rng().permutation(5).tolist()
+        self.shift = types.SimpleNamespace(by=np.random.default_rng().random())
+        self.built_at = time.time()
+
+    def features(self, x):
+        return x[:, self.order] + self.shift.by
+
+
+@pytest.mark.parametrize("module", [Noisy, Centered, Scaling, ByChance])
+@pytest.mark.cpu
+def test_state_in_plain_objects_comes_back(blobs, tmp_path, path, module):
+    net = classifier(module, callbacks=[Checkpoint(tmp_path, resume=True)], max_epochs=2)
+    net.fit(*blobs).save(path)
+    loaded = netwrap.load(path, module=module, callbacks=None).partial_fit(*blobs)
+    resumed = clone(net).set_params(max_epochs=3).fit(*blobs)
+    assert resumed.callbacks_["Checkpoint"].resumed_from_.name == "epoch-000002.pt"
+    expected = net.set_params(callbacks=None).partial_fit(*blobs).predict_proba(blobs[0])
+    assert np.array_equal(loaded.predict_proba(blobs[0]), expected)
+    assert np.array_equal(resumed.predict_proba(blobs[0]), expected)
+
+
+class Late(Base):
+    """Makes its object in the first step, so that a new module has none to fill."""
+
+    def setup(self):
+        self.center = None
+
+    def features(self, x):
+        if self.training and self.center is None:
+            self.center = RunningMean()
+        return self.center(x, self.training) if self.center else x
+
+
+class KeptLate(Late):
     def get_extra_state(self):
-        return self.generator.get_state()
+        return vars(self.center) if self.center else None
 
     def set_extra_state(self, state):
-        self.generator.set_state(state)
+        if state:
+            self.center = RunningMean()
+            vars(self.center).update(state)
+
+
+class Slotted(Base):
+    @dataclasses.dataclass(slots=True)
+    class Count:
+        steps: int = 0
+
+    def setup(self):
+        self.center = self.Count()
+
+    def features(self, x):
+        self.center.steps += self.training
+        return x - self.center.steps
+
+
+@pytest.mark.parametrize("module", [Late, Slotted])
+@pytest.mark.cpu
+def test_state_that_no_file_can_hold_is_refused_before_it_is_lost(blobs, path, module):
+    net = classifier(module, max_epochs=1).fit(*blobs)
+    message = r"state of module\.center.*get_extra_state.*unsaved_state"
+    with pytest.raises(ValueError, match=message):
+        net.save(path)
+    assert not path.exists()
+    with pytest.raises(ValueError, match=message):
+        clone(net).set_params(callbacks=[Checkpoint(path.parent)]).fit(*blobs)
+    expected = net.predict_proba(blobs[0])
+    assert np.array_equal(pickle.loads(pickle.dumps(net)).predict_proba(blobs[0]), expected)
+    net.set_params(skip_checks=["unsaved_state"]).save(path)
+    assert not np.allclose(netwrap.load(path, module=module).predict_proba(blobs[0]), expected)
 
 
 @pytest.mark.cpu
-def test_what_cannot_be_stored_is_named_and_the_remedy_works(blobs, path):
-    classifier(Noisy, max_epochs=1).fit(*blobs).save(path)
-    with pytest.warns(UserWarning, match=r"module\.generator differ.*get_extra_state"):
-        classifier(Noisy).load(path)
-    net = classifier(KeptNoisy, max_epochs=1).fit(*blobs)
+def test_extra_state_is_a_remedy(blobs, path):
+    net = classifier(KeptLate, max_epochs=1).fit(*blobs)
     net.save(path)
-    loaded = classifier(KeptNoisy).load(path).partial_fit(*blobs)
-    assert np.array_equal(weights(loaded.module_), weights(net.partial_fit(*blobs).module_))
+    loaded = netwrap.load(path, module=KeptLate)
+    assert np.array_equal(loaded.predict_proba(blobs[0]), net.predict_proba(blobs[0]))
 
 
-def test_a_number_that_no_setting_explains_is_named(blobs, path):
-    class Shuffled(Base):
+def test_settings_are_neither_stored_nor_refused(blobs, tmp_path, path):
+    from tokenizers import Tokenizer, models
+    from transformers import BertConfig
+
+    builds = []
+
+    class Configured(Base):
+        def setup(self):
+            builds.append(None)
+            self.config, self.log = BertConfig(), logging.getLogger("model")
+            self.tokenizer = Tokenizer(models.WordLevel({"a": 0}, unk_token="a"))
+            self.args = argparse.Namespace(gain=2.0, table=np.ones(10**5), log=self.log)
+
         def features(self, x):
-            return x[:, self.order]
+            self.config.problem_type = "regression"  # as transformers' own models note it
+            self.tokenizer.enable_truncation(len(x))
+            self.log.debug("a step")
+            return x * self.args.gain
 
-    saved, other = Shuffled(), Shuffled()
-    saved.order, other.order = [0, 1, 2, 3, 4], [4, 3, 2, 1, 0]
-    classifier(saved, max_epochs=1).fit(*blobs).save(path)
-    with pytest.warns(UserWarning, match=r"module\.order.*get_extra_state"):
-        classifier(other).load(path)
+    net = classifier(Configured, max_epochs=1).fit(*blobs)
+    net.save(path)
+    builds.clear()
+    net.partial_fit(*blobs).save(path)
+    assert not builds and path.stat().st_size < 50_000
+    loaded = netwrap.load(path, module=Configured)
+    assert np.array_equal(loaded.predict_proba(blobs[0]), net.predict_proba(blobs[0]))
+
+
+@pytest.mark.parametrize("wrap", [list, lambda order: types.SimpleNamespace(columns=order)])
+def test_an_instance_that_is_built_otherwise_is_refused(blobs, path, wrap):
+    class Shuffled(Base):
+        def __init__(self, order):
+            super().__init__()
+            self.order = wrap(order)
+
+        def features(self, x):
+            return x[:, getattr(self.order, "columns", self.order)]
+
+    net = classifier(Shuffled([4, 3, 2, 1, 0]), max_epochs=1).fit(*blobs)
+    net.save(path)
+    with pytest.raises(ValueError, match=r"other values of module\.order.*as it was built"):
+        classifier(Shuffled([0, 1, 2, 3, 4])).load(path)
+    loaded = classifier(Shuffled([4, 3, 2, 1, 0])).load(path)
+    assert np.array_equal(loaded.predict_proba(blobs[0]), net.predict_proba(blobs[0]))
 
 
 def of_torch(p):
