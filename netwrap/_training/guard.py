@@ -1,6 +1,8 @@
 """Telling, in a few microseconds, whether the Python state that a step reads has changed."""
 
+import argparse
 import collections
+import dataclasses
 import dis
 import functools
 import gc
@@ -35,6 +37,9 @@ _MISSING = object()
 _MAX_VALUES, _MAX_ARRAY_BYTES = 100_000, 2**20
 # Code that uses these may read an attribute that it does not name.
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "get_params"}
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_MAX_SETTINGS = 64  # items of a container that is watched although no code names it
+_MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 _MACHINERY = (
     "torch._",
     "netwrap._training.compiled",
@@ -62,8 +67,9 @@ class Guard:
     """A snapshot of what some code can reach from `roots` and from its globals.
 
     Containers are watched whole. Of other objects, it watches the attributes that the code names,
-    which leaves out the history and the step count unless the loss uses them. Whatever it
-    reaches and cannot watch is a `problem`.
+    which leaves out the history and the step count unless the loss uses them. The user's plain
+    objects have all their settings watched, as `astuple` or `match` read these without a name.
+    Whatever it reaches and cannot watch is a `problem`.
     """
 
     def __init__(
@@ -120,20 +126,27 @@ class Guard:
             return "a name that is deleted"
         for copy, old in self._copied:
             if copy() != old:
-                return "an array or a set"
+                return "an array, a set or a class"
         return None
 
     def addresses(self) -> list[int]:
         """List where the tensors are in memory, which an assignment to `.data` changes."""
         return [x.data_ptr() for x in self.tensors.values() if x.layout is torch.strided]
 
-    def _watch(self, read: Callable[[Any, Any], Any], holder: Any, keys: Iterable[Any]) -> None:
+    def _watch(
+        self,
+        read: Callable[[Any, Any], Any],
+        holder: Any,
+        keys: Iterable[Any],
+        enters: Callable[[Any], bool] | None = None,
+    ) -> None:
         holders, known, values = self._watched.setdefault(read, ([], [], []))
         for key in keys:
             holders.append(holder)
             known.append(key)
             values.append(read(holder, key))
-            self._pending.append(values[-1])
+            if enters is None or enters(values[-1]):
+                self._pending.append(values[-1])
 
     def _visit_code(self, code: CodeType, namespace: dict[str, Any]) -> None:
         names = {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
@@ -144,6 +157,8 @@ class Guard:
             self._own_names |= names
             self._names |= {name.removesuffix("_") for name in names}  # `history_` is a view
             self._watch(dict.get, namespace, _arguments(code, "GLOBAL"))
+            if "globals" in code.co_names:
+                self._watch(dict.get, namespace, _without_dunders(namespace), _is_setting)
             self._pending += map(sys.modules.get, _arguments(code, "IMPORT_NAME"))
         elif module == torch.nn.Module.__module__:  # the tables of hooks on all modules
             self._pending += [x for x in map(namespace.get, code.co_names) if isinstance(x, dict)]
@@ -155,12 +170,16 @@ class Guard:
         if isinstance(value, ModuleType):
             if not is_library(value.__name__):
                 self._watch(dict.get, vars(value), self._names & vars(value).keys())
+                if self._all_names:
+                    self._watch(dict.get, vars(value), _without_dunders(vars(value)), _is_setting)
             return
         if isinstance(value, type):
             # torch's parametrizations make a subclass of the user's layer.
             if not all(is_library(base.__module__) for base in value.__mro__):
                 self._watch(operator.getitem, vars(value), self._named(value, vars(value)))
-                self._sized.append(vars(value))
+                # Not its size: the first copy of an instance adds `__slotnames__` to a class.
+                defined = functools.partial(self._names.intersection, vars(value))
+                self._copied.append((defined, defined()))
                 self._pending += value.__bases__
             return
         self._visit_contents(value)
@@ -175,7 +194,12 @@ class Guard:
                 self._empty += [attributes[name] for name in unused if _TABLES[name]]
                 names = [name for name in names if name not in unused]
             self._watch(dict.get, attributes, names)
-        self._watch(_slot, value, self._named(type(value), _slots(type(value))))
+            if _holds_settings(value):
+                self._watch(dict.get, attributes, attributes.keys() - names, _is_setting)
+        if slots := _slots(type(value)):
+            self._watch(_slot, value, self._named(type(value), slots))
+            if _holds_settings(value):
+                self._watch(_slot, value, slots, _is_setting)
 
     def _visit_contents(self, value: Any) -> None:
         if isinstance(value, torch.Tensor):
@@ -221,7 +245,8 @@ class Guard:
 
     def _named(self, owner: type, names: Iterable[str]) -> list[str]:
         if self._all_names and not str(owner.__module__).startswith("netwrap."):
-            return [name for name in names if name in self._names or not name.startswith("_")]
+            is_users = not is_library(owner.__module__)
+            return [name for name in names if name in self._names or _is_open(name, is_users)]
         return [name for name in names if name in self._names]
 
 
@@ -229,6 +254,36 @@ def same(old: Any, new: Any) -> bool:
     """Tell whether a value is the same object, or an equal number or text."""
     comparable = type(old) is type(new) and isinstance(old, (*PLAIN, np.generic))
     return old is new or (comparable and bool(old == new))
+
+
+def _is_open(name: str, is_users: bool) -> bool:
+    """Tell whether code that computes the names of attributes may mean this one."""
+    if not name.startswith("_"):
+        return True
+    return is_users and not name.startswith("__") and name not in _MODULE_ATTRIBUTES
+
+
+def _without_dunders(names: Iterable[str]) -> list[str]:
+    return [name for name in names if not name.startswith("__")]
+
+
+def _holds_settings(value: Any) -> bool:
+    """Tell whether an object is a record of the user's, and no layer, estimator or callback."""
+    if isinstance(value, _NAMESPACES):
+        return True
+    if is_library(type(value).__module__):
+        return False
+    homes = {str(base.__module__).partition(".")[0] for base in type(value).__mro__}
+    return dataclasses.is_dataclass(value) or homes.isdisjoint({"torch", "netwrap"})
+
+
+def _is_setting(value: Any) -> bool:
+    """Tell whether a value that no code names is small and plain enough to look into."""
+    if isinstance(value, np.ndarray):
+        return value.size <= _MAX_SETTINGS
+    if isinstance(value, dict | list | tuple | set):
+        return len(value) <= _MAX_SETTINGS
+    return isinstance(value, _NAMESPACES) or dataclasses.is_dataclass(type(value))
 
 
 def _slot(holder: Any, name: str) -> Any:

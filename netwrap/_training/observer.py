@@ -1,7 +1,11 @@
 """Noting which Python code a step runs, and what it does that no graph could repeat."""
 
 import contextlib
+import datetime
+import dis
+import functools
 import gc
+import itertools
 import random
 import sys
 import threading
@@ -24,12 +28,21 @@ _STATELESS = {
 READS_VALUES = "the loss reads a tensor's values in Python or has shapes that depend on them"
 # torch's dispatch modes set flags of the whole process, which threads would restore out of turn.
 RECORDING = threading.RLock()
+_MONITORS = ("DEBUGGER_ID", "COVERAGE_ID")  # the tools of `sys.monitoring` that follow each line
 DRAWS = "the loss uses random numbers that are not from torch's global generator, or reseeds it"
 
 
 def is_library(module_name: Any) -> bool:
     """Tell whether a module's globals and classes can be taken as constant."""
     return str(module_name).partition(".")[0] in _LIBRARIES
+
+
+def is_traced() -> bool:
+    """Tell whether a debugger or a coverage tool expects the step's Python code to run."""
+    monitoring = getattr(sys, "monitoring", None)  # from Python 3.12 on
+    if monitoring and any(monitoring.get_tool(getattr(monitoring, name)) for name in _MONITORS):
+        return True
+    return sys.gettrace() is not None
 
 
 class Observer:
@@ -75,7 +88,7 @@ class Observer:
                 self.object(f"{READS_VALUES} ({name})")
             elif is_library(frame.f_globals.get("__name__")):
                 return
-            elif function.__module__ == "time" or name in ("print", "write", "open"):
+            elif _is_clock(function) or name in ("print", "write", "open"):
                 self.object(f"the loss calls {name}()")
             else:
                 kind = owner if isinstance(owner, type) else type(owner)
@@ -83,12 +96,37 @@ class Observer:
                 is_builtin = function.__module__ == "builtins"
                 self._called.add(name if is_builtin else home.partition(".")[0])
 
+    def may_catch(self) -> bool:
+        """Tell whether the user's observed code could catch an error that is raised now."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            is_users = frame.f_code in self.code and not is_library(frame.f_globals.get("__name__"))
+            if is_users and _has_handler(frame.f_code):
+                return True
+            frame = frame.f_back
+        return False
+
     def is_plain(self) -> bool:
         """Tell whether all that ran, of libraries and of C, is known to keep no state."""
         modules = {str(namespace.get("__name__")) for namespace in self.code.values()}
         used = self._called | {name.partition(".")[0] for name in filter(is_library, modules)}
         compiles = any(name.startswith("torch._dynamo") for name in modules)
         return not (self.problem or compiles) and used <= _STATELESS
+
+
+def _is_clock(function: Any) -> bool:
+    owner = function.__self__
+    is_date = isinstance(owner, type) and issubclass(owner, datetime.date)
+    return is_date or function.__module__ == "time"
+
+
+@functools.lru_cache(1024)
+def _has_handler(code: CodeType) -> bool:
+    """Tell whether a function has `except` or `suppress`. `finally` and `with` raise again."""
+    steps = [each.opname for each in dis.get_instructions(code)]
+    has_bare_except = ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(steps)
+    has_except = "CHECK_EXC_MATCH" in steps or "CHECK_EG_MATCH" in steps
+    return has_except or has_bare_except or "suppress" in code.co_names
 
 
 def _numpy_state() -> bytes:

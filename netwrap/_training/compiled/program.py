@@ -2,7 +2,6 @@
 
 import collections
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ from netwrap._model.seeds import preserved_generators
 from netwrap._training.compiled.rewrites import rewritten
 from netwrap._training.compiled.tape import Tape
 from netwrap._training.compiled.update import Rule
+from netwrap._utils.errors import ignoring_warnings
 
 # Takes the inputs of the tape, then of the rule. Returns the tape's outputs, then the gradients.
 # It must run without autograd, and may empty the list.
@@ -50,8 +50,8 @@ def program_for(
     with _lock:
         if key not in _programs:
             try:
-                with preserved_generators(device), torch.no_grad(), warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # the compiler's remarks on its own insides
+                # The compiler's warnings are remarks on its own insides.
+                with preserved_generators(device), torch.no_grad(), ignoring_warnings():
                     _programs[key] = compile_function(step, inputs, static)
             except Exception as error:  # whatever it is, the step still runs uncompiled
                 cause = " ".join(str(error).split("\n\n")[0].split())[:300]

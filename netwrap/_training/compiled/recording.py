@@ -93,6 +93,18 @@ class Recording:
             inputs[index] = call.tensors[position]
         return inputs
 
+    def static_inputs(self) -> list[int]:
+        """List the positions of the arguments that stay at their addresses throughout a fit.
+
+        torch records another CUDA graph whenever one of them moves. Constants and hyperparameters
+        are made anew for each recording, so they are not among them.
+        """
+        state = set(map(id, self._state))
+        if self.update:
+            state.update(map(id, self.update.state))
+        inputs = self._inputs + (self.update.inputs if self.update else [])
+        return [index for index, tensor in enumerate(inputs) if id(tensor) in state]
+
     def run(self, call: Call) -> dict[str, Any]:
         """Run the program, leave the gradients on the parameters, and return the loss's output."""
         with torch.set_grad_enabled(False):

@@ -5,7 +5,6 @@ Nobody asked for it, so it must give an ordinary step's bits, and it steps aside
 
 import contextlib
 import functools
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,8 +18,9 @@ from netwrap._training.compiled.rewrites import bound
 from netwrap._training.compiled.stepper import CompiledStepper, Track, side_effect
 from netwrap._training.compiled.tape import Recorder, is_ordinary
 from netwrap._training.guard import Guard
-from netwrap._training.observer import Observer
+from netwrap._training.observer import Observer, is_traced
 from netwrap._training.step import LossFunction, Stepper, Updater
+from netwrap._training.update import backward
 from netwrap._utils.exports import is_own
 from netwrap._utils.nested import leaves, map_tensors
 
@@ -42,7 +42,7 @@ class ReplayingStepper(CompiledStepper):
             self._owns_the_steps()
             and all(is_own(type(callback)) for callback in self.hooks.callbacks)
             and not (self.hooks.forward_end or self.hooks.loss_computed or self._layout)
-            and not (runtime.mixed_dtype or sys.gettrace())
+            and not (runtime.mixed_dtype or is_traced())
             and runtime.device.type == "cpu"
         )
         for track in self._tracks.values():
@@ -108,7 +108,7 @@ class ReplayingStepper(CompiledStepper):
         with contextlib.suppress(Exception):  # the ordinary step raises what is not our doing
             with recorder.recording():
                 output = self._evaluate(updater, loss_fn, batch)
-                output["loss"].backward()
+                backward(output["loss"], None)
             if guard.change():  # a side effect of this batch's, which must not happen twice
                 return map_tensors(Tensor.detach, output)
             recording = Recording(recorder, call, output, parameters)

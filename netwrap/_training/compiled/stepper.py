@@ -19,7 +19,7 @@ from netwrap._training.distributed import AveragingStepper
 from netwrap._training.guard import Guard
 from netwrap._training.state import FitState
 from netwrap._training.step import LossFunction, Stepper, Updater
-from netwrap._training.update import has_step_hooks, step_on_gradients
+from netwrap._training.update import backward, has_step_hooks, step_on_gradients
 from netwrap._utils.errors import warn
 from netwrap._utils.nested import leaves, map_tensors
 
@@ -190,7 +190,7 @@ class CompiledStepper(Stepper):
             output = self._evaluate(updater, loss_fn, batch)
             if output["loss"].requires_grad:
                 own = list(filter(_requires_grad, parameters)) if len(self.updaters) > 1 else None
-                output["loss"].backward(inputs=own)
+                backward(output["loss"], own)  # unlike the method, it leaves the recorder on
         if not output["loss"].requires_grad:
             return super()._backward(updater, lambda _: output, batch)  # which says what is wrong
         recording = Recording(recorder, call, output, parameters)
@@ -207,9 +207,10 @@ class CompiledStepper(Stepper):
             if recording.repeats(last):
                 recording.steps_left = _AUDIT_EVERY if familiar else 0
             elif unchanged and last.steps_left and _are(recording.parameters, last.parameters):
-                problem = (
-                    "the loss depends on something that changed unnoticed, so up to "
-                    f"{_AUDIT_EVERY} steps used its old value. Fit again with compile=False"
+                raise ValueError(
+                    "The loss depends on something that changed where compile=True cannot see it, "
+                    f"so up to {_AUDIT_EVERY} steps used its old value. Fit again with "
+                    "compile=False, or keep that value in an attribute or a buffer."
                 )
         if track.recordings > _MAX_RECORDINGS:
             problem = problem or f"its shapes or Python values change at every step; {_ADVICE}"
@@ -239,7 +240,7 @@ class CompiledStepper(Stepper):
         if len(track.keys) > _MAX_PROGRAMS:
             return f"changing shapes or Python values gave {_MAX_PROGRAMS} graphs; {_ADVICE}"
         inputs, device = recording.inputs(call), self.model.runtime.device
-        static = [index for index, tensor in enumerate(inputs) if id(tensor) not in call.positions]
+        static = recording.static_inputs()
         program = program_for(key, recording.tape, rule, inputs, static, device)
         if isinstance(program, str):
             return program

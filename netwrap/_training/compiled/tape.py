@@ -5,6 +5,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tenso
 # Their backward pass needs a workspace that they only fill under autograd.
 _RECURRENT = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_lstm_mps")
 _READ_IN_C = {f"__{name}__" for name in ("float", "int", "index", "complex", "array", "dlpack")}
+# Beside views and pointwise operations, these take any values once they have taken the shapes.
+_NEVER_FAIL = {"mm", "bmm", "addmm", "cat", "stack", "repeat", "_unsafe_view", "sum", "mean"}
 _MAX_OPERATIONS = 5000
 _FREE = {aten.detach.default: "", aten.t.default: ".t()"}
 
@@ -189,6 +192,8 @@ class Recorder(TorchDispatchMode):
             self.observer.object(f"{READS_VALUES} (as by item() or an if)")
         elif torch.Tag.dynamic_output_shape in tags and not by_position:
             self.observer.object(f"{READS_VALUES} ({name})")
+        elif _may_fail(operation) and self.observer.may_catch():
+            self.observer.object(f"the loss may catch an error of {name}, and take another course")
         elif name in _RECURRENT:
             self.observer.object("torch cannot compile its fused recurrent layers")
         elif len(self.tape.operations) >= _MAX_OPERATIONS:
@@ -226,10 +231,19 @@ class _Conversions(TorchFunctionMode):
             self.recorder.observer.object(f"{READS_VALUES} ({name})")
         n_lifted, result = self.recorder.n_lifted, func(*args, **(kwargs or {}))
         if self.recorder.n_lifted > n_lifted:
+            # This mode is off inside a call, so it has not seen what `autograd.grad`'s hooks read.
+            if isinstance(func, FunctionType):
+                self.recorder.observer.object(f"{READS_VALUES} (a tensor is made within {name})")
             lists = [x for x in (*args, *(kwargs or {}).values()) if isinstance(x, list | tuple)]
             if any(isinstance(x, Tensor) and x.numel() == 1 for x in leaves(lists)):
                 self.recorder.observer.object(f"{READS_VALUES} (a list of tensors)")
         return result
+
+
+def _may_fail(operation: Any) -> bool:
+    """Tell whether an operation may raise for one batch and not for another of the same shapes."""
+    is_known = operation.overloadpacket.__name__ in _NEVER_FAIL
+    return not (is_known or operation.is_view or torch.Tag.pointwise in operation.tags)
 
 
 def _nesting(result: Any) -> Any:

@@ -55,16 +55,16 @@ class Update:
         self._switches, self._numbers = self._read()
         groups = optimizer.param_groups
         group_of = {id(p): index for index, group in enumerate(groups) for p in group["params"]}
-        state = [
+        self.state = [
             optimizer.state.get(parameter, {}).get(name)
             for parameter in parameters
             for name in self._state_names(self._switches[group_of[id(parameter)]])
         ]
         # The optimizer's own first step creates its state.
-        self.is_ready = all(isinstance(tensor, Tensor) for tensor in state)
+        self.is_ready = all(isinstance(tensor, Tensor) for tensor in self.state)
         device = parameters[0].device
         dtype = torch.float32 if device.type == "mps" else torch.float64
-        self.inputs = [torch.tensor(self._numbers, dtype=dtype, device=device), *state]
+        self.inputs = [torch.tensor(self._numbers, dtype=dtype, device=device), *self.state]
         self._guard = Guard([optimizer.state], {}, tensor_attributes=())
         self.rule = Rule(
             self._is_sgd,

@@ -481,8 +481,29 @@ def test_the_audit_finds_what_the_guard_cannot_see(replayed, blobs, monkeypatch)
     monkeypatch.setattr(math, "factor", 1.0, raising=False)
     change = AtSteps(lambda m, c: setattr(math, "factor", 3.0))
     module = custom(lambda m, h: h * math.factor)
-    with pytest.warns(UserWarning, match="changed unnoticed, so up to 6 steps"):
+    with pytest.raises(ValueError, match="up to 6 steps used its old value.*compile=False"):
         classifier(module, callbacks=[change], compile=True).fit(*blobs)
+    assert classifier(module, callbacks=[change]).fit(*blobs).score(*blobs) > 0.9
+
+
+def test_what_a_cuda_graph_takes_as_static_keeps_its_address(blobs, monkeypatch):
+    addresses = set()
+
+    def graph(function, examples, static):
+        def run(inputs):
+            held.append(inputs.copy())  # so that no address is used again
+            addresses.add(tuple(inputs[index].data_ptr() for index in static))
+            return function(inputs)
+
+        return run
+
+    held, counts = [], counting(monkeypatch, graph)
+    monkeypatch.setattr(program, "_programs", collections.OrderedDict())
+    monkeypatch.setattr(stepper, "_AUDIT_EVERY", 3)
+    module = custom(lambda m, h: 0.5 * h + torch.tensor(1.0))
+    classifier(module, compile=True).fit(*blobs)
+    assert counts.recordings > 3 and counts.compilations == 1
+    assert [len(each) for each in addresses] == [4 * 4]  # each weight, and Adam's three tensors
 
 
 # What cannot be captured.

@@ -39,7 +39,7 @@ CALLS = 0
 def fit_both(monkeypatch):
     """Fit without and with replays, expect equal bits, and return both nets and the replays."""
     counts = counting(monkeypatch, None)
-    monkeypatch.setattr(sys, "gettrace", lambda: None)  # as under coverage
+    monkeypatch.setattr(replay, "is_traced", lambda: False)  # as under coverage
 
     def fit(make, *data, **arguments):
         nets = []
@@ -61,7 +61,7 @@ def test_a_default_fit_gives_a_plain_loops_bits_and_runs_little_python(blobs, mo
         def forward(self, X):
             return self.head(F.relu(self.hidden(X)))
 
-    monkeypatch.setattr(sys, "gettrace", lambda: None)
+    monkeypatch.setattr(replay, "is_traced", lambda: False)
     module, counts = Net(), counting(monkeypatch, None)
     options = {"max_epochs": 20, "batch_size": 32, "shuffle": False, "device": "cpu", "lr": 0.01}
     net = NeuralNetClassifier(module, **options).fit(*blobs)
@@ -96,7 +96,8 @@ def test_everyday_steps_are_replayed(fit_both, blobs, params):
 @pytest.mark.parametrize("block", BLOCKS)
 def test_every_kind_of_block_gives_the_same_bits(fit_both, blobs, block):
     X = np.c_[blobs[0][:, :4], blobs[1]]
-    fit_both(lambda: classifier(Assembled, module__blocks=[block]), X, blobs[1])
+    replays = fit_both(lambda: classifier(Assembled, module__blocks=[block]), X, blobs[1])[2]
+    assert replays == REPLAYED
 
 
 def test_several_inputs_and_weights(fit_both, blobs):
@@ -285,3 +286,27 @@ def test_a_closure_that_nothing_leads_to_runs_at_every_step(fit_both, blobs):
     packed = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: packed.append(1) or x, lambda x: x):
         assert fit_both(classifier, *blobs)[2] == 0
+
+
+def test_a_debugger_that_uses_monitoring_sees_every_step(blobs, monkeypatch):
+    if not hasattr(sys, "monitoring"):
+        pytest.skip("needs Python 3.12")
+    monitoring, tool, steps = sys.monitoring, sys.monitoring.DEBUGGER_ID, []
+
+    class Net(nn.Linear):
+        def forward(self, X):
+            return super().forward(X)
+
+    def on_call(code, offset):
+        steps.append(sys._getframe(1).f_locals["self"].training)
+
+    monkeypatch.setattr(replay, "_FEWEST_STEPS", 5)
+    monitoring.use_tool_id(tool, "a debugger")
+    try:
+        monitoring.register_callback(tool, monitoring.events.PY_START, on_call)
+        monitoring.set_local_events(tool, Net.forward.__code__, monitoring.events.PY_START)
+        classifier(Net).fit(*blobs)
+    finally:
+        monitoring.register_callback(tool, monitoring.events.PY_START, None)
+        monitoring.free_tool_id(tool)
+    assert sum(steps) >= 3 * 5
