@@ -8,9 +8,11 @@ device, "mps" refuses float64, and `waits()` counts the host's waits. It is writ
 
 On "cuda", a bad index or class label is a device assert: all later use of the device raises, and
 the test fails even if the error was caught, unless it calls `reset()`. `index_add` adds in no fixed
-order.
+order, and dropout has masks of its own. As under cuDNN, a recurrent layer has no backward pass in
+eval mode, and warns unless its weights lie in one block.
 
-Not simulated: asynchrony, numerics, missing MPS kernels, cuDNN, NCCL, Triton and memory limits.
+Not simulated: asynchrony, numerics, missing MPS kernels, the rest of cuDNN, NCCL, Triton and
+memory limits.
 """
 
 import contextlib
@@ -129,8 +131,8 @@ def install(kind):
     _keep.append(ops := torch.library.Library("aten", "IMPL"))
 
     def dropout(x, p, train):
-        mask = torch.empty_like(x).bernoulli_(1 - p)
-        return x * mask / (1 - p), mask.bool()
+        mask = torch.rand_like(x) >= p  # the fused kernel does not draw what `bernoulli_` does
+        return x * mask / (1 - p), mask
 
     def gru(x, h, state, x_bias=None, h_bias=None):
         x, h = (x, h) if x_bias is None else (x + x_bias, h + h_bias)
@@ -152,6 +154,45 @@ def install(kind):
     ops.impl("native_dropout", dropout, kind.upper())
     ops.impl("_thnn_fused_gru_cell", gru, f"Autograd{kind.upper()}")
     ops.impl("_thnn_fused_lstm_cell", lstm, f"Autograd{kind.upper()}")
+    if kind == "cuda":
+        _install_cudnn_rules(torch, ops)
+
+
+def _install_cudnn_rules(torch, ops):
+    def flatten_parameters(layer):
+        weights = layer._flat_weights
+        if all(torch.is_tensor(weight) and weight.is_cuda for weight in weights):
+            block = torch.cat([weight.detach().flatten() for weight in weights])
+            for weight, part in zip(
+                weights, block.split([w.numel() for w in weights]), strict=True
+            ):
+                weight.data = part.view_as(weight)
+
+    def refuse(gradient):
+        raise RuntimeError("cudnn RNN backward can only be called in training mode")
+
+    def recurrent(operator):
+        names = [argument.name for argument in operator._schema.arguments]
+
+        def run(*args):
+            results = operator._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args)
+            if not torch.backends.cudnn.enabled:
+                return results
+            if len({w.untyped_storage().data_ptr() for w in args[names.index("params")]}) > 1:
+                message = "RNN module weights are not part of single contiguous chunk of memory."
+                warnings.warn(message, stacklevel=1)
+            for result in results:
+                if result.requires_grad and not args[names.index("train")]:
+                    result.register_hook(refuse)
+            return results
+
+        return run
+
+    torch.nn.RNNBase.flatten_parameters = flatten_parameters
+    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        for overload in ("input", "data"):
+            operator = getattr(getattr(torch.ops.aten, name), overload)
+            ops.impl(f"{name}.{overload}", recurrent(operator), "AutogradCUDA")
 
 
 if KIND:

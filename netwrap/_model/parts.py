@@ -40,6 +40,7 @@ from netwrap._model.optimizers import (
     requiring_gradients,
     take_in,
 )
+from netwrap._model.recurrent import flatten_rnns
 from netwrap._model.runtime import Runtime
 from netwrap._tasks.general import Task
 from netwrap._tasks.heads import HeadLosses, are_heads
@@ -93,6 +94,7 @@ class Parts:
         components = {name: runtime.adopt(name, part) for name, part in components.items()}
         features = Features(config.estimator_type.__name__)
         model = cls(config, runtime, task, schema, features, Progress(seed), components)
+        flatten_rnns(model.modules.values(), runtime.device)
         for module in model.trained_by().values():
             model.chosen_modes |= chosen_modes(module)
         model.eval()
@@ -116,6 +118,7 @@ class Parts:
         """Return a copy in eval mode, which stays as the model is now."""
         shared = [self.config, self.reader, *([] if with_callbacks else self.callbacks.values())]
         twin = copy_instance(self, shared)
+        flatten_rnns(twin.modules.values(), twin.runtime.device)
         twin.eval()
         return twin
 

@@ -116,8 +116,11 @@ class _Categories(nn.Module):
         parts = (
             [like.new_zeros(codes.shape[0], self.n_hot).scatter(1, few, 1.0)] if self.n_few else []
         )
-        if self.table is not None:  # on a CPU, the backward pass of `embedding` is slower
-            parts.append(
-                self.table.index_select(0, many.flatten()).unflatten(0, many.shape).flatten(1)
-            )
+        if self.table is None:
+            return parts
+        if many.is_cpu:  # the backward pass of `embedding` is slower there
+            vectors = self.table.index_select(0, many.flatten()).unflatten(0, many.shape)
+        else:  # that of `index_select` adds in no fixed order, so a seeded fit would not repeat
+            vectors = nn.functional.embedding(many, self.table)
+        parts.append(vectors.flatten(1))
         return parts

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from netwrap._data.batch import Batch
+from netwrap._model.modes import layers_of
 from netwrap._training.agreement import require_agreement
 from netwrap._training.callback import Hooks
 from netwrap._training.state import FitState
@@ -93,6 +94,20 @@ def _take_from_main(tensors: Iterable[torch.Tensor]) -> None:
             tensor.detach().copy_(dense)
 
 
+def _refuse_sparse_gradients(modules: Iterable[nn.Module], device: torch.device) -> None:
+    """Refuse before the first step what NCCL would refuse in the middle of a backward pass."""
+    if device.type != "cuda" or "nccl" not in dist.get_backend_config():
+        return
+    for layer in layers_of(modules):
+        is_sparse = isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
+        if is_sparse and any(weight.requires_grad for weight in layer.parameters()):
+            raise ValueError(
+                f"The module has an {type(layer).__name__} with sparse=True, and NCCL cannot "
+                "exchange sparse gradients between GPUs. Set sparse=False, with an optimizer for "
+                "dense gradients, or set device='cpu'."
+            )
+
+
 class _Holder(nn.Module):
     """Runs a loss as its forward pass: DDP exchanges gradients only for what runs inside it."""
 
@@ -113,6 +128,7 @@ class _WorkersStepper(Stepper):
     def begin(self) -> None:
         super().begin()
         require_agreement(self.fit)
+        _refuse_sparse_gradients(self.model.modules.values(), self.model.runtime.device)
         for module in self.model.modules.values():
             _take_from_main([*module.parameters(), *module.buffers()])
 

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from netwrap._data.batch import Batch
 from netwrap._model.means import as_output
 from netwrap._model.model import Model
+from netwrap._model.recurrent import rnns_on_cuda, with_backward
 from netwrap._training import update
 from netwrap._training.callback import Hooks
 from netwrap._training.layout import ChannelsLast, channels_last_for
@@ -52,6 +53,7 @@ class Stepper:
         self.in_loss: Updater | None = None  # whose training loss is being computed
         self._watched: Any = None
         self._layout: ChannelsLast | None = None
+        self._rnns = rnns_on_cuda(model.modules.values(), model.runtime.device)
         self._unit = config.batch_size or 1  # keeps scaled losses near their own size
         for updater in self.updaters.values():
             if updater.needs_closure and (config.accumulate_batches > 1 or updater.scaler):
@@ -111,7 +113,7 @@ class Stepper:
     def _evaluate(self, updater: Updater, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
         self.in_loss, self._watched = updater, None
         try:
-            with self._layout or self.model.runtime.autocast():
+            with self._layout or self.model.runtime.autocast(), with_backward(self._rnns):
                 output = as_output(loss_fn(batch if batch.weight is None else self.watched(batch)))
         finally:
             self.in_loss = None
