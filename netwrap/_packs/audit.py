@@ -5,7 +5,9 @@ from torch import Tensor
 
 from netwrap._data.batch import Batch
 from netwrap._model.model import Model
-from netwrap._model.seeds import preserved_generators, seed_globals
+from netwrap._model.seeds import preserved_generators
+from netwrap._packs.changes import guard_shared_state
+from netwrap._packs.dropout import make_global
 from netwrap._packs.fits import Unpackable
 from netwrap._training.guard import Guard
 from netwrap._training.observer import Observer
@@ -19,12 +21,12 @@ class Audit:
     """Runs a member's own forward and backward pass, keeps the results, and takes it back."""
 
     def __init__(self, model: Model, batch: Batch, generator: torch.Generator) -> None:
-        module, self.generator, observer = model.components["module"], generator, Observer()
+        module = model.components["module"]
+        observer = Observer()
         self.tensors = [*module.parameters(), *module.buffers()]
-        self.state = generator.get_state()
         before = [tensor.detach().clone() for tensor in self.tensors]
         with preserved_generators(generator.device):
-            seed_globals(generator.initial_seed(), generator.device)
+            make_global(generator)
             with observer.active():
                 loss = model.compute_loss(batch)["loss"]
             loss.backward()
@@ -34,6 +36,7 @@ class Audit:
                 tensor.copy_(old)
         # All members would share what the code changes outside their tensors.
         self.guard = Guard(model.components.values(), observer.code)
+        self.shared_state = guard_shared_state(model.components.values(), observer.code)
         if problem := observer.problem or self.guard.problem:
             raise Unpackable(problem)
 
@@ -41,9 +44,6 @@ class Audit:
         """Compare, once the pack has left the member's gradients in place."""
         if change := self.guard.change():
             raise Unpackable(f"the module or the criterion changes its attributes ({change})")
-        has_drawn = not torch.equal(self.state, self.generator.get_state())
-        if has_drawn and self.generator.device.type != "cpu":
-            return  # an accelerator's own dropout draws other numbers
         tolerance = _TOLERANCE.get(loss.dtype, _TOLERANCE[torch.float32])
         for results, expected in zip(self._results(loss), self.expected, strict=True):
             sizes = torch.stack([each.norm() for each in expected])

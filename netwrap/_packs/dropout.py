@@ -19,6 +19,38 @@ Generators = Sequence[torch.Generator]
 _BY_CHANNEL = {F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}  # with their input's rank
 
 
+def global_state(device: torch.device) -> Tensor:
+    """Return the state of the generator that dropout on `device` draws from."""
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+def make_global(generator: torch.Generator) -> None:
+    """Let the global generator of its device go on from where `generator` is."""
+    device = generator.device
+    if device.type == "cpu":
+        torch.set_rng_state(generator.get_state())
+    else:
+        torch.get_device_module(device).set_rng_state(generator.get_state(), device)
+
+
+def _draw_fused(
+    shape: Sequence[int], rates: Sequence[float], dtype: torch.dtype, generators: Generators
+) -> Tensor:
+    """Draw with an accelerator's own kernel, which has other masks and takes no generator."""
+    device = generators[0].device
+    ones = torch.ones(shape, dtype=dtype, device=device)
+    before = global_state(device)
+    factors = []
+    for rate, generator in zip(rates, generators, strict=True):
+        make_global(generator)
+        factors.append(F.dropout(ones, rate))
+        generator.set_state(global_state(device))
+    torch.get_device_module(device).set_rng_state(before, device)
+    return torch.stack(factors)
+
+
 def draw_factors(
     shape: Sequence[int], rates: Sequence[float], dtype: torch.dtype, generators: Generators
 ) -> Tensor:
@@ -75,12 +107,12 @@ class InPack(KnownFunctions):
         self.position, self.generators = position, generators
         self.outside, self.padded = outside, padded
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = dict(kwargs or {})
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        kwargs = dict(kwargs)
         if func is F.dropout or (func in _BY_CHANNEL and args[0].ndim == _BY_CHANNEL[func]):
             result = self._drop(func is not F.dropout, kwargs.pop("p"), *args, **kwargs)
         else:
-            result = super().__torch_function__(func, types, args, kwargs)
+            result = super()._call(func, args, kwargs)
         if self.padded:
             check_padding(self.padded, func, args, kwargs, result)
         return result
@@ -90,7 +122,9 @@ class InPack(KnownFunctions):
         if not (training and any(rates)):
             return x
         shape = (*x.shape[:2], *[1] * (x.ndim - 2)) if by_channel else x.shape
-        draw = functools.partial(draw_factors, shape, rates, x.dtype, self.generators)
+        is_fused = self.generators[0].device.type != "cpu" and not (by_channel or inplace)
+        draw_all = _draw_fused if is_fused else draw_factors
+        draw = functools.partial(draw_all, shape, rates, x.dtype, self.generators)
         factors = _PerMember.apply(self.position, lambda: self.outside(draw))
         return x.mul_(factors) if inplace else x * factors
 

@@ -5,14 +5,17 @@ import functools
 import math
 import re
 import types
+from collections.abc import Mapping
 from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from netwrap._data.inputs import Arrays
+from netwrap._data.rows import Rows, is_dataset
 from netwrap._estimators.base import BaseNet
 from netwrap._estimators.watching import own_callbacks
 from netwrap._model.copying import hooks_of
@@ -40,6 +43,7 @@ _LOSS_SETTINGS = (
     "gives_variance",
     "axis",
 )
+_IS_DATASET = "X is a dataset, which is read afresh each epoch"
 _REGISTERED = ("_parameters", "_buffers", "_modules", "training")
 _GLOBAL_HOOKS = [v for k, v in vars(nn.modules.module).items() if re.match("_global.*ward.*s$", k)]
 _OWN: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
@@ -79,6 +83,12 @@ def obstacle(net: BaseNet) -> str | None:
     return None
 
 
+def data_obstacle(data: Mapping[str, Any]) -> str:
+    """Return what among the arguments of `fit` keeps it out of packs."""
+    X = data["X"].data if isinstance(data["X"], Rows) else data["X"]
+    return _IS_DATASET if is_dataset(X) or isinstance(X, DataLoader) else ""
+
+
 def _wants_pack(callback: object) -> bool:
     """Tell whether one of netwrap's own callbacks compares fits epoch by epoch."""
     return bool(vars(type(callback)).get("_wants_pack"))
@@ -108,7 +118,7 @@ def kinds(trainer: Trainer) -> tuple[Any, Any]:
     )
     module, task = model.components["module"], vars(model.task)
     if not isinstance(source.inputs, Arrays):
-        raise Unpackable("X is a dataset, which is read afresh each epoch")
+        raise Unpackable(_IS_DATASET)
     if updater.needs_closure:
         raise Unpackable(
             f"{type(updater.optimizer).__name__} evaluates the loss several times a step"
@@ -123,6 +133,8 @@ def kinds(trainer: Trainer) -> tuple[Any, Any]:
         raise Unpackable("the optimizer leaves out some parameters")
     if any(isinstance(part, nn.RNNBase) for part in module.modules()):
         raise Unpackable("the module has a recurrent layer")  # which `describe` says less clearly
+    if any(isinstance(part, nn.MultiheadAttention) for part in module.modules()):
+        raise Unpackable("the module has an attention layer")  # found before a pack is spoilt
     if any(p.dtype != model.runtime.dtype for p in module.parameters()):
         raise Unpackable("a parameter has a dtype of its own")
     if any(map(hooks_of, module.parameters())) or any(_GLOBAL_HOOKS):

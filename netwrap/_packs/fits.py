@@ -2,11 +2,13 @@
 
 import contextlib
 import math
+import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from scipy.sparse import issparse
 
@@ -33,6 +35,27 @@ class Fit:
     how: Literal["packed", "shared", "one by one"] = "one by one"
     pack: object = None  # one object for all fits of a pack
     why: str = ""
+    shares_state: bool = False  # whether building the next fit's module may change this net
+
+
+def params_key(params: Mapping[str, object]) -> Hashable:
+    """Return something that is equal only for parameters that are the same."""
+    return tuple((k, repr(v) if np.isscalar(v) else id(v)) for k, v in params.items())
+
+
+@contextlib.contextmanager
+def keeping_interrupts() -> Iterator[None]:
+    """Raise an interrupt again if an error in the cleanup after it has taken its place."""
+    already_handled = sys.exception()
+    try:
+        yield
+    except Exception as error:
+        earlier = error.__context__
+        while earlier is not None and earlier is not already_handled:
+            if isinstance(earlier, KeyboardInterrupt):
+                raise earlier from None
+            earlier = earlier.__context__
+        raise
 
 
 @contextlib.contextmanager

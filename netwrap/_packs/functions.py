@@ -43,12 +43,29 @@ _KNOWN = """
 
 
 class KnownFunctions(TorchFunctionMode):
-    """Refuses all other functions, at whichever step they are first called."""
+    """Refuses all other functions, at whichever step they are first called.
+
+    An error counts even if the user's code catches it: alone, the member may not have had it.
+    """
+
+    _error: Exception | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return self._call(func, args, kwargs or {})
+        except Exception as error:
+            self._error = error
+            raise
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
+        super().__exit__(kind, error, trace)
+        if error is None and self._error is not None:
+            raise self._error
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func not in _OWN_VERSIONS and not _is_known(func):
             raise Unpackable(f"{name_of(func)} is not known to act in a pack as it does alone")
-        return _OWN_VERSIONS.get(func, func)(*args, **(kwargs or {}))
+        return _OWN_VERSIONS.get(func, func)(*args, **kwargs)
 
 
 def name_of(func: Any) -> str:

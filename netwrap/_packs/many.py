@@ -10,10 +10,20 @@ from sklearn import clone, get_config
 
 from netwrap._estimators.base import BaseNet
 from netwrap._packs import eligibility
+from netwrap._packs.builders import Builders
 from netwrap._packs.eligibility import data_bytes, most_members, step_bytes
-from netwrap._packs.fits import Fit, Unpackable, held_bytes, seed_source, timing
+from netwrap._packs.fits import (
+    Fit,
+    Unpackable,
+    held_bytes,
+    keeping_interrupts,
+    params_key,
+    seed_source,
+    timing,
+)
 from netwrap._packs.member import Member
 from netwrap._packs.pack import train
+from netwrap._training.state import FitCall
 
 
 def fit_many(fits: Iterable[Fit], *, alone: bool = True) -> Iterator[Fit]:
@@ -30,10 +40,15 @@ def fit_many(fits: Iterable[Fit], *, alone: bool = True) -> Iterator[Fit]:
     [1.0, 1.0, 1.0]
     """
     budget = get_config()["working_memory"] * 2**20
+    builders = Builders()
     waiting: list[_Run] = []
     sizes: dict[int, int] = {}  # of the runs that wait and of their data, by id
     for (_, why, _), neighbours in itertools.groupby(fits, lambda f: (id(f.data), *examine(f.net))):
-        run = _Run(list(neighbours), why, budget)
+        run = _Run(list(neighbours), why, budget, builders)
+        run.share_rows_with(waiting)
+        if run.shares_state and waiting:  # a member is right only until the next one is built
+            for each in (*waiting, run):
+                each.give_up_member(run.why)
         if sum((sizes | run.sizes).values()) > budget:
             yield from _finish(waiting, alone)
         sizes = (sizes if waiting else {}) | run.sizes
@@ -56,51 +71,99 @@ def examine(net: BaseNet) -> tuple[str, object]:
     return "", (type(net), params_key(net.get_params() | {"max_epochs": None}))
 
 
-def params_key(params: dict[str, object]) -> Hashable:
-    """Return something that is equal only for parameters that are the same."""
-    return tuple((k, repr(v) if np.isscalar(v) else id(v)) for k, v in params.items())
-
-
 class _Run:
     """Fits that differ only in `max_epochs`, and the member that trains them, if one can."""
 
     member: Member | None = None
     kind: Hashable = None  # equal for runs that can be in one pack
+    error: Exception | None = None  # from setting up the longest fit
+    shares_state = False  # whether building its module changes what other fits can read
 
-    def __init__(self, fits: list[Fit], why: str, budget: float) -> None:
-        self.fits, self.nets, self.why = fits, [fit.net for fit in fits], why
-        self.sizes, self.budget = {id(fits[0].data): held_bytes(fits[0].data)}, budget
-        if not why:
-            self.set_up()
+    def __init__(self, fits: list[Fit], why: str, budget: float, builders: Builders) -> None:
+        self.fits = fits
+        self.nets = [fit.net for fit in fits]
+        self.budget = budget
+        self.sizes = {id(fits[0].data): held_bytes(fits[0].data)}
+        self.why = why or eligibility.data_obstacle(fits[0].data)
+        if self.why:
+            return
+        params = fits[0].net.get_params()
+        if not builders.obstacle(params):
+            with builders.watching(params):
+                self.set_up()
+        if obstacle := builders.obstacle(params):
+            self.shares_state = True
+            self._train_alone(obstacle)
+            if len(fits) > 1:
+                self.give_up_member(obstacle)
+            for fit in fits:
+                fit.shares_state = True
 
     def set_up(self) -> None:
-        """Make a new member."""
+        """Make a new member, and find out which others it can train with."""
+        self.member = None
         self.kind = None
         try:
-            with timing(self.fits):
-                self.why = self._set_up()
+            with timing(self.fits), keeping_interrupts():
+                member = self._new_member()
+                self.sizes = {
+                    id(self): step_bytes(member.trainer),
+                    id(member.data): data_bytes(member.trainer),
+                }
+                self.member = member
+                self.why = self._classify(member)
         except Exception as error:
-            self.why = _reason(error, "setting up failed")
+            self._train_alone(_reason(error, "setting up failed"))
 
-    def _set_up(self) -> str:
-        """Return why the member trains by itself, if it does.
-
-        A shallow copy of a net will do, as `fit` copies the module. It draws from a RandomState.
-        """
+    def _new_member(self) -> Member:
+        # A shallow copy of a net will do, as `fit` copies the module. It draws from a RandomState.
         for fit, net in zip(self.fits, self.nets, strict=True):
             fit.net = copy(net).set_params(random_state=deepcopy(net.random_state))
-        member = Member(sorted(self.fits, key=lambda fit: fit.net.max_epochs))
-        trainer = member.trainer
-        self.order = len(trainer.fit.source.rows()), member.row_shapes
-        self.member, self.exact_kind = member, (member.row_shapes, member.code_state)
-        fewest, self.most = eligibility.FEWEST_MEMBERS, most_members(trainer)
-        self.sizes = {id(self): step_bytes(trainer), id(member.data): data_bytes(trainer)}
+        by_length = sorted(self.fits, key=lambda fit: fit.net.max_epochs)
+        self.longest = by_length[-1]
+        call = FitCall(**self.longest.data, classes=None, partial=False, trains=True)
+        try:
+            return Member(by_length, call)
+        except Exception as error:
+            self.error = error
+            raise
+
+    def _classify(self, member: Member) -> str:
+        """Give the run its kind, and return why the member trains by itself if it does."""
+        kind, self.exact_kind = eligibility.kinds(member.trainer)
+        member.row_shapes, member.code_state = self.exact_kind
+        self.order = len(member.trainer.fit.source.rows()), member.row_shapes
+        self.most = most_members(member.trainer)
+        fewest = eligibility.FEWEST_MEMBERS
         if self.most < fewest:
             return "a step is too large to gain from a pack"
         if fewest * sum(self.sizes.values()) > self.budget:
             return "a pack would exceed scikit-learn's working_memory"
-        self.kind = member.kind
+        self.kind = kind
         return f"a pack gains only from {fewest} fits of these shapes"
+
+    def _train_alone(self, why: str) -> None:
+        """Keep the member for its own fit only: a copy on the way may lack some of its state."""
+        self.kind = None
+        self.why = why
+        if self.member:
+            self.member.drop_shorter_fits()
+
+    def give_up_member(self, why: str) -> None:
+        """Make plain fits of all, each of which builds its module when it trains."""
+        self.member = None
+        self._train_alone(why)
+        for fit in self.fits:
+            fit.shares_state = True
+
+    def share_rows_with(self, others: list["_Run"]) -> None:
+        """Keep one copy on the device of the rows that an earlier run has too."""
+        if self.member is None or self.member.model.runtime.device.type == "cpu":
+            return
+        for other in others:
+            if other is not self and other.member and other.member.data is self.member.data:
+                self.member.share_rows_with(other.member)
+                return
 
 
 def _finish(waiting: list[_Run], alone: bool) -> Iterator[Fit]:
@@ -109,7 +172,7 @@ def _finish(waiting: list[_Run], alone: bool) -> Iterator[Fit]:
     while waiting:
         run = waiting[0]
         pack = packs.pop(run, [run])
-        if run.member and (alone or len(pack) > 1 or len(run.fits) > 1):
+        if run.member and (alone or len(pack) > 1 or len(run.member.fits) > 1):
             has_failed = not _train(pack)
             if has_failed and len({each.exact_kind for each in pack}) > 1:
                 _start_again_apart(pack, waiting)
@@ -118,15 +181,25 @@ def _finish(waiting: list[_Run], alone: bool) -> Iterator[Fit]:
         del waiting[0]
         for fit, net in zip(run.fits, run.nets, strict=True):
             if not fit.done:
-                fit.error, fit.why, fit.done = None, run.why, alone
-                try:
-                    with timing([fit]), seed_source(fit.generator_state):
-                        fit.net = clone(net) if alone else net
-                        if alone:
-                            fit.net.fit(**fit.data)
-                except Exception as error:
-                    fit.error = error
+                fit.net = net
+                fit.error = None
+                fit.why = run.why
+                if alone:
+                    _fit_plainly(fit, run)
             yield fit
+
+
+def _fit_plainly(fit: Fit, run: _Run) -> None:
+    fit.done = True
+    if run.error is not None and fit is run.longest:  # a shorter fit may well not have it
+        fit.error = run.error
+        return
+    try:
+        with timing([fit]), seed_source(fit.generator_state), keeping_interrupts():
+            fit.net = clone(fit.net)
+            fit.net.fit(**fit.data)
+    except Exception as error:
+        fit.error = error
 
 
 def _packs(runs: list[_Run]) -> Iterator[list[_Run]]:
@@ -146,6 +219,7 @@ def _start_again_apart(pack: list[_Run], waiting: list[_Run]) -> None:
     kind = pack[0].kind
     for run in pack:
         run.set_up()
+        run.share_rows_with(pack)
     for run in waiting:
         if run.kind and (run.kind == kind or run in pack):
             run.kind = kind, run.exact_kind
@@ -154,7 +228,7 @@ def _start_again_apart(pack: list[_Run], waiting: list[_Run]) -> None:
 def _train(pack: list[_Run]) -> bool:
     members, failure = [run.member for run in pack if run.member], ""
     try:
-        with timing([fit for run in pack for fit in run.fits]):
+        with timing([fit for run in pack for fit in run.fits]), keeping_interrupts():
             train(members)
     except Exception as error:
         failure = _reason(error, "the pack failed")
@@ -167,7 +241,9 @@ def _train(pack: list[_Run]) -> bool:
             elif fit.error is None:  # an error may be that of the longer fit only
                 fit.done, fit.pack, fit.how = True, token, "shared"
                 fit.why = f"the first epochs of {member.fits[-1].name}"
-        run.member, run.why = None, failure or "the run that it shared failed"
+        if failure or len(member.fits) == len(run.fits):  # else it never was to serve the others
+            run.why = failure or "the run that it shared failed"
+        run.member = None
     return not failure
 
 

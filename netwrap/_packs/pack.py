@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 import pickle
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,7 +17,9 @@ from netwrap._model.means import epoch_losses
 from netwrap._model.seeds import enter_stream, preserved_generators
 from netwrap._packs import eligibility
 from netwrap._packs.audit import Audit
+from netwrap._packs.changes import ModuleSnapshot
 from netwrap._packs.differences import for_all, pad_weights, unpad_weights
+from netwrap._packs.dropout import global_state, make_global
 from netwrap._packs.eligibility import code_state, describe
 from netwrap._packs.fits import Unpackable
 from netwrap._packs.forward import Tensors, batched_forward
@@ -26,7 +27,9 @@ from netwrap._packs.losses import batched_loss
 from netwrap._packs.member import Member
 from netwrap._packs.replay import Outside, Replayed
 from netwrap._packs.updates import Update, scatter, take_steps
+from netwrap._training.guard import Guard
 from netwrap._training.update import clip_factor
+from netwrap._utils.errors import filtering_warnings
 from netwrap._utils.nested import concatenate, map_tensors
 
 
@@ -36,26 +39,22 @@ def train(members: Sequence[Member]) -> None:
     When too few are left for a pack, each goes on by itself.
     """
     device = members[0].model.runtime.device
+    shared_state: list[Guard] = []  # the first pack's audit fills it
     with preserved_generators(device), torch.enable_grad(), contextlib.ExitStack() as stack:
         for member in members:
-            stack.callback(member.close)
-            member.start()
+            member.start(stack)
         while True:
             for member in members:
                 member.finish()
             members = [member for member in members if member.unfinished]
             if len(members) >= eligibility.FEWEST_MEMBERS:
-                Pack(members).train_until_one_is_due()
+                Pack(members, shared_state).train_until_one_is_due()
             elif members:
                 trainer = members[0].trainer
                 with members[0].on_its_own():
                     trainer.end_epoch(trainer.train(trainer.begin_epoch()))
             else:
                 return
-
-
-def _modes(member: Member) -> tuple[bool, ...]:
-    return tuple(part.training for part in member.module.modules())
 
 
 class _Table:
@@ -95,7 +94,8 @@ class Pack:
     No batch is padded: at each step, neighbours whose batches have one size go together.
     """
 
-    def __init__(self, members: Sequence[Member]) -> None:
+    def __init__(self, members: Sequence[Member], shared_state: list[Guard]) -> None:
+        self.shared_state = shared_state
         self.members, self.table, self.first = members, _Table(members), members[0]
         self.device = self.first.model.runtime.device
         self.is_audited = self.first.model.progress.step > 0
@@ -109,6 +109,8 @@ class Pack:
             raise Unpackable("the module has nothing to train")
         with torch.no_grad():
             self._stack()
+        self._snapshots = [ModuleSnapshot(member.module) for member in members]
+        self._modes: set[tuple[bool, ...]] = set()  # of all members in all epochs
         clips = [member.trainer.stepper.clip for member in members]
         limits = [math.inf if clip is None else clip for clip in clips]
         self.clips = self.weights.new_tensor(limits) if any(clips) else None
@@ -141,9 +143,8 @@ class Pack:
 
     def train_until_one_is_due(self) -> None:
         """Train for whole epochs, then give the members their own tensors back."""
-        with warnings.catch_warnings():
-            # vmap runs an operation that it cannot batch in a loop, which gains nothing.
-            warnings.filterwarnings("error", "There is a performance drop")
+        # vmap runs an operation that it cannot batch in a loop, which gains nothing.
+        with filtering_warnings("error", Warning, "There is a performance drop"):
             while not any(member.is_due for member in self.members):
                 self._epoch()
         self._backwards.clear()  # they refer to the pack, and would keep its memory
@@ -159,24 +160,33 @@ class Pack:
             epochs.append(
                 trainer.fit.batching.batch_indices(trainer.fit.source, trainer.begin_epoch())
             )
-            generator.manual_seed(torch.initial_seed())
+            generator.set_state(global_state(self.device))
         if not all(epochs):
             raise Unpackable("an epoch has no batch")
         rows = np.zeros((len(epochs), max(sum(map(len, batches)) for batches in epochs)), np.int64)
         for member, batches, own in zip(self.members, epochs, rows, strict=True):
             order = np.concatenate(batches)
             own[: len(order)] = order + self.table.start_of[member]
-        if not self.is_audited and len({_modes(member) for member in self.members}) > 1:
-            raise Unpackable("the members keep different layers in eval mode")
+        self._require_unchanged_members()
         with self._without_side_effects():
             means = self._steps(epochs, torch.from_numpy(rows).to(self.device))
         for member, generator, mean in zip(self.members, self.generators, means, strict=True):
             if member.trainer.fit.validation is not None:  # it may draw random numbers
                 enter_stream(member.model.progress.seed, len(member.model.history), self.device)
-                if self.device.type == "cpu":
-                    torch.set_rng_state(generator.get_state())
+                make_global(generator)
             with member.on_its_own():
                 member.trainer.end_epoch({"loss": mean})
+
+    def _require_unchanged_members(self) -> None:
+        """Refuse what `train`, validation or a schedule has changed, and the steps would miss."""
+        for member, snapshot in zip(self.members, self._snapshots, strict=True):
+            if snapshot.has_changed() or (
+                snapshot.has_own_train and code_state(member.trainer) != member.code_state
+            ):
+                raise Unpackable("the module changes its attributes between epochs")
+            self._modes.add(snapshot.modes())
+        if len(self._modes) > 1:
+            raise Unpackable("the members or the epochs keep different layers in eval mode")
 
     def _steps(self, epochs: list[list[np.ndarray]], rows: torch.Tensor) -> list[float]:
         """Take an epoch's steps, and return each member's mean loss."""
@@ -230,6 +240,7 @@ class Pack:
                 place.view(grad.shape).copy_(grad)
         for position, audit in audits.items():
             audit.check(losses[position - a])
+            self.shared_state.append(audit.shared_state)
         if self.clips is not None:
             joined = self.grads[a:b]
             joined.mul_(clip_factor(joined.norm(dim=1), self.clips[a:b])[:, None])
@@ -264,5 +275,8 @@ class Pack:
         yield
         if code_state(self.first.trainer) != self.first.code_state:
             raise Unpackable("the module or the criterion changes its attributes while it runs")
+        for guard in self.shared_state:
+            if change := guard.change():
+                raise Unpackable(f"the step reads something that changes during the fit ({change})")
         if generators() != drawn:
             raise Unpackable("training draws from a global random generator")

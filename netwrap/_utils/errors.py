@@ -48,30 +48,36 @@ def warn(message: str, category: type[Warning] = NetwrapWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+def ignoring_warnings(category: type[Warning] = Warning) -> contextlib.AbstractContextManager[None]:
+    """Drop this thread's warnings of a `category`, and leave those of other threads alone."""
+    return filtering_warnings("ignore", category)
+
+
 @contextlib.contextmanager
-def ignoring_warnings(category: type[Warning] = Warning) -> Iterator[None]:
-    """Drop this thread's warnings of a `category`, and leave those of other threads alone.
+def filtering_warnings(action: str, category: type[Warning], start: str = "") -> Iterator[None]:
+    """Apply a filter's `action` to this thread's warnings whose text begins with `start`.
 
     `warnings.catch_warnings` puts back the whole list of filters that it found, so two threads
     that overlap in it leave each other's filters behind. This adds one filter and removes it.
     """
-    pattern = _InThisThread()
-    ignored = ("ignore", pattern, category, None, 0)
+    pattern = _InThisThread(start)
+    added = (action, pattern, category, None, 0)
     filters = cast(list[object], warnings.filters)
-    filters.insert(0, ignored)
+    filters.insert(0, added)
     try:
         yield
     finally:
         pattern.thread = None  # other code may have copied the list in the meantime
         with contextlib.suppress(ValueError):  # the code inside may have reset the filters
-            filters.remove(ignored)
+            filters.remove(added)
 
 
 class _InThisThread:
     """Takes the place of a filter's pattern for the message."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: str) -> None:
+        self.start = start
         self.thread: int | None = threading.get_ident()
 
     def match(self, message: str) -> bool:
-        return threading.get_ident() == self.thread
+        return threading.get_ident() == self.thread and message.startswith(self.start)

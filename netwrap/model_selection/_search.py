@@ -8,11 +8,15 @@ import numpy as np
 from sklearn import get_config, model_selection
 from sklearn.experimental import enable_halving_search_cv  # noqa: F401
 
-from netwrap._data.rows import splittable
 from netwrap._estimators.watching import is_watched
 from netwrap.model_selection._stand_in import clones_in_order, stand_in
 from netwrap.model_selection._supply import Supply
-from netwrap.model_selection._targets import as_given, for_positions, may_be_per_position
+from netwrap.model_selection._targets import (
+    as_given,
+    for_positions,
+    may_be_per_position,
+    splittable_data,
+)
 
 
 class _Packing:
@@ -30,7 +34,7 @@ class _Packing:
         Parameters
         ----------
         X, y
-            As for the estimator's ``fit``. Wrap a tuple or a dataset in `netwrap.Rows`.
+            As for the estimator's ``fit``. Wrap a dataset in `netwrap.Rows`.
         **params
             As in scikit-learn: ``groups`` for the splitter, ``sample_weight`` and others for the
             estimator, or whatever metadata routing requests.
@@ -39,7 +43,7 @@ class _Packing:
         -------
         self
         """
-        X, y = splittable(X), splittable(y)
+        X, y = splittable_data(X, y)
         given, run_search = (
             {k: vars(self)[k] for k in ("estimator", "cv", "scoring")},
             self._run_search,

@@ -23,9 +23,10 @@ from netwrap.model_selection._trials import fit_trials, list_trials
 
 _PLAN = ("candidate", "split", "how", "pack", "why")
 _OUT_OF_STEP = "scikit-learn did not take one clone per fit. Use sklearn.model_selection instead."
-_RESEEDED = dict.fromkeys(("pending", "generator_state", "error", "pack")) | {
-    "done": False,
-    "how": "one by one",
+_UNDONE = {"pending": None, "error": None, "pack": None, "done": False, "how": "one by one"}
+_REBUILT = _UNDONE | {"why": "building a module changes what other fits can read"}
+_RESEEDED = _UNDONE | {
+    "generator_state": None,
     "why": "draws between the fits change their seeds; set random_state",
 }
 _NO_BAR = contextlib.nullcontext(SimpleNamespace(update=int))
@@ -45,6 +46,7 @@ class Supply:
         is_stratified = is_classifier(self.base) and ragged_rows(y) is None
         self.cv = check_cv(options["cv"], y, classifier=is_stratified)
         self.params, self.watched, self._packs = params, watched, dict[object, int]()
+        self.scores_training_rows = bool(options.get("return_train_score"))
         self.plan: list[dict[str, Any]] = []
         self.seconds: list[float] = []
         self._estimators = self._clones = iter(functools.partial(clone, self.base), None)
@@ -110,12 +112,17 @@ class Supply:
         workers, in_step = effective_n_jobs(self.n_jobs), True
         with torch.random.fork_rng([], enabled=workers == 1):  # each then draws again in its turn
             trials = list(list_trials(self.base, numbered, len(splits), self.watched))
+        for trial in trials:
+            trial.scores_training_rows = self.scores_training_rows
         ours = [t for t in trials if t.pending is not None and (workers == 1 or not t.why)]
         ours.sort(key=lambda trial: (trial.family, trial.split))
         lazy = fit_trials(ours, data, splits, alone=True)
         with self.tqdm(total=len(trials), unit="fit") if self.tqdm else _NO_BAR as bar:
             for trial in fit_in_workers(ours, data, splits, workers) if workers > 1 else ():
                 bar.update(trial.done)
+            # Each worker knows only of its own builds, and any of them may score any net.
+            shares_state = workers > 1 and any(trial.shares_state for trial in ours)
+            latest = None
             yield iter(splits)
             for trial in trials:
                 if workers == 1 and trial.generator_state is not None:
@@ -125,7 +132,9 @@ class Supply:
                 if not in_step:
                     vars(trial).update(_RESEEDED)
                 while workers == 1 and trial.pending is not None:
-                    next(lazy, None)
+                    latest = next(lazy, None)
+                if trial.done and (shares_state or (trial.shares_state and trial is not latest)):
+                    vars(trial).update(_REBUILT)
                 trial.pack = trial.pack and self._packs.setdefault(trial.pack, len(self._packs))
                 self.plan.append({key: getattr(trial, key) for key in _PLAN})
                 self.seconds.append(trial.seconds)

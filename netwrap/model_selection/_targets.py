@@ -7,12 +7,29 @@ import numpy as np
 from sklearn.base import is_classifier
 from sklearn.metrics import get_scorer
 
-from netwrap._data.rows import is_record
+from netwrap._data.rows import Rows, is_record, splittable
 from netwrap._data.targets import length_of, ragged_rows
 from netwrap._estimators.base import BaseNet
 from netwrap._tasks.positions import PositionLabels
 from netwrap._utils.nested import map_leaves
 from netwrap.model_selection._pipelines import last_step
+
+
+def splittable_data(X: Any, y: Any) -> tuple[Any, Any]:
+    """Wrap in `Rows` what scikit-learn would misread: a dict, or a tuple of several inputs."""
+    X, y = splittable(X), splittable(y)
+    # A tuple with an entry for each target is the rows themselves, as in scikit-learn.
+    if isinstance(X, tuple) and is_record(X) and not _has_rows(y, len(X)):
+        X = Rows(X)
+    if isinstance(y, tuple) and is_record(y) and not _has_rows(X, len(y)):
+        y = Rows(y)
+    return X, y
+
+
+def _has_rows(data: Any, count: int) -> bool:
+    if data is None or (isinstance(data, tuple) and is_record(data)):
+        return False
+    return bool((data.shape[0] if hasattr(data, "shape") else len(data)) == count)
 
 
 def may_be_per_position(estimator: Any, y: Any) -> bool:

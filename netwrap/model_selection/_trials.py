@@ -5,7 +5,10 @@ from collections.abc import Hashable, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any, cast
 
+import joblib
+import numpy as np
 import torch
+from scipy.sparse import issparse
 from sklearn import get_config
 from sklearn.base import BaseEstimator
 from sklearn.utils import _safe_indexing, get_tags, indexable
@@ -13,8 +16,8 @@ from sklearn.utils import _safe_indexing, get_tags, indexable
 from netwrap._estimators.watching import is_watched
 from netwrap._model.seeds import draw_seed
 from netwrap._packs.eligibility import is_net
-from netwrap._packs.fits import Fit, held_bytes, timing
-from netwrap._packs.many import examine, fit_many, params_key
+from netwrap._packs.fits import Fit, Unpackable, held_bytes, keeping_interrupts, params_key, timing
+from netwrap._packs.many import examine, fit_many
 from netwrap.model_selection._pipelines import configured, ending_in, fit_earlier_steps, last_step
 
 
@@ -28,6 +31,7 @@ class Trial(Fit):
     family: int  # the first candidate that can share its run
     pending: BaseEstimator | None  # the whole estimator, until it has trained or is left alone
     fitted: BaseEstimator | None = None
+    scores_training_rows: bool = False
 
 
 def list_trials(base: BaseEstimator, grid: Iterable, n_splits: int, watched: bool) -> Iterator:
@@ -70,11 +74,12 @@ def _with_data(trials: list[Trial], data: dict, splits: list) -> Iterator[Trial]
         batch = list(group)
         try:
             if fold not in kept:
-                with timing(later[fold]):
-                    kept[fold] = fit_earlier_steps(batch[0].pending, _rows(data, splits[fold[1]]))
-        except Exception:  # scikit-learn meets it again, and applies `error_score`
+                with timing(later[fold]), keeping_interrupts():
+                    kept[fold] = _fit_fold(batch[0], _rows(data, splits[fold[1]]))
+        except Exception as error:  # scikit-learn meets it again, and applies `error_score`
             for trial in batch:
-                trial.pending, trial.why = None, "an earlier step failed"
+                trial.pending = None
+                trial.why = str(error) if type(error) is Unpackable else "an earlier step failed"
             continue
         for trial in batch:
             trial.pending, trial.data = kept[fold]
@@ -83,6 +88,24 @@ def _with_data(trials: list[Trial], data: dict, splits: list) -> Iterator[Trial]
         if not later[fold] or mebibytes > get_config()["working_memory"]:
             del kept[fold]
         yield from batch
+
+
+def _fit_fold(trial: Trial, rows: dict[str, Any]) -> tuple[BaseEstimator, dict]:
+    """Fit the earlier steps on a fold's rows."""
+    if not (trial.scores_training_rows and last_step(trial.pending)[0]):
+        return fit_earlier_steps(trial.pending, rows)
+    before = _digest(rows)
+    fitted = fit_earlier_steps(trial.pending, rows)
+    # scikit-learn scores the very rows that it has fitted on, as a step with copy=False left them.
+    if _digest(rows) != before:
+        raise Unpackable("an earlier step changes the training rows, which are scored too")
+    return fitted
+
+
+def _digest(rows: dict[str, Any]) -> str:
+    X = rows["X"]
+    # Reading a sparse matrix may sort it and set its flags, which changes no value.
+    return joblib.hash([np.sort(X.tocoo().data) if issparse(X) else X, rows["y"]])
 
 
 def _rows(data: dict[str, Any], split: tuple) -> dict[str, Any]:

@@ -7,12 +7,17 @@ import numpy as np
 from sklearn import model_selection
 from sklearn.preprocessing import LabelEncoder
 
-from netwrap._data.rows import Rows, select_fields, splittable
+from netwrap._data.rows import Rows, select_fields
 from netwrap.model_selection._pipelines import last_step
 from netwrap.model_selection._search import for_sklearn
 from netwrap.model_selection._stand_in import stand_in
 from netwrap.model_selection._supply import Supply
-from netwrap.model_selection._targets import for_positions, in_row_order, may_be_per_position
+from netwrap.model_selection._targets import (
+    for_positions,
+    in_row_order,
+    may_be_per_position,
+    splittable_data,
+)
 
 _COLUMN_PER_CLASS = ("decision_function", "predict_proba", "predict_log_proba")
 
@@ -134,13 +139,14 @@ def cross_val_predict(
     >>> cross_val_predict(net, *load_iris(return_X_y=True), method="predict_proba").shape
     (150, 3)
     """
+    X, y = splittable_data(X, y)
     arguments = dict(locals())
     criterion = getattr(last_step(estimator)[1], "criterion", None)
     if isinstance(criterion, dict | str) or may_be_per_position(estimator, y):
         del arguments["method"]
         kept: Any = {"return_estimator": True, "return_indices": True, "error_score": "raise"}
         fits = cross_validate(**arguments, **kept, scoring=lambda *_, **__: 0)
-        X, folds = splittable(X), fits["indices"]["test"]
+        folds = fits["indices"]["test"]
         pairs = zip(fits["estimator"], folds, strict=True)
         parts = [getattr(fit, method)(select_fields(X, rows)) for fit, rows in pairs]
         return in_row_order(parts, folds, len(Rows(X)))
@@ -158,7 +164,8 @@ def _validate(
     function: Callable[..., Any], arguments: dict[str, Any], encode: Callable | None = None
 ) -> tuple[Any, Supply]:
     """Call scikit-learn's `function`, which clones the estimator once per split."""
-    arguments = arguments | {name: splittable(arguments[name]) for name in ("X", "y")}
+    X, y = splittable_data(arguments["X"], arguments["y"])
+    arguments = arguments | {"X": X, "y": y}
     if "scoring" in arguments and may_be_per_position(arguments["estimator"], arguments["y"]):
         arguments["scoring"] = for_positions(arguments["scoring"])
     supply = Supply(arguments, arguments["y"], arguments["params"] or {})

@@ -11,6 +11,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 import torch
@@ -22,12 +23,13 @@ from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import TensorDataset, default_collate
 
-from netwrap import NeuralNetRegressor, to_device
-from netwrap._training.distributed import worker_device
-from netwrap.callbacks import Callback, Checkpoint, EarlyStopping, WeightAveraging
-from netwrap.model_selection import GridSearchCV
+from netwrap import NeuralNetEnsemble, NeuralNetRegressor, TabularMLP, to_device
+from netwrap._packs import functions
+from netwrap._training.distributed import _refuse_sparse_gradients, worker_device
+from netwrap.callbacks import Callback, Checkpoint, EarlyStopping, Freeze, WeightAveraging
+from netwrap.model_selection import GridSearchCV, cross_validate
 from tests import simulated_device
-from tests.support import Spy, classifier, seen, stack
+from tests.support import Spy, classifier, seen, stack, weights
 from tests.torchrun import torchrun
 
 WEIGHTS = np.linspace(0.5, 2, 300)
@@ -460,3 +462,99 @@ def test_a_plain_tensor_on_the_device_is_saved_and_comes_back_there(blobs, tmp_p
         loaded = clone(net).set_params(device=where).load(tmp_path / "net.pt")
         assert loaded.module_.matrix.device.type == where
         assert_same_predictions(loaded, net, blobs[0])
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind=nn.LSTM, packs=False):
+        super().__init__()
+        self.first, self.last, self.packs = nn.Linear(1, 4), nn.Linear(4, 3), packs
+        self.rnn = kind(4, 4, num_layers=2, dropout=0.5, batch_first=True)
+
+    def forward(self, X):
+        steps = self.first(X[:, :, None])
+        if self.packs:
+            steps = pack_padded_sequence(steps, [5] * len(X), batch_first=True)
+        state = self.rnn(steps)[1]
+        return self.last((state[0] if isinstance(state, tuple) else state)[-1])
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(("kind", "packs"), [(nn.LSTM, False), (nn.GRU, True), (nn.RNN, False)])
+def test_a_frozen_rnn_passes_gradients_on_and_drops_nothing(blobs, kind, packs):
+    module = Recurrent(kind, packs)
+    module.rnn.requires_grad_(False).eval()
+    options = {"optimizer": torch.optim.SGD, "lr": 1.0, "batch_size": None, "max_epochs": 2}
+    net = classifier(module, device="cuda", **options).fit(*blobs)
+    optimizer = torch.optim.SGD(module.parameters(), 1.0)
+    for _ in range(2):
+        optimizer.zero_grad()
+        F.cross_entropy(module(torch.tensor(blobs[0])), torch.tensor(blobs[1])).backward()
+        optimizer.step()
+    np.testing.assert_allclose(weights(net.module_), weights(module), atol=1e-5)
+    assert net.module_.rnn.dropout == 0.5
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.filterwarnings("error:RNN module weights")
+def test_a_copied_rnn_has_its_weights_in_one_block(blobs, tmp_path):
+    chosen = [Freeze("rnn.*", until_epoch=1), WeightAveraging(), EarlyStopping()]
+    net = classifier(Recurrent().cuda(), callbacks=chosen, max_epochs=2).fit(*blobs)
+    net.save(tmp_path / "net.pt")
+    assert_same_predictions(clone(net).load(tmp_path / "net.pt"), net, blobs[0])
+    twin = net._on(net._fitted().snapshot())
+    assert_same_predictions(twin, net, blobs[0])
+
+
+@simulated
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_members_share_one_copy_of_the_rows():
+    X = np.random.default_rng(0).normal(size=(2048, 128)).astype(np.float32)
+    net = classifier(module__hidden=(), max_epochs=1, max_batches_per_epoch=1, batch_size=4)
+    simulated_device.peak_bytes()
+    held_before = simulated_device.peak_bytes()
+    NeuralNetEnsemble(net, 20).fit(X, X[:, 0] > 0)
+    # The rows, the pack's table of them, and a few copies on the way.
+    assert simulated_device.peak_bytes() - held_before < 6 * X.nbytes
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_pack_draws_the_dropout_masks_of_plain_fits(blobs, inplace):
+    net = classifier(stack(middle=[nn.Dropout(0.5, inplace)]), max_epochs=2)
+    options = {"return_estimator": True, "return_indices": True, "return_plan": True}
+    folds = cross_validate(net, *blobs, cv=3, **options)
+    assert {fit["how"] for fit in folds["plan"]} == {"packed"}
+    X, y = (part[folds["indices"]["train"][1]] for part in blobs)
+    assert_same_predictions(folds["estimator"][1], net.fit(X, y), X)
+
+
+@pytest.mark.cuda
+def test_a_pack_with_dropout_is_audited(blobs, monkeypatch):
+    monkeypatch.setitem(functions._OWN_VERSIONS, F.relu, lambda x, inplace: x)
+    net = classifier(stack(middle=[nn.Dropout(0.5)]), max_epochs=2)
+    plan = cross_validate(net, *blobs, cv=3, return_plan=True)["plan"]
+    assert plan[0]["why"] == "a member's step in a pack differs from its own"
+
+
+@pytest.mark.cuda
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_a_seeded_fit_on_many_categories_repeats():
+    codes = np.random.default_rng(0).integers(40, size=600)
+    X = pd.DataFrame({"shop": [f"shop {code}" for code in codes]})
+    net = classifier(TabularMLP, max_epochs=2)
+    first, second = (weights(net.fit(X, codes % 2).module_) for _ in range(2))
+    assert any(name.endswith("table") for name in net.module_.state_dict())
+    np.testing.assert_array_equal(first, second)
+
+
+def test_sparse_gradients_are_refused_under_nccl(monkeypatch):
+    modules, device = [nn.Sequential(nn.Embedding(3, 2, sparse=True))], torch.device("cuda")
+    monkeypatch.setattr(dist, "get_backend_config", lambda: "cpu:gloo,cuda:gloo")
+    _refuse_sparse_gradients(modules, device)
+    monkeypatch.setattr(dist, "get_backend_config", lambda: "cuda:nccl")
+    _refuse_sparse_gradients([nn.Embedding(3, 2)], device)
+    with pytest.raises(ValueError, match="NCCL cannot exchange sparse.*sparse=False"):
+        _refuse_sparse_gradients(modules, device)
+    _refuse_sparse_gradients([modules[0].requires_grad_(False)], device)

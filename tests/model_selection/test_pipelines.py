@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse as sp
 from imblearn.over_sampling import SMOTE
 from imblearn.pipeline import make_pipeline as make_resampling_pipeline
 from imblearn.under_sampling import RandomUnderSampler
@@ -91,3 +92,18 @@ def test_returned_target_transformers_are_ordinary_ones():
         np.testing.assert_allclose(own.predict(FRAME), expected.predict(FRAME))
     refitted = (clone(each[0]).fit(FRAME, PRICES).predict(FRAME) for each in (ours, theirs))
     np.testing.assert_allclose(*refitted)
+
+
+@pytest.mark.parametrize("form", [np.array, sp.csr_array, pd.DataFrame])
+@pytest.mark.parametrize(("copy", "train_score"), [(False, True), (False, False), (True, True)])
+def test_a_step_that_works_in_place(form, copy, train_score):
+    scaler = StandardScaler(copy=copy, with_mean=False)
+    pipeline = Pipeline([("scale", scaler), ("net", classifier(max_epochs=1))])
+    options = {"cv": 3, "scoring": "neg_log_loss", "return_train_score": train_score}
+    ours, theirs = (
+        search(pipeline, {}, refit=False, **options).fit(form(5 * X), Y)
+        for search in (GridSearchCV, plain.GridSearchCV)
+    )
+    assert_same_results(ours.cv_results_, theirs.cv_results_)
+    if copy or not train_score:
+        assert ways(ours) == {"packed"}

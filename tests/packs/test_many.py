@@ -2,16 +2,23 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 import sklearn
 import torch
 from sklearn.base import clone
+from torch import nn
+from torch.utils.data import TensorDataset
 
+from netwrap import NeuralNetEnsemble
 from netwrap._packs.fits import Fit
 from netwrap._packs.many import fit_many
+from netwrap.callbacks import LRScheduler
+from netwrap.model_selection import GridSearchCV
 from tests.packs.test_packs import Counting, X, Y, classifier
+from tests.support import weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -101,3 +108,113 @@ def test_fits_that_would_train_alone_can_be_left_to_the_caller():
 def test_packs_know_nothing_of_searches():
     code = "import sys, netwrap._packs.many; assert 'netwrap.model_selection' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+class Sequence(nn.Module):
+    def __init__(self, layer, width=3):
+        super().__init__()
+        self.layer, self.head = LAYERS[layer](), nn.Linear(2, width)
+
+    def forward(self, x):
+        x = self.layer(x.unflatten(1, (3, 2)))
+        return self.head((x[0] if isinstance(x, tuple) else x)[:, -1])
+
+
+class CountingBuilds(Sequence):
+    builds = 0
+
+    def __init__(self, layer):
+        super().__init__(layer)
+        CountingBuilds.builds += 1
+
+
+LAYERS = {
+    "GRU": lambda: nn.GRU(2, 2, batch_first=True),
+    "attention": lambda: nn.TransformerEncoderLayer(2, 1, 4, batch_first=True),
+    "linear": lambda: nn.Linear(2, 2),
+}
+
+
+@pytest.mark.parametrize(
+    ("module", "params", "data"),
+    [
+        (Sequence, {"module__layer": "GRU"}, DATA),
+        (Sequence, {"module__layer": "attention"}, DATA),
+        (Sequence, {"module__layer": "linear", "optimizer": torch.optim.LBFGS}, DATA),
+        (Sequence, {"module__layer": "linear"}, {"X": TensorDataset(*map(torch.tensor, (X, Y)))}),
+        (Sequence, {"module__layer": "linear", "module__width": 2}, DATA),
+        (CountingBuilds, {"module__layer": "linear"}, DATA),
+    ],
+    ids=["GRU", "attention", "LBFGS", "dataset", "an error", "a shared counter"],
+)
+def test_a_fit_that_cannot_be_packed_is_set_up_once(monkeypatch, module, params, data):
+    def spy(owner, name):
+        mocked = mock.create_autospec(getattr(owner, name), side_effect=getattr(owner, name))
+        monkeypatch.setattr(owner, name, mocked)
+        return mocked
+
+    spies = [spy(nn.Linear, "reset_parameters"), spy(Sequence, "forward")]
+    nets = [classifier(module, random_state=seed, max_epochs=1, **params) for seed in range(3)]
+    fits = list(fit_many(Fit(net, data) for net in nets))
+    in_fit_many = [each.call_count for each in spies]
+    assert all(in_fit_many)
+    for fit, net in zip(fits, nets, strict=True):
+        try:
+            expected = net.fit(**data)
+        except ValueError as error:
+            assert repr(fit.error) == repr(error)
+        else:
+            np.testing.assert_array_equal(weights(fit.net.module_), weights(expected.module_))
+    assert [each.call_count for each in spies] == [2 * count for count in in_fit_many]
+
+
+def test_a_module_that_cannot_be_packed_shares_no_run():
+    net = classifier(Sequence, module__layer="GRU")
+    fits = check([clone(net).set_params(max_epochs=n) for n in (1, 2)])
+    assert [fit.why for fit in fits] == ["the module has a recurrent layer"] * 2
+
+
+class Interrupting(nn.Linear):
+    def forward(self, x):
+        if self.training:
+            raise KeyboardInterrupt
+        return super().forward(x)
+
+
+def interrupting_scorer(net, X, y):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("cleanup_fails", [False, True])
+@pytest.mark.parametrize(
+    "net",
+    [
+        classifier(Interrupting, callbacks=[LRScheduler("ExponentialLR", gamma=0.5)]),
+        classifier(scoring=interrupting_scorer, callbacks=[LRScheduler("ConstantLR")]),
+        classifier(Interrupting, callbacks=[LRScheduler("ConstantLR")], accumulate_batches=2),
+    ],
+    ids=["in a pack's step", "between epochs", "one by one"],
+)
+def test_an_interrupt_ends_a_search_and_an_ensemble(net, cleanup_fails, monkeypatch):
+    def on_train_end(self, ctx):
+        ended.append(ctx.interrupted)
+        if cleanup_fails:
+            raise OSError("the disk is full")
+
+    monkeypatch.setattr(LRScheduler, "on_train_end", on_train_end, raising=False)
+    for estimator in (GridSearchCV(net, {}, cv=3), NeuralNetEnsemble(net, 3)):
+        ended = []
+        with pytest.raises(KeyboardInterrupt):
+            estimator.fit(X, Y)
+        assert ended in ([True], [True] * 3)  # nothing has started again
+
+
+def test_a_shorter_fit_keeps_the_error_of_a_check_that_the_longer_one_passes():
+    net = classifier(callbacks=[LRScheduler("OneCycleLR", total_steps=10)])
+    nets = [clone(net).set_params(max_epochs=n) for n in (2, 9, 10)]
+    nets = [each.set_params(callbacks=net.callbacks, module__hidden=7) for each in nets]
+    fits = list(fit_many(Fit(each, DATA) for each in nets))
+    with pytest.raises(ValueError, match="schedule_length") as plain:
+        nets[0].fit(**DATA)
+    assert [repr(fit.error) for fit in fits] == [repr(plain.value), "None", "None"]
+    assert fits[1].how == "shared"
