@@ -15,6 +15,7 @@ NAMES = (
     "augment_scale",
     "unused_method",
     "unsaved_state",
+    "averaged_weights",
 )
 
 

@@ -9,6 +9,7 @@ import torch
 from sklearn.base import is_classifier, is_regressor
 from torch import nn
 
+from netwrap._checks.names import refuse
 from netwrap._data.batch import Batch
 from netwrap._data.batches import Batching
 from netwrap._data.source import Source, as_weights
@@ -18,9 +19,11 @@ from netwrap._model.inference import call
 from netwrap._model.model import Model
 from netwrap._storage.fingerprint import fingerprint
 from netwrap._tasks.positions import PositionLabels
-from netwrap._utils.errors import warn
 from netwrap._utils.nested import leaves, map_leaves, map_tensors
 from netwrap._utils.workers import ALONE
+
+# The cosine between weights that grew from different starts is near 0.
+_RELATED = 0.5
 
 
 def weighted_mean(outputs: Iterable[Any], weights: Sequence[float]) -> Any:
@@ -139,7 +142,15 @@ def with_mean_parameters(nets: Sequence[BaseNet], weights: Sequence[float], X: A
                 f"{message} Take one fit's checkpoints; or, if all began with the same pretrained "
                 "weights, give the estimator a module instance."
             )
-        warn(f"{message} Check the result's score.")
+        # Which instance each fit began with is not in its file, but its weights show it.
+        similarity = min(_similarity(nets[0], net) for net in nets[1:])
+        if similarity < _RELATED:
+            refuse(
+                nets[0].get_params(),
+                "averaged_weights",
+                f"{message} Theirs have a cosine similarity of only {similarity:.2f}. Start all "
+                "fits from one module instance, or use predict.",
+            )
     result = copy.deepcopy(max(nets, key=lambda net: net._fitted().progress.step))
     for name, module in result._fitted().modules.items():
         states = [net._fitted().modules[name].state_dict() for net in nets]
@@ -151,6 +162,19 @@ def with_mean_parameters(nets: Sequence[BaseNet], weights: Sequence[float], X: A
     if X is not None:
         _measure_batch_norm(result._ready(), X)
     return result
+
+
+def _similarity(one: BaseNet, other: BaseNet) -> float:
+    """Return the cosine similarity of two modules' weight matrices, without their means."""
+    products = torch.zeros(3, dtype=torch.float64)
+    for pair in zip(one.module_.parameters(), other.module_.parameters(), strict=True):
+        if pair[0].ndim > 1 and pair[0].is_floating_point():  # norms and biases all start alike
+            a, b = (x.detach().flatten().float().cpu() for x in pair)
+            a = a - a.mean()
+            b = b - b.mean()
+            products += torch.stack([a @ b, a @ a, b @ b])
+    shared, first, second = products.tolist()
+    return float(shared / (first * second) ** 0.5) if first * second else 1.0
 
 
 def _check_same_targets(nets: Sequence[BaseNet], what: str) -> None:

@@ -263,8 +263,17 @@ def test_weights_of_unrelated_runs_are_not_averaged_in_silence(blobs, tmp_path):
         CheckpointEnsemble(classifier(), tmp_path).fit().average_weights()
     net = classifier(stack(), max_epochs=1)
     saved(tmp_path, [copy.copy(net).set_params(random_state=n).fit(*blobs) for n in (0, 1)])
-    with pytest.warns(UserWarning, match="different seeds"):
-        CheckpointEnsemble(net, tmp_path).fit().average_weights()
+    assert CheckpointEnsemble(net, tmp_path).fit().average_weights().score(*blobs) > 0.9
+
+    def unseeded():
+        return nn.Sequential(nn.Linear(5, 64), nn.ReLU(), nn.Linear(64, 3))
+
+    saved(tmp_path, [classifier(unseeded(), random_state=n).fit(*blobs) for n in (0, 1)])
+    ensemble = CheckpointEnsemble(classifier(unseeded()), tmp_path).fit()
+    with pytest.raises(ValueError, match="similarity of only.*averaged_weights"):
+        ensemble.average_weights()
+    assert ensemble.score(*blobs) > 0.9
+    ensemble.set_params(estimator__skip_checks=["averaged_weights"]).fit().average_weights()
 
 
 def test_a_gan_has_mean_weights_but_no_mean_samples(blobs, tmp_path):
