@@ -33,6 +33,7 @@ from netwrap._model.position_scores import validation_for
 from netwrap._model.runtime import resolve_device
 from netwrap._model.validation import Scorers
 from netwrap._storage import form, plain
+from netwrap._storage.absent import refuse_absent
 from netwrap._storage.file import PathLike
 from netwrap._storage.migrations import from_pickle_of_1
 from netwrap._tasks.general import Task
@@ -87,6 +88,7 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
     def _configure(self) -> Config:
         """Check the parameters, and read them."""
         params, declared = self.get_params(), _declared(type(self))
+        refuse_absent(params)
         check_params(type(self), params, [*declared, *_optimizers(declared)])
         check_later({name: self._later_value(params, name) for name in LATER})
         return self._config(params)

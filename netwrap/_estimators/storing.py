@@ -11,7 +11,7 @@ from netwrap._model.components import build_all
 from netwrap._model.config import Config
 from netwrap._model.model import Model
 from netwrap._model.optimizers import match_parameters
-from netwrap._storage import entries, file, form, limits, plain
+from netwrap._storage import absent, entries, file, form, limits, plain
 from netwrap._storage.form import State
 from netwrap._training import preparation
 from netwrap._training.callback_list import build_callbacks
@@ -96,6 +96,9 @@ class Storing(Bridge):
     def _describe(self, training_state: bool, frozen: bool) -> State:
         model = self._fitted()
         params = self.get_params()
+        lacking = (name for name, value in params.items() if absent.find(value))
+        if any("optimizer" in name or name == "param_groups" for name in lacking):
+            training_state = False  # it is that of a stand-in
         state = form.describe(model, params, training_state, None if frozen else _held_still(model))
         if state.get("frozen_bytes", 0) > limits.SLACK / 4 and not _has_own_code(model.config):
             return form.describe(model, params, training_state, None)  # `load` would not believe it
@@ -104,7 +107,11 @@ class Storing(Bridge):
     def _stored_params(self) -> dict[str, Any]:
         """Return the parameters; those that made the components, as they were in the fit."""
         params, fitted = self.get_params(), self._fitted().config
-        for name in ("precision", *self._config(params).refused_changes(fitted)):
+        # What a file lacked stays so, although the model was built with a stand-in.
+        lacking = {name.partition("__")[0] for name, x in params.items() if absent.find(x)}
+        readable = {name: x for name, x in params.items() if name.partition("__")[0] not in lacking}
+        readable |= {name: x for name, x in fitted.params.items() if name in lacking}
+        for name in ("precision", *self._config(readable).refused_changes(fitted)):
             params.pop(name, None)
             params |= {name: fitted.params[name]} if name in fitted.params else {}
         return params

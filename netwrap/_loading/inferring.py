@@ -31,8 +31,8 @@ def infer_estimator(state: State, given: Mapping[str, Any]) -> State:
             params |= {name: {TAG: "netwrap.MLP"}} if (name, kind) == ("critic", "general") else {}
     if kind == "generation" and "0.weight" in state["components"]["module"]:
         params["latent_dim"] = state["components"]["module"]["0.weight"].shape[1]
-    if state["components"].get("criterion"):
-        missing["criterion"] = "one with weights"
+    has_weights = bool(state["components"].get("criterion"))
+    missing["criterion"] = "one with weights" if has_weights else "None, if it was the default"
     params |= {"precision": "64"} if state["dtype"] == "torch.float64" else {}
     for name, optimizer in state["optimizers"].items():
         if name not in given and optimizer["kind"] in vars(torch.optim):

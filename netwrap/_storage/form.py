@@ -15,7 +15,7 @@ from netwrap._checks.names import refuse
 from netwrap._data.features import Features
 from netwrap._data.schema import Schema
 from netwrap._history.history import History
-from netwrap._model.config import Config
+from netwrap._model.config import Config, differences
 from netwrap._model.model import Model
 from netwrap._model.parts import Progress
 from netwrap._model.runtime import PRECISIONS, Runtime
@@ -47,6 +47,7 @@ _TASKS = {
     "gaussian": (*_TARGETS, "gives_variance"),
     "generation": _TARGETS,
 }
+_CHANGED = object()  # differs from any setting
 _MOST_NAMED = 5  # attributes in a message
 _PLAIN = int | float | str | np.number
 _NOT_ARCHITECTURE = ("Dropout", "Identity", "Sequential", "Module", "Parameter")
@@ -91,6 +92,7 @@ def describe(
                 "kind": type(optimizer).__name__,
                 "settings": _plain_settings(model.config, name),
                 "groups": _groups(model, name),
+                "group_settings": _group_settings(model.config),
                 "state": optimizer.state_dict(),
                 "attributes": counters.of_optimizer(optimizer, model),
             }
@@ -199,9 +201,11 @@ def _restore(model: Model, state: State, path: PathLike) -> list[str]:
     lost = []
     for name in model.components:
         try:
-            lost += parts.restore(model, name, state)
+            differing = parts.restore(model, name, state)
         except RuntimeError as error:
             raise mismatch(path, f"{name} differs. {error}") from error
+        if name != "criterion":  # another loss changes no prediction
+            lost += differing
     model.add_optimizers()
     if state["optimizers"]:  # or else they start afresh
         _restore_optimizers(model, state["optimizers"], path)
@@ -256,11 +260,21 @@ def _restore_optimizers(model: Model, stored: dict[str, Any], path: PathLike) ->
         if given == _plain_settings(model.config, name):  # an attribute may follow from one
             counters.restore(optimizer, stored[name].get("attributes"), model.runtime.device)
         before = {key: given.get(key) for key in _plain_settings(model.config, name)}
+        grouped = _group_settings(model.config)
+        for then, now in zip(stored[name].get("group_settings", grouped), grouped, strict=False):
+            before |= dict.fromkeys(differences(then, now), _CHANGED)
         model.retune(name, model.config.optimizer_settings(name) | before, model.config)
 
 
 def _plain_settings(config: Config, name: str) -> dict[str, Any]:
-    settings = config.optimizer_settings(name)
+    return _plain(config.optimizer_settings(name))
+
+
+def _group_settings(config: Config) -> list[dict[str, Any]]:
+    return [_plain(settings) for _, settings in config.param_groups or ()]
+
+
+def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in settings.items() if all(isinstance(x, _PLAIN) for x in leaves(v))}
 
 

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from netwrap._storage import known
+from netwrap._storage import absent, known
 from netwrap._utils.exports import is_own
 
 TAG = "__object__"
@@ -97,6 +97,8 @@ def for_file(params: Mapping[str, Any], limit: float = _LARGEST_ARRAYS) -> dict[
     for name, value in params.items():
         try:
             size = 0
+            if found := absent.find(value):
+                raise _NotPlain(found.what)
             if isinstance(value, range) or type(value).__name__ == "Index":  # of a frame's columns
                 value = list(value)
             if isinstance(value, nn.Module) and any(True for _ in value.parameters()):

@@ -3,6 +3,7 @@
 import functools
 import io
 import os
+import pickle
 import re
 import sys
 import warnings
@@ -23,6 +24,7 @@ from netwrap import NeuralNetClassifier
 from netwrap import callbacks as cb
 from netwrap._storage import plain
 from tests.fixtures import stored
+from tests.fixtures.since_2 import TwoHeads
 from tests.storage.test_plain import round_trip
 from tests.support import classifier, stack, weights
 
@@ -124,16 +126,86 @@ def test_the_error_names_all_that_predictions_need_and_no_more(blobs, path):
 
     net = classifier(Own, module__width=7, criterion=loss, optimizer=Lion, max_epochs=1)
     net.fit(*blobs).save(path)
-    with pytest.raises(ValueError, match=r"load\(path, module=\.\.\., criterion=\.\.\.\).*Lion"):
+    with pytest.raises(ValueError, match=r"load\(path, module=\.\.\.\).*criterion.*Lion"):
         netwrap.load(path)
-    with pytest.raises(ValueError, match=r"load\(path, criterion=\.\.\.\)"):
-        netwrap.load(path, module=Own)
-    with pytest.warns(UserWarning, match=r"optimizer \(Lion\)"):
-        bare = netwrap.load(path, module=Own, criterion=loss)
+    bare = load_quietly(path, module=Own)
+    for net_without in (bare, clone(bare), pickle.loads(pickle.dumps(bare))):
+        with pytest.raises(ValueError, match=r"load\(path, criterion=\.\.\., optimizer=\.\.\.\)"):
+            net_without.partial_fit(*blobs)
     assert np.array_equal(bare.predict_proba(blobs[0]), net.predict_proba(blobs[0]))
-    assert bare.partial_fit(*blobs).n_iter_ == 2
+    bare.save(again := path.with_name("again.pt"))
+    with pytest.raises(ValueError, match=r"optimizer \(Lion\)"):
+        load_quietly(again, module=Own, criterion=loss).partial_fit(*blobs)
+    for optimizer in (Lion, torch.optim.Adam):
+        other = load_quietly(again, module=Own, criterion=None, optimizer=optimizer)
+        assert other.partial_fit(*blobs).n_iter_ == 2
     whole = load_quietly(path, module=Own, criterion=loss, optimizer=Lion).partial_fit(*blobs)
     assert np.array_equal(weights(whole.module_), weights(net.partial_fit(*blobs).module_))
+
+
+class Tempered(nn.Module):
+    def __init__(self, start=1.0):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.tensor(start))
+
+    def forward(self, y_pred, y):
+        return F.cross_entropy(y_pred / self.temperature, y)
+
+
+def subclass_of(criterion):
+    return type("Mine", (criterion,), {})
+
+
+def net_with_own_loss(kind, X, y):
+    """Return a net, its targets, and the parameters that its file lacks."""
+    regressor = functools.partial(netwrap.NeuralNetRegressor, max_epochs=1)
+    if kind == "learned":
+        return classifier(criterion__start=2.0, max_epochs=1), y, {"criterion": Tempered}
+    if kind == "one against the rest":
+        return classifier(max_epochs=1), y, {"criterion": subclass_of(nn.BCEWithLogitsLoss)}
+    if kind == "poisson":
+        return regressor(), y, {"criterion": subclass_of(nn.PoissonNLLLoss)}
+    if kind == "gaussian":
+        return regressor(), y, {"criterion": subclass_of(nn.GaussianNLLLoss)}
+    if kind == "large setting":
+        net = regressor(criterion=lambda y_pred, y, unused: F.mse_loss(y_pred.ravel(), y.ravel()))
+        return net, y, {"criterion": net.criterion, "criterion__unused": np.ones(10**5)}
+    heads = {"kind": Tempered().requires_grad_(False), "price": nn.MSELoss}
+    net = netwrap.NeuralNet(TwoHeads, loss_weights={"price": 2}, max_epochs=1)
+    return net, {"kind": y, "price": X[:, 0]}, {"criterion": heads}
+
+
+@pytest.mark.parametrize(
+    "kind", ["learned", "one against the rest", "poisson", "gaussian", "large setting", "heads"]
+)
+def test_only_training_asks_for_a_loss_of_one_s_own(blobs, path, kind):
+    X = blobs[0][:, :3]
+    net, y, lacking = net_with_own_loss(kind, X, blobs[1])
+    net.set_params(**lacking).fit(X, y).save(path)
+    given = {"module": TwoHeads} if kind == "heads" else {}
+    bare = load_quietly(path, **given)
+    for use in (bare.partial_fit, bare.fit, bare.evaluate):
+        with pytest.raises(ValueError, match=r"does not hold criterion.*netwrap\.load"):
+            use(X, y)
+    bare.save(again := path.with_name("again.pt"))
+    method = "predict_proba" if hasattr(net, "classes_") else "predict"
+    for loaded in (bare, load_quietly(again, **given)):
+        np.testing.assert_equal(getattr(loaded, method)(X), getattr(net, method)(X))
+    whole = load_quietly(path, **given, **lacking).partial_fit(X, y)
+    assert np.array_equal(weights(whole.module_), weights(net.partial_fit(X, y).module_))
+
+
+def test_an_ensemble_predicts_without_its_loss(blobs, path):
+    ensemble = netwrap.NeuralNetEnsemble(classifier(criterion=Tempered, max_epochs=1), 2)
+    ensemble.fit(*blobs).save(path)
+    bare = load_quietly(path)
+    bare.save(again := path.with_name("again.pt"))
+    for loaded in (bare, load_quietly(again)):
+        assert np.array_equal(loaded.predict_proba(blobs[0]), ensemble.predict_proba(blobs[0]))
+    for train in (bare.fit, bare.estimators_[1].partial_fit):
+        with pytest.raises(ValueError, match=r"load\(path, estimator__criterion=\.\.\.\)"):
+            train(*blobs)
+    assert load_quietly(path, estimator__criterion=Tempered).fit(*blobs).score(*blobs) > 0.5
 
 
 def test_a_module_instance_is_needed(blobs, path):
@@ -144,13 +216,16 @@ def test_a_module_instance_is_needed(blobs, path):
     assert np.array_equal(weights(load_quietly(path, module=stack()).module_), weights(net.module_))
 
 
-def test_what_only_training_needs_is_named_in_a_warning(blobs, path):
+def test_what_only_training_needs_is_asked_for_by_training(blobs, path):
     callbacks = [cb.PseudoLabel(np.ones((9000, 5))), stored.Crash()]
     net = classifier(max_epochs=1, callbacks=callbacks, callbacks__PseudoLabel__threshold=0.5)
     net.set_params(scoring=lambda net, X, y: 0.0).fit(*blobs).save(path)
-    with pytest.warns(UserWarning, match=r"scoring \(.*lambda.*callbacks \(an array\)"):
-        loaded = netwrap.load(path)
-    assert loaded.callbacks is None and loaded.score(*blobs) == net.score(*blobs)
+    loaded = load_quietly(path)
+    assert loaded.score(*blobs) == net.score(*blobs)
+    for twin in (loaded, pickle.loads(pickle.dumps(loaded))):
+        with pytest.raises(ValueError, match=r"scoring \(.*lambda.*callbacks \(an array\)"):
+            twin.partial_fit(*blobs)
+    loaded.save(io.BytesIO())
     loaded = load_quietly(path, callbacks=callbacks, scoring=None)
     assert loaded.callbacks_["PseudoLabel"].threshold == 0.5
 
@@ -196,9 +271,10 @@ def test_a_checkpoint_opens(blobs, tmp_path):
 @pytest.mark.parametrize("kind", ["classifier", "regressor", "net", "gan", "callbacks"])
 def test_format_1_is_read_off_its_layers(kind):
     folder, (net, data) = stored.FOLDER / "format_1" / "stored", stored.case(kind)
-    with pytest.warns(UserWarning) as caught:
-        loaded = netwrap.load(folder / f"{kind}.pt")
-    assert "without parameters" in str(caught[-1].message) and type(loaded) is type(net)
+    loaded = load_quietly(folder / f"{kind}.pt")
+    assert type(loaded) is type(net)
+    with pytest.raises(ValueError, match=r"criterion \(None, if it was the default\)"):
+        loaded.partial_fit(*data)
     expected = stored.outputs(net.load(folder / f"{kind}.pt"), data)
     assert np.array_equal(stored.outputs(loaded, data), expected)
 

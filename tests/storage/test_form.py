@@ -189,3 +189,12 @@ def test_a_gpu_fit_loads_and_unpickles_on_the_cpu(blobs, path):
     np.testing.assert_allclose(
         loaded.predict_proba(blobs[0]), net.predict_proba(blobs[0]), atol=1e-5
     )
+
+
+def test_an_option_of_a_group_that_is_set_otherwise_takes_over(blobs, path):
+    def net(rate):
+        return classifier(param_groups=[("*.bias", {"lr": rate})], max_epochs=1)
+
+    net(0.1).fit(*blobs).save(path)
+    groups = net(0.5).load(path).optimizer_.param_groups
+    assert sorted(group["lr"] for group in groups) == [0.03, 0.5]
