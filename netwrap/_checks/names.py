@@ -14,6 +14,7 @@ NAMES = (
     "augment_targets",
     "augment_scale",
     "unused_method",
+    "overridden_method",
     "unsaved_state",
     "averaged_weights",
 )

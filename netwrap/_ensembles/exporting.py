@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -36,9 +36,20 @@ class ExportingEnsemble(Exports):
     def _takes_tables(self) -> bool:
         return bool(self._first()._fitted().schema.table)
 
+    def _averaged(self, method: str) -> str:
+        """Name the members' method whose mean gives the ensemble's `method`."""
+        return "predict_proba" if hasattr(self, "predict_proba") else method
+
+    def _check_overrides(self, method: str, params: Mapping[str, Any]) -> None:
+        averaged = self._averaged(method)
+        super()._check_overrides(method, params)
+        super()._check_overrides(averaged, params)
+        self._first()._check_overrides(averaged, params)
+
     def _predictor(self, method: str) -> nn.Module:
-        votes = method == "predict" and hasattr(self, "predict_proba")
-        members = [net._predictor("predict_proba" if votes else method) for net in self._members()]
+        averaged = self._averaged(method)
+        votes = averaged != method
+        members = [net._predictor(averaged) for net in self._members()]
         classes = [np.asarray(getattr(member.task, "classes", ())).tolist() for member in members]
         if any(own != classes[0] for own in classes):
             raise ValueError("The members have different classes. Fit each with all in `classes`.")

@@ -1,7 +1,7 @@
 """`to_module`, `encode` and `export`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from netwrap._checks.names import refuse
 from netwrap._data.targets import objects
 from netwrap._estimators.bridge import Bridge
 from netwrap._export import file
@@ -17,7 +18,6 @@ from netwrap._model.copying import copy_instance
 from netwrap._model.seeds import preserved_generators
 from netwrap._tasks.classification import Classification
 from netwrap._tasks.distributions import Quantiles
-from netwrap._utils.errors import warn
 from netwrap._utils.nested import concatenate, map_leaves
 
 _CPU = torch.device("cpu")
@@ -42,10 +42,14 @@ class Exports:
         torch.nn.Module
             A copy in eval mode, on the CPU and without mixed precision, with the softmax or the
             target's scale inside. It takes the arguments that the net's own module takes.
+
+        Raises
+        ------
+        ValueError
+            If a subclass overrides the method, since the module would leave that code out.
         """
         self._check_method(method)
-        if getattr(self, method).__module__.partition(".")[0] != "netwrap":
-            warn(f"The module leaves out what {type(self).__name__}'s own {method} adds.")
+        self._check_overrides(method, self._first().get_params())
         return self._predictor(method)
 
     def encode(self, X: Any) -> Any:
@@ -93,15 +97,16 @@ class Exports:
         """
         self._check_method(method)
         target, task = file.destination(path), self._first()._fitted().task
-        with preserved_generators(_CPU):
+        with preserved_generators(_CPU):  # a loader draws from them
             self._first()._settle(X)
             expected = self._in_full_precision()._expected(method, X)
-            if isinstance(task, Classification):
-                if method == "predict" and not task.multilabel:
-                    expected = map_leaves(task.classes.searchsorted, expected)
-                expected = objects(expected) if isinstance(expected, list) else expected
-            module, metadata = self._predictor(method), {"method": method, **self._metadata()}
-            file.export(target, module, lambda: self._inputs(X), expected, metadata)
+            chunks = list(self._inputs(X))
+        if isinstance(task, Classification):
+            if method == "predict" and not task.multilabel:
+                expected = map_leaves(task.classes.searchsorted, expected)
+            expected = objects(expected) if isinstance(expected, list) else expected
+        metadata = {"method": method, **self._metadata()}
+        file.export(target, self._predictor(method), chunks, expected, metadata)
 
     def _check_method(self, method: str) -> None:
         offered = [name for name in self._exported if hasattr(self, name)]
@@ -110,6 +115,17 @@ class Exports:
         if method not in offered:
             raise ValueError(
                 f"method must be one of {offered} for this {type(self).__name__}, got {method!r}."
+            )
+
+    def _check_overrides(self, method: str, params: Mapping[str, Any]) -> None:
+        """Refuse a subclass's own code on the way to `method`. `export` has rows to compare on."""
+        if getattr(getattr(self, method), "__module__", "").partition(".")[0] != "netwrap":
+            refuse(
+                params,
+                "overridden_method",
+                f"to_module would leave out {type(self).__name__}'s own {method}, and could give "
+                "other results. Move what it changes into the module, or apply it to the output "
+                "of to_module yourself.",
             )
 
     def _metadata(self) -> dict[str, Any]:

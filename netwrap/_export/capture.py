@@ -10,10 +10,18 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 
 from netwrap._export.predictor import plain
+from netwrap._export.rewriting import keep_row_axes
 from netwrap._utils.nested import leaves
 
 _MANY_ROWS = 10**6
 FIXED_ROWS = "the graph would hold only for some numbers of rows"
+
+
+class _TracingError(Exception):
+    """Carries an error past torch's tracer, which prints its graph for some `RuntimeError`s."""
+
+    def __init__(self, error: RuntimeError) -> None:
+        self.error = error
 
 
 class _Plain(nn.Module):
@@ -22,7 +30,10 @@ class _Plain(nn.Module):
         self.module = module
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return plain(self.module(*args, **kwargs))
+        try:
+            return plain(self.module(*args, **kwargs))
+        except RuntimeError as error:
+            raise _TracingError(error) from None
 
 
 def capture(module: nn.Module, X: Any, free_sizes: bool) -> ExportedProgram:
@@ -40,11 +51,13 @@ def capture(module: nn.Module, X: Any, free_sizes: bool) -> ExportedProgram:
     shapes: Any = torch.export.ShapesCollection()
     for x in leaves(X):
         shapes[x] = {0: Dim.DYNAMIC} | {i: Dim.AUTO for i in range(1, x.ndim) if free_sizes}
-    with _symbolic_len(module):
+    try:
         program = torch.export.export(root, args, kwargs, dynamic_shapes=shapes)
+    except _TracingError as carrier:
+        raise carrier.error from carrier.error.__cause__
     if any(each[0][0] > 2 or each[0][1] < _MANY_ROWS for each in free_axes(program)):
         raise ValueError(FIXED_ROWS)
-    _keep_row_axes(program)
+    keep_row_axes(program)
     return program
 
 
@@ -59,28 +72,6 @@ def free_axes(program: ExportedProgram) -> list[dict[int, tuple[float, float]]]:
     nodes = (n for n in program.graph.nodes if n.name in program.graph_signature.user_inputs)
     shapes = (node.meta["val"].shape for node in nodes)
     return [{i: limits(n) for i, n in enumerate(s) if not str(n).isdigit()} for s in shapes]
-
-
-@contextlib.contextmanager
-def _symbolic_len(module: nn.Module) -> Iterator[None]:
-    """Let `len(x)` mean `x.shape[0]` in the layers' files: Python's own gives a fixed number."""
-    with contextlib.ExitStack() as stack:
-        for layer in module.modules():
-            names = getattr(inspect.unwrap(layer.forward), "__globals__", {})
-            if "len" not in names and not names.get("__name__", "").startswith("torch."):
-                names["len"] = lambda x: x.shape[0] if torch.is_tensor(x) and x.ndim else len(x)
-                stack.callback(names.pop, "len")
-        yield
-
-
-def _keep_row_axes(program: ExportedProgram) -> None:
-    """Let `squeeze()` drop the axes that it drops for many rows, also for one."""
-    aten = torch.ops.aten
-    for node in program.graph.find_nodes(op="call_function", target=aten.squeeze.default):
-        axes = [i for i, n in enumerate(node.args[0].meta["val"].shape) if str(n) == "1"]
-        node.target = aten.squeeze.dims if axes else aten.alias.default
-        node.args = (*node.args, axes) if axes else node.args
-    program.graph_module.recompile()
 
 
 @contextlib.contextmanager

@@ -1,13 +1,9 @@
 """Writing a file that has passed its check, or saying why there is none."""
 
-import contextlib
-import io
-import logging
 import os
 import re
+import threading
 import traceback
-import warnings
-from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +12,9 @@ from torch import nn
 
 from netwrap._export import checking
 from netwrap._export.capture import FIXED_ROWS, capture, free_axes, recurrent_loops
+from netwrap._export.console import quietly
 from netwrap._export.formats import as_onnx, as_pt2
+from netwrap._export.lengths import use_symbolic_len
 from netwrap._export.predictor import named, plain
 from netwrap._storage.file import replacing
 from netwrap._utils.errors import import_extra
@@ -25,6 +23,7 @@ from netwrap._utils.nested import leaves
 _FORMATS = {".onnx": as_onnx, ".pt2": as_pt2}
 _LARGEST_ONNX = 2**31  # bytes, the limit of one protobuf
 _LIBRARIES = tuple(f"{x}{os.sep}" for x in (Path(torch.__file__).parent, Path(__file__).parents[1]))
+_TRACER = threading.RLock()  # torch has one for the process, and two traces would spoil it
 _CAUSES = {  # by a sign in the error, or among the types of the variables on its way
     "ONNX": "ONNX or onnxruntime lacks an operation of the module, or has it only for float32. "
     "A .pt2 file takes all of torch's",
@@ -59,12 +58,15 @@ def destination(path: str | os.PathLike[str]) -> Path:
 def export(
     path: Path,
     module: nn.Module,
-    chunks: Callable[[], Iterable[Any]],
+    chunks: list[Any],
     expected: Any,
     metadata: dict[str, Any],
 ) -> None:
-    """Write `module` to `path`, if the file gives `expected` for the `chunks` of the example."""
-    X = next(iter(chunks()))
+    """Write `module` to `path`, if the file gives `expected` for the `chunks` of the example.
+
+    `module` is a copy, which this may change.
+    """
+    X = chunks[0]
     inputs, wanted = named(plain(X), "input"), named(plain(expected), metadata["method"])
     for name, x in inputs.items():
         if not isinstance(x, torch.Tensor) or not x.ndim:
@@ -82,15 +84,16 @@ def export(
             program = capture(module, checking.with_rows(plain(X), 3), free_sizes)
             content, run = _FORMATS[path.suffix](program, metadata)
         pairs, start = list(checking.trials(run, module, plain(X), free_axes(program))), 0
-        for chunk in map(plain, chunks()):
+        for chunk in map(plain, chunks):
             rows = slice(start, start := start + len(leaves(chunk)[0]))
             pairs.append(checking.paired(run(chunk), [x[rows] for x in wanted.values()]))
         if how := checking.difference(pairs):
             raise _DiffersError(how)
         return content
 
+    use_symbolic_len(module)
     try:
-        with _quiet():
+        with _TRACER, quietly():
             try:
                 content = checked(free_sizes="encoding" not in metadata)
             except Exception:
@@ -125,19 +128,3 @@ def _cause(error: BaseException, module: nn.Module, X: Any) -> str:
         error = error.__cause__
     detail = f"{type(error).__name__}: {error}".splitlines()[0][:300]
     return f"{next(known, 'torch cannot trace the module')}.{where}\n{detail}"
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Keep the exporters' warnings, logs and printed graphs from the console."""
-    level, sink = logging.root.manager.disable, io.StringIO()
-    logging.disable()
-    try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            contextlib.redirect_stdout(sink),
-            contextlib.redirect_stderr(sink),
-        ):
-            yield
-    finally:
-        logging.disable(level)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from netwrap._export import rewriting
 from netwrap._model.inference import call
 from netwrap._utils.errors import import_extra
 from netwrap._utils.nested import leaves, map_tensors
@@ -19,6 +20,7 @@ def as_onnx(program: ExportedProgram, metadata: dict[str, Any]) -> tuple[bytes, 
     """Convert to ONNX, and open the result in onnxruntime."""
     runtime, inputs = import_extra("onnxruntime", "onnx"), metadata["inputs"]
     ir = import_extra("onnxscript", "onnx").ir
+    rewriting.refuse_negative_indices(program)
     converted = torch.onnx.export(
         program, input_names=inputs, output_names=metadata["outputs"], verbose=False
     )
@@ -42,7 +44,9 @@ def as_onnx(program: ExportedProgram, metadata: dict[str, Any]) -> tuple[bytes, 
 
 
 def as_pt2(program: ExportedProgram, metadata: dict[str, Any]) -> tuple[bytes, Run]:
-    """Save the program as it is, and load it again."""
+    """Save the program, and load it again."""
+    rewriting.follow_input_device(program)
+    rewriting.drop_source(program)
     file = io.BytesIO()
     program.example_inputs = map_tensors(torch.zeros_like, program.example_inputs)  # users' rows
     torch.export.save(program, file, extra_files={"netwrap": json.dumps(metadata, default=str)})

@@ -15,8 +15,6 @@ from netwrap import NeuralNetClassifier, NeuralNetEnsemble, NeuralNetGAN, pad_se
 from tests.export import cases
 from tests.export.cases import CASES, LABELS, TABLE, TOKENS, assert_same, called
 
-pytestmark = pytest.mark.filterwarnings("error:The module leaves out")
-
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_module_gives_what_the_method_gives(name):
@@ -125,9 +123,26 @@ def test_a_method_that_the_estimator_lacks_is_refused():
             unfitted.encode(TABLE)
 
 
-def test_an_overridden_method_is_not_dropped_in_silence():
-    with pytest.warns(UserWarning, match="Doubled's own predict"):
-        cases.fitted(cases.Doubled, TABLE, TABLE[:, 0])[0].to_module()
+def test_an_overridden_method_is_refused_and_can_be_applied_afterwards():
+    net, X = cases.fitted(cases.Doubled, TABLE, TABLE[:, 0])
+    with pytest.raises(ValueError, match="Doubled's own predict.*overridden_method"):
+        net.to_module()
+    module = net.set_params(skip_checks=["overridden_method"]).to_module()
+    assert_same(2 * module(net.encode(X)), net.predict(X))
+
+
+class Sharpened(NeuralNetClassifier):
+    def predict_proba(self, X):
+        squares = super().predict_proba(X) ** 2
+        return squares / squares.sum(1, keepdims=True)
+
+
+def test_only_an_override_on_the_way_to_the_method_counts():
+    net, X = cases.fitted(Sharpened, TABLE, LABELS)
+    assert_same(net.to_module()(net.encode(X)), cases.expected(net, X, "predict"))
+    ensemble, _ = cases.ensemble(Sharpened, TABLE, LABELS)
+    with pytest.raises(ValueError, match="Sharpened's own predict_proba"):
+        ensemble.to_module()
 
 
 def test_a_gan_gives_its_generator_in_the_units_of_the_rows():
