@@ -14,6 +14,7 @@ from netwrap._history.rendering import numbers
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap._utils.errors import import_extra, warn
+from netwrap.callbacks._event_file import EventFile
 
 
 class Logger(Callback):
@@ -123,15 +124,14 @@ class TensorBoard(Logger):
         # The id may come from a file, and must not lead out of `dirname`.
         root, name = os.path.expanduser(self.dirname), Path(self._run_id).name.lstrip(".")
         self.run_dir_ = f"{root.removesuffix('/')}/{name}" if "://" in root else Path(root, name)
-        # Epochs that were logged after the stored one are about to be trained again.
-        purge_step, self._loaded = ctx.epoch + 1 if self._loaded else None, False
-        self._client = library.SummaryWriter(str(self.run_dir_), purge_step=purge_step)
+        self._client = EventFile(str(self.run_dir_))
+        if self._loaded:  # the epochs after the stored one are about to be trained again
+            self._client.discard_from(ctx.epoch + 1)
+        self._loaded = False
 
     def _log(self, values: dict[str, float], epoch: int) -> None:
-        for name, value in values.items():
-            if name != "epoch":
-                self._client.add_scalar(name, value, epoch)
-        self._client.flush()
+        scalars = {name: value for name, value in values.items() if name != "epoch"}
+        self._client.add_scalars(scalars, epoch)
 
     def _close(self, ctx: Context) -> None:
         self._client.close()

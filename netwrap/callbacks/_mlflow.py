@@ -1,5 +1,6 @@
 """Tracking with MLflow."""
 
+import hashlib
 import os
 import re
 import sys
@@ -13,6 +14,8 @@ from netwrap._training.context import Context
 from netwrap.callbacks._loggers import Logger, described
 
 _LONGEST_VALUE = 500  # that all of MLflow's stores take
+_LONGEST_KEY = 250
+_DIGEST_LENGTH = 8
 
 
 class MLflow(Logger):
@@ -94,7 +97,7 @@ class MLflow(Logger):
             client.update_run(self._run_id, "RUNNING")
             self._client = client
             for name, value in params.items():  # a run's parameters cannot change
-                tag = f"continued.{name}"
+                tag = _key(f"continued.{name}")
                 if value != earlier.tags.get(tag, earlier.params.get(name)):
                     client.set_tag(self._run_id, tag, value)
             return
@@ -139,5 +142,10 @@ class MLflow(Logger):
 
 
 def _key(name: str) -> str:
-    """Spell out the characters that MLflow refuses, as a class's label may hold them."""
-    return re.sub(r"[^\w.\- ]", lambda found: f".{ord(found[0]):X}", name)
+    """Make a name that MLflow takes. A class's label may put anything into it."""
+    # MLflow reads leading dots as a path.
+    key = re.sub(r"^\.(?=\.|$)|[^\w.\- ]", lambda found: f".{ord(found[0]):X}", name)
+    if len(key) <= _LONGEST_KEY:
+        return key
+    digest = hashlib.sha256(key.encode()).hexdigest()[:_DIGEST_LENGTH]  # keeps long names apart
+    return f"{key[: _LONGEST_KEY - _DIGEST_LENGTH - 1]}-{digest}"

@@ -47,6 +47,19 @@ def test_tensorboard_has_every_number_of_a_continued_fit(blobs, tmp_path):
         assert dict(points) == pytest.approx(dict(enumerate(net.history_[:, name], 1)))
 
 
+def test_tensorboard_reads_the_points_of_many_calls_in_order(blobs, tmp_path, monkeypatch):
+    """The viewer drops a point if it reads an earlier step after it."""
+    second = time.time()
+    monkeypatch.setattr(time, "time", lambda: second)  # as if the machine were very fast
+    X, y = blobs[0][:20], blobs[1][:20]
+    net = classifier(callbacks=[TensorBoard(tmp_path)])
+    for _ in range(120):
+        net.partial_fit(X, y)
+    steps, losses = zip(*scalars(net.callbacks_["TensorBoard"].run_dir_)["train_loss"], strict=True)
+    assert list(steps) == list(range(1, 121))
+    assert list(losses) == pytest.approx(net.history_[:, "train_loss"])
+
+
 def test_tensorboard_keeps_folds_apart(blobs, tmp_path):
     cross_val_score(classifier(max_epochs=2, callbacks=[TensorBoard(tmp_path)]), *blobs, cv=3)
     assert [len(scalars(run)["train_loss"]) for run in tmp_path.iterdir()] == [2, 2, 2]
@@ -64,7 +77,6 @@ def test_tensorboard_drops_epochs_that_are_trained_again(blobs, tmp_path):
     net = classifier(max_epochs=2, warm_start=True, callbacks=[TensorBoard(tmp_path)])
     net.fit(*blobs).save(tmp_path / "net.pt")
     net.fit(*blobs)
-    time.sleep(1)  # event files are ordered by the second in their names
     net.load(tmp_path / "net.pt").partial_fit(*blobs)
     logged = scalars(net.callbacks_["TensorBoard"].run_dir_)["train_loss"]
     assert sorted(step for step, _ in logged) == [1, 2, 3]

@@ -1,8 +1,10 @@
 """MLflow's real client, on a SQLite store."""
 
+import configparser
 import os
 import pickle
 import sqlite3
+from pathlib import Path
 
 import joblib
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from torchmetrics.classification import MulticlassRecall
 
+from netwrap import NetwrapWarning
 from netwrap.callbacks import Callback, Checkpoint, Metric, MLflow, OptunaPruning
 from tests.support import Interrupt, classifier
 
@@ -108,6 +111,28 @@ def test_resumed_and_continued_fits_go_on_with_their_run(blobs, mlflow, tmp_path
     assert [curve(mlflow, run, "lr") for run in runs(mlflow)] == [[(4, 0.5)], [(5, 0.5)]]
 
 
+@pytest.mark.filterwarnings("error:MLflow failed")
+def test_no_name_costs_a_metric(blobs, mlflow):
+    names = ["x" * 250, "x" * 300 + "a", "x" * 300 + "b", "<" * 100, "..hidden", "."]
+
+    class Recording(Callback):
+        def on_epoch_end(self, ctx):
+            for number, name in enumerate(names, 100):
+                ctx.history.record(name, number)
+
+    classifier(max_epochs=2, callbacks=[Recording(), MLflow()]).fit(*blobs)
+    (run,) = runs(mlflow)
+    assert set(run.data.metrics.values()) >= set(range(100, 106))
+    assert run.data.metrics["x" * 250] == 100
+    assert len(curve(mlflow, run, "train_loss")) == 2
+
+
+def test_the_extra_has_what_the_default_store_imports():
+    setup = configparser.ConfigParser()
+    setup.read(Path(__file__).parents[2] / "setup.cfg")
+    assert {"alembic", "sqlalchemy"} <= set(setup["options.extras_require"]["mlflow"].split())
+
+
 def test_a_pickle_holds_no_password(mlflow, monkeypatch):
     monkeypatch.setattr(mlflow, "get_tracking_uri", lambda: "postgresql://me:secret@store/runs")
     assert b"secret" not in pickle.dumps(classifier(callbacks=[MLflow()]))
@@ -127,5 +152,5 @@ def test_a_store_that_fails_costs_one_warning(blobs, mlflow, store):
     with pytest.warns(UserWarning, match="MLflow failed") as caught:
         net = classifier(callbacks=[MLflow(), Breaking()]).fit(*blobs)
     rename("away", "latest_metrics")
-    assert len([each for each in caught if each.category is UserWarning]) == 1
+    assert len([each for each in caught if each.category is NetwrapWarning]) == 1
     assert net.history_[:, "train_loss"] == classifier().fit(*blobs).history_[:, "train_loss"]

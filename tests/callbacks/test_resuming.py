@@ -8,8 +8,8 @@ import sys
 import time
 import types
 from pathlib import Path
-from unittest import mock
 
+import fsspec
 import numpy as np
 import pytest
 import torch
@@ -372,10 +372,11 @@ def test_the_home_folder_expands_in_every_path(blobs, tmp_path, monkeypatch):
 
 def test_an_address_is_passed_on_or_refused(blobs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with mock.patch("torch.utils.tensorboard.SummaryWriter") as writer:
-        net = classifier(callbacks=[TensorBoard("s3://b/")], max_epochs=1).fit(*blobs)
-    assert writer.call_args.args == (net.callbacks_["TensorBoard"].run_dir_,)
-    assert writer.call_args.args[0].startswith("s3://b/2")
+    net = classifier(callbacks=[TensorBoard("memory://b/")], max_epochs=1).fit(*blobs)
+    run_dir = net.callbacks_["TensorBoard"].run_dir_
+    assert run_dir.startswith("memory://b/2")
+    (events,) = fsspec.filesystem("memory").cat(f"{run_dir}/events.*").values()
+    assert b"train_loss" in events
     with pytest.raises(ValueError, match="local or mounted"):
         classifier(callbacks=[Checkpoint("s3://b")]).fit(*blobs)
     assert os.listdir() == []
