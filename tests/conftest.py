@@ -32,6 +32,10 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     """What a test draws must not depend on the tests before it."""
+    seed_everything()
+
+
+def seed_everything():
     random.seed(0)
     np.random.seed(0)
     torch.manual_seed(0)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils import data as td
 
 from netwrap import NeuralNet, NeuralNetClassifier, NeuralNetRegressor
+from tests.fresh_process import in_fresh_process
 from tests.support import classifier, stack
 
 
@@ -50,6 +51,7 @@ def test_targets_may_be_a_series_of_arrays(kind, blobs):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("form", [np.float32, np.float64, np.uint8, "fortran"])
+@in_fresh_process
 def test_an_array_goes_to_the_device_without_a_whole_copy_on_the_host(form):
     X = np.random.randint(2, size=(20_000, 1000), dtype=np.uint8)
     X = X.astype(np.float32, order="F") if form == "fortran" else X.astype(form)

@@ -20,6 +20,7 @@ from torch.utils import data as td
 
 from netwrap import NeuralNet, NeuralNetClassifier, NeuralNetRegressor, Rows
 from tests.data.support import COLUMNS, Pairs, Stream
+from tests.fresh_process import in_fresh_process
 from tests.support import classifier, stack
 
 
@@ -88,6 +89,7 @@ def test_rows_match_by_position_not_by_index(blobs):
     assert net.score(X, y) > 0.95 and net.history_[-1, "valid_accuracy"] > 0.95
 
 
+@in_fresh_process
 def test_a_memory_map_and_an_array_are_never_copied_whole(tmp_path):
     X = np.lib.format.open_memmap(tmp_path / "X.npy", "w+", np.float32, (20_000, 400))
     X[:, 0] = y = np.arange(20_000) % 2

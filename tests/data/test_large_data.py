@@ -18,8 +18,10 @@ from torch.utils.data import Dataset, IterableDataset
 
 from netwrap import NeuralNet, NeuralNetClassifier, NeuralNetRegressor
 from netwrap.callbacks import Callback
+from tests.fresh_process import in_fresh_process
 
 MB = 10**6
+M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and calls glibc")
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -32,8 +34,13 @@ def private_bytes():
 
 @contextlib.contextmanager
 def memory_added():
+    one_epoch(scoring="accuracy").fit(np.eye(20), np.arange(20) % 2)  # for the lazy imports
     gc.collect()
-    ctypes.CDLL("libc.so.6").malloc_trim(0)  # or freed pages would be reused, and go uncounted
+    libc = ctypes.CDLL("libc.so.6")
+    # By itself, malloc moves this threshold up, and then keeps some freed blocks: how many depends
+    # on the heap's layout. The same run may read 8 or 46 MB.
+    libc.mallopt(M_MMAP_THRESHOLD, 2**17)
+    libc.malloc_trim(0)  # or freed pages would be reused, and go uncounted
     level, added, done = private_bytes(), SimpleNamespace(peak=0), threading.Event()
 
     def watch():
@@ -77,11 +84,6 @@ def one_epoch(kind=NeuralNetClassifier, **params):
     return kind(max_epochs=1, **defaults | params)
 
 
-@pytest.fixture(scope="module", autouse=True)
-def lazy_imports_done():
-    one_epoch(scoring="accuracy").fit(np.eye(20), np.arange(20) % 2)
-
-
 @pytest.fixture
 def path(tmp_path):
     yield tmp_path / "X.npy"
@@ -90,6 +92,7 @@ def path(tmp_path):
 
 
 @linux
+@in_fresh_process
 def test_the_gauge_sees_a_copy_but_not_a_mapped_file(path):
     X, _ = memory_map(path, 10_000, 1000)
     with memory_added() as reading:
@@ -103,6 +106,7 @@ def test_the_gauge_sees_a_copy_but_not_a_mapped_file(path):
 @pytest.mark.parametrize(
     "layout", [{}, {"dtype": np.float64}, {"fortran_order": True}], ids=["plain", "double", "F"]
 )
+@in_fresh_process
 def test_a_memory_map_is_never_copied(path, layout):
     X, y = memory_map(path, 40_000, 1000, **layout)
     with memory_added() as added:
@@ -114,6 +118,7 @@ def test_a_memory_map_is_never_copied(path, layout):
 
 @linux
 @pytest.mark.parametrize("kind", [NeuralNet, partial(NeuralNetRegressor, scale_target=False)])
+@in_fresh_process
 def test_a_memory_map_can_be_the_target(path, kind):
     X, _ = memory_map(path, 40_000, 1000)
     with memory_added() as added:
@@ -123,6 +128,7 @@ def test_a_memory_map_can_be_the_target(path, kind):
 
 @linux
 @pytest.mark.parametrize("layout", ["csr", "csc"])
+@in_fresh_process
 def test_a_sparse_matrix_is_dense_only_by_the_batch(layout):
     X, y = sparse_matrix(10_000, 10_000)
     X = X.asformat(layout)
@@ -143,6 +149,7 @@ class Generated(IterableDataset):
 
 
 @linux
+@in_fresh_process
 def test_a_stream_is_held_only_by_the_batch():
     with memory_added() as added:
         net = one_epoch(scoring="accuracy").fit(Generated(6000), X_val=Generated(6000))
@@ -152,6 +159,7 @@ def test_a_stream_is_held_only_by_the_batch():
 
 
 @linux
+@in_fresh_process
 def test_predictions_stream_into_a_file(path):
     X = np.random.default_rng(0).normal(size=(20_000, 4))
     net = NeuralNet(torch.nn.Linear(4, 2000), device="cpu").initialize(X)
@@ -203,6 +211,7 @@ def test_loader_workers_leave_the_result_alone(path):
 
 @linux
 @pytest.mark.slow
+@in_fresh_process
 def test_an_epoch_over_a_4_gb_memory_map(path):
     X, y = memory_map(path, 1_000_000, 1000)
     with memory_added() as added:
@@ -214,6 +223,7 @@ def test_an_epoch_over_a_4_gb_memory_map(path):
 
 @linux
 @pytest.mark.slow
+@in_fresh_process
 def test_an_epoch_over_a_sparse_matrix_of_200_000_by_100_000():
     X, y = sparse_matrix(200_000, 100_000)
     with memory_added() as added:

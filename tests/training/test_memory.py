@@ -12,6 +12,7 @@ from torchmetrics import MeanSquaredError
 
 from netwrap import NeuralNetRegressor
 from netwrap.callbacks import BatchHistory, Callback, EarlyStopping, Metric, PhaseTimer
+from tests.fresh_process import in_fresh_process
 
 X = torch.randn(400, 4, generator=torch.Generator().manual_seed(0))
 Y = X.sum(1)
@@ -34,6 +35,7 @@ class Gauge(Callback):
             self.readings.append((sys.getallocatedblocks(), psutil.Process().memory_info().rss))
 
 
+@in_fresh_process
 def growth(n_batches, stream, *callbacks):
     """Return the blocks and bytes gained per batch, after the first fifth."""
     first = n_batches // 5
