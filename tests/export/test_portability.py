@@ -37,18 +37,18 @@ def test_a_file_holds_nothing_of_the_source(suffix, tmp_path):
     assert_same(opened(path)[0](net.encode(TABLE)), net.predict(TABLE))
 
 
-class MakesTensors(cases.Recurrent):
+class MakesTensors(nn.Embedding):
     def forward(self, tokens):
         positions = torch.arange(tokens.shape[1], device=tokens.device)
         weights = torch.tensor([0.5, 1.0, 2.0]).to(tokens.device)
-        logits, _ = super().forward((tokens + positions) % 20)
+        logits = super().forward((tokens + positions) % 20).mean(1)
         logits = logits * weights + torch.ones_like(logits, device=tokens.device)
         return logits + torch.zeros(len(tokens), 1).to(logits)
 
 
 @pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_pt2_file_moves_to_another_device(device, tmp_path):
-    net, X = cases.regressor(MakesTensors, X=TOKENS, y=500 + TABLE[:, :3], device="cpu")
+    net, X = cases.regressor(MakesTensors(20, 3), X=TOKENS, y=500 + TABLE[:, :3], device="cpu")
     path = tmp_path / "net.pt2"
     net.export(path, X[:1])
     by_method = torch.export.load(path).module().to(device)
@@ -58,6 +58,14 @@ def test_a_pt2_file_moves_to_another_device(device, tmp_path):
         assert (result.device.type, result.shape) == (device, (60, 3))
         if device != "meta":
             assert_same(result.cpu(), net.predict(X))
+
+
+@pytest.mark.slow
+def test_a_recurrent_layer_starts_from_zeros_on_the_new_device(tmp_path):
+    net, X = cases.CASES["lstm"]()
+    net.export(tmp_path / "net.pt2", X[:1])
+    program = torch.export.load(tmp_path / "net.pt2").module().to("meta")
+    assert program(net.encode(X).to("meta")).is_meta
 
 
 class Lookups(nn.Module):
