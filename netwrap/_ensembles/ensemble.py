@@ -26,6 +26,7 @@ from netwrap._packs.many import fit_many
 from netwrap._tasks.distributions import Gaussian
 from netwrap._training.callback_list import build_callbacks
 from netwrap._utils.errors import warn
+from netwrap._utils.filters import no_filters_left_behind
 from netwrap._utils.nested import map_leaves
 
 
@@ -60,6 +61,7 @@ class BaseEnsemble(StoringEnsemble, ExportingEnsemble, BaseEstimator):
             members.append(fit.net)
         return members
 
+    @no_filters_left_behind()
     def fit(
         self,
         X: Any,

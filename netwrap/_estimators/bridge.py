@@ -43,6 +43,7 @@ from netwrap._training.diagnosis import check_result
 from netwrap._training.gpu_errors import explaining_gpu_errors
 from netwrap._training.state import FitCall, Host
 from netwrap._training.trainer import Trainer
+from netwrap._utils.filters import no_filters_left_behind
 from netwrap._utils.params import LATER, Parameters, with_prefix
 from netwrap._utils.workers import ALONE
 
@@ -98,6 +99,7 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
 
     # Plumbing.
 
+    @no_filters_left_behind()
     def _fit(self, data: FitCall, *, continued: bool) -> Self:
         with self._prepared(data, continued=continued) as trainer:
             trainer.run()

@@ -18,6 +18,7 @@ from netwrap._model.copying import copy_instance
 from netwrap._model.seeds import preserved_generators
 from netwrap._tasks.classification import Classification
 from netwrap._tasks.distributions import Quantiles
+from netwrap._utils.filters import no_filters_left_behind
 from netwrap._utils.nested import concatenate, map_leaves
 
 _CPU = torch.device("cpu")
@@ -74,6 +75,7 @@ class Exports:
                 "whose one batch has all rows."
             ) from error
 
+    @no_filters_left_behind()
     def export(self, path: str | os.PathLike[str], X: Any, method: str = "predict") -> None:
         """Write `to_module` to one file that takes any number of rows, and runs without netwrap.
 

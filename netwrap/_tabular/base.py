@@ -21,6 +21,7 @@ from netwrap._storage import entries
 from netwrap._storage.form import State
 from netwrap._tabular.training import Course, Jury, Record
 from netwrap._utils.errors import ignoring_warnings, import_extra
+from netwrap._utils.filters import no_filters_left_behind
 
 
 def plan(weight: np.ndarray) -> tuple[int, int]:
@@ -59,6 +60,7 @@ class BaseTabular(BaseEnsemble):
             "device": self.device,
         }
 
+    @no_filters_left_behind()
     def fit(  # type: ignore[override]
         self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None
     ) -> Self:

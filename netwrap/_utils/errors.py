@@ -72,6 +72,12 @@ def filtering_warnings(action: str, category: type[Warning], start: str = "") ->
             filters.remove(added)
 
 
+def is_spent_filter(entry: Any) -> bool:
+    """Tell whether an entry of `warnings.filters` is from an `ignoring_warnings` that has ended."""
+    pattern = entry[1]
+    return isinstance(pattern, _InThisThread) and pattern.thread is None
+
+
 class _InThisThread:
     """Takes the place of a filter's pattern for the message."""
 
