@@ -13,6 +13,7 @@ NAMES = (
     "schedule_length",
     "augment_targets",
     "augment_scale",
+    "extra_rows_scale",
     "unused_method",
     "overridden_method",
     "unsaved_state",

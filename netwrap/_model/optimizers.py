@@ -62,8 +62,11 @@ def build_optimizer(
     ]
     chosen = [group for group in [{"params": list(left.values())}, *chosen] if group["params"]]
     optimizer: Optimizer = spec(chosen if groups else chosen[0]["params"], **arguments)
-    for key in {key for group in chosen for key in group} - {"params", *optimizer.defaults}:
-        raise ValueError(f"param_groups sets {key!r}; {name} has only {list(optimizer.defaults)}.")
+    # Not every wrapper of an optimizer has `defaults`, so they are read only where needed.
+    for key in {key for group in chosen for key in group} - {"params"}:
+        if key not in optimizer.defaults:
+            known = list(optimizer.defaults)
+            raise ValueError(f"param_groups sets {key!r}; {name} has only {known}.")
     return optimizer
 
 

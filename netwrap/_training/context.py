@@ -354,7 +354,7 @@ class Context:
         rows : array-like of int, optional
             The rows to use; by default all.
         name : str, default="X"
-            What warnings call ``X``.
+            What errors call ``X``.
 
         Returns
         -------

@@ -1,18 +1,23 @@
 """Rows that a callback adds to those that `fit` got."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
+from netwrap._checks.names import refuse
 from netwrap._data.batches import in_order
 from netwrap._data.inputs import Stream
 from netwrap._data.joined import Joined
-from netwrap._data.magnitude import warn_of_other_scale
 from netwrap._data.source import Source
 from netwrap._model.model import Model
 from netwrap._model.validation import Validation
 from netwrap._utils.nested import leaves
+
+_LARGEST_RATIO = 4  # between the sizes of the values in the fit's own rows and in those added
+_SAMPLE_SIZE = 2**18  # numbers
 
 
 class ExtraRows:
@@ -31,11 +36,11 @@ class ExtraRows:
                 )
         self.X, self.own, self.task, self.inputs = X, own, model.task, model.reader.read(X)
         if isinstance(self.inputs, Stream) or not len(self.inputs):
-            raise ValueError("It needs rows to index: at least one, and not in a stream.")
+            raise ValueError(f"{name} needs rows to index: at least one, and not in a stream.")
         # One batch of both kinds shows now what would otherwise fail in a late epoch.
         added, one_of_each = Source(self.inputs), np.array([own.rows()[0], ~0])
         Joined(Source(own.inputs), added).take(one_of_each)
-        warn_of_other_scale(own, added, name, "a Pipeline does not do that")
+        _check_scale(model, own, added, name)
         self._held_out = _copies(validation.source, added) if validation else []
 
     def joined(self, y: Any, rows: Any) -> tuple[Source, np.ndarray]:
@@ -47,6 +52,29 @@ class ExtraRows:
         # The mean, so that the scale of sample_weight has no effect, as everywhere else.
         weight = None if given is None else given[self.own.rows()].mean().repeat(len(everything))
         return Joined(self.own, Source(self.inputs, self.task, y, weight).subset(rows)), rows
+
+
+def _check_scale(model: Model, own: Source, added: Source, name: str) -> None:
+    """Refuse added rows that have missed the scaling of the others, if both are plain arrays."""
+    if not (own.row_size and added.row_size):
+        return
+    usual, found = _typical_size(own), _typical_size(added)
+    if 0 < _LARGEST_RATIO * min(usual, found) < max(usual, found):
+        refuse(
+            model.config.params,
+            "extra_rows_scale",
+            f"The values of X have a typical size of {usual:.3g}, and those of {name} "
+            f"{found:.3g}. Transform {name} as X is: a Pipeline does not do that.",
+        )
+
+
+def _typical_size(source: Source) -> float:
+    """Return the median of the rows' mean absolute values, which outliers do not move."""
+    rows = source.rows()
+    stride = math.ceil(len(rows) * (source.row_size or 1) / _SAMPLE_SIZE)
+    sample = source.take(rows[::stride])
+    values = torch.cat([x.cpu().double().reshape(sample.n_rows, -1) for x in leaves(sample.X)], 1)
+    return float(values.abs().nanmean(1).nanmedian())
 
 
 def _copies(valid: Source, added: Source) -> list[int]:

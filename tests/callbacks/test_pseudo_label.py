@@ -1,7 +1,5 @@
 """PseudoLabel, against a plain loop."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -131,13 +129,15 @@ def test_pseudo_label_refuses_what_it_cannot_join(blobs):
         sgd(linear(), PseudoLabel(frame[list("bacde")]), max_epochs=2).fit(frame, y)
 
 
-def test_unlabeled_rows_that_missed_the_pipeline_give_a_warning(blobs):
+def test_unlabeled_rows_that_missed_the_pipeline_are_refused(blobs):
     X, y = blobs[0] * 50, blobs[1]
-    with pytest.warns(UserWarning, match="Transform X_unlabeled"):
+    with pytest.raises(ValueError, match="Transform X_unlabeled.*extra_rows_scale"):
         make_pipeline(StandardScaler(), sgd(linear(), PseudoLabel(X))).fit(X, y)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "The values of X")
-        sgd(linear(), PseudoLabel(X[20:])).fit(X[:20], y[:20])
+    scaled = StandardScaler().fit_transform(X)
+    make_pipeline(StandardScaler(), sgd(linear(), PseudoLabel(scaled))).fit(X, y)
+    sgd(linear(), PseudoLabel(X[20:])).fit(X[:20], y[:20])
+    with_outlier = np.vstack([scaled[20:], 3000 * scaled[:1]])
+    sgd(linear(), PseudoLabel(with_outlier, start_epoch=100)).fit(scaled[:20], y[:20])
 
 
 def test_unlabeled_rows_are_not_copied(blobs):

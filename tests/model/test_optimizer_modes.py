@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from schedulefree import AdamWScheduleFree, SGDScheduleFree
+from schedulefree import AdamWScheduleFree, ScheduleFreeWrapper, SGDScheduleFree
 from sklearn.base import clone
 from torch.nn import functional as F
 
@@ -41,6 +41,10 @@ def assert_same(module, expected):
     np.testing.assert_allclose(weights(module), weights(expected), atol=1e-4)
 
 
+def wrapped_sgd(parameters, lr):
+    return ScheduleFreeWrapper(torch.optim.SGD(parameters, lr))
+
+
 def loss_of(module, blobs):
     X, y = map(torch.as_tensor, blobs)
     return F.cross_entropy(module(X), y).item()
@@ -48,7 +52,12 @@ def loss_of(module, blobs):
 
 @pytest.mark.parametrize(
     ("kind", "epochs", "every"),
-    [(AdamWScheduleFree, 4, None), (AdamWScheduleFree, 4, 2), (SGDScheduleFree, 60, None)],
+    [
+        (AdamWScheduleFree, 4, None),
+        (AdamWScheduleFree, 4, 2),
+        (SGDScheduleFree, 60, None),
+        (wrapped_sgd, 4, None),
+    ],
 )
 def test_validation_and_the_fitted_net_have_the_evaluation_weights(blobs, kind, epochs, every):
     net = schedule_free(optimizer=kind, max_epochs=epochs, validate_every_steps=every)
