@@ -2,58 +2,90 @@
 
 import contextlib
 import functools
+import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from netwrap._data.batch import Batch
 from netwrap._data.graphs import is_graph
 from netwrap._data.targets import IGNORED
-from netwrap._model.inference import call
+from netwrap._model.dropout import DropoutSwitch
+from netwrap._model.inference import call, with_gradients_if_needed
+from netwrap._model.modes import EvalMode, ModeLock
+from netwrap._model.reduction import Count, Losses, WatchLosses, compare_rows, labels_of
 from netwrap._model.trials import ignoring_faults, undisturbed
 from netwrap._tasks.loss import Loss, main_output
-from netwrap._utils.nested import PerRow, map_tensors
+from netwrap._utils.accumulators import per_weight
+from netwrap._utils.nested import PerRow, leaves, map_tensors
 from netwrap._utils.params import keywords
 
 _NAMES = ("labels", "targets", "target", "label", "y")
 
 
 class ModuleLoss(Loss):
-    """Calls `module` with a batch's targets, and weighs batches by the labels that it counts."""
+    """Calls `module` with a batch's targets, and weighs batches as its loss weighs their rows."""
 
     def __init__(self, module: nn.Module, predicts: bool = False) -> None:
         super().__init__("module")
-        self.module, self.predicts = module, predicts  # as a classifier's must, without targets
+        self.module = module
+        self.predicts = predicts  # as a classifier's must, without targets
         self.names, self.takes_more = keywords(module.forward)
         self.is_known = False  # whether `learn` has seen a batch
         self.ignored = IGNORED  # the label that the module skips
-        self.skipped: int | None = None  # labels at each row's start; `None` if it counts rows
+        self.count: Count | None = Count()  # what the loss averages over; `None` for rows
+        self.summed: set[str] = set()  # the module's scalars that are sums over the rows
+        self.prompt_length = 0  # outputs before that of the first label
+
+    @property
+    def skipped(self) -> int:
+        """The labels at each row's start that nothing predicts: 1 for a causal model."""
+        return self.count.skipped if self.count else 0
 
     def learn(self, batch: Batch) -> None:
-        """See which labels the module's cross-entropy counts."""
-        labels, self.is_known = _labels(batch), True
+        """Try on a batch which labels the module's loss counts, and whether it sums."""
+        labels = labels_of(batch)
+        if labels is not None and not (self.predicts or (labels >= 0).any()):
+            return  # no label is known to be a valid one, so a later batch must tell
+        self.is_known = True
+        self.count = None
+        tensors = itertools.chain(self.module.parameters(), leaves(batch))
+        device = next(filter(torch.is_tensor, tensors)).device
+        with (
+            ignoring_faults(),  # what was found before a fault stands
+            EvalMode([self.module], ModeLock()),
+            undisturbed([self.module], device),
+            torch.no_grad(),
+            DropoutSwitch(on=False),
+            WatchLosses() as watch,
+        ):
+            self._learn_from_calls(_without_ignored(batch), watch)
+            self.summed, self.count = compare_rows(self._losses, batch, self.count)
+        self.sums = "loss" in self.summed
+
+    def _learn_from_calls(self, batch: Batch, watch: WatchLosses) -> None:
+        """Read what torch's losses get. This also serves a batch that cannot be cut into rows."""
+        loss = self._losses(batch).get("loss")
+        if loss and batch.n_rows > 1 and math.isclose(loss, sum(watch.sums), rel_tol=1e-3):
+            self.summed = {"loss"}
+        labels = labels_of(batch)
         if labels is None:
             return
-        valid = labels.clamp(min=0)
-        batch = (
-            replace(batch, X={**batch.X, "labels": valid})
-            if batch.y is None
-            else replace(batch, y=valid)
-        )
-        seen = _Targets()
-        with ignoring_faults(), undisturbed([self.module], labels.device), torch.no_grad(), seen:
-            call(self._bound(batch), map_tensors(torch.clone, batch.X))
-        for target, ignored in seen.found:
-            self.ignored = ignored
-            if target.numel() == valid.numel() and target.flatten().equal(valid.flatten()):
-                self.skipped = 0
-            elif valid.ndim == 2 and (target != ignored).sum() == (valid[:, 1:] != ignored).sum():
-                self.skipped = 1
+        for each in watch.cross_entropies:
+            count = each.count(labels)
+            if count or self.count is None:
+                self.ignored = each.ignored
+                self.count = count
+                self.prompt_length = each.prompt_length(labels)
+
+    def _losses(self, batch: Batch) -> Losses:
+        batch = map_tensors(torch.clone, batch)  # the module may work in place
+        output = with_gradients_if_needed(call, self._bound(batch), batch.X)
+        return {name: float(value) for name, value in losses_in(output).items()}
 
     def output(self, batch: Batch) -> Any:
         """Run the module on a batch with its targets."""
@@ -84,10 +116,11 @@ class ModuleLoss(Loss):
                 )
             )
         count = self._count(batch)
-        # A mean over no labels is NaN, though its gradients are 0.
-        entries = (
-            entries if count is None else {k: x.where(count > 0, 0) for k, x in entries.items()}
-        )
+        if count is not None:  # a mean over no labels is NaN, though its gradients are 0
+            entries = {name: value.where(count > 0, 0) for name, value in entries.items()}
+        for name in entries:
+            if name in self.summed and name != "loss":  # the history takes these for means
+                entries[name] = per_weight(entries[name], self.total_weight(batch))
         if type(output) is tuple and len(output) > 1 and _is_scalar(output[0]):
             return {**entries, "y_pred": output[1:]}
         if self.predicts and _is_scalar(output) and not self.module.training:
@@ -96,9 +129,10 @@ class ModuleLoss(Loss):
 
     def aligned(self, output: Any, y: Any) -> tuple[Any, Any]:
         """Pair a causal model's logits with the labels that they predict."""
-        if not (self.skipped and isinstance(y, torch.Tensor)):
+        if not ((self.skipped or self.prompt_length) and isinstance(y, torch.Tensor)):
             return output, y
-        return main_output(output)[:, :-1], y[:, 1:]
+        y = y[:, self.skipped :]
+        return main_output(output)[:, self.prompt_length : self.prompt_length + y.shape[1]], y
 
     def total_weight(self, batch: Batch, plain_labels: bool = False) -> float | torch.Tensor:
         count = self._count(batch) if batch.n_rows else None
@@ -106,7 +140,7 @@ class ModuleLoss(Loss):
 
     def _bound(self, batch: Batch) -> Callable[..., Any]:
         y, names = batch.y, self.names
-        if (labels := _labels(batch)) is not None and y is not None:
+        if (labels := labels_of(batch)) is not None and y is not None:
             y = labels if self.ignored == IGNORED else labels.where(labels != IGNORED, self.ignored)
         if y is None or (len(names) == 1 and is_graph(batch.X)):  # X holds the targets
             return self.module
@@ -121,10 +155,7 @@ class ModuleLoss(Loss):
         return functools.partial(self.module, **{name: y})
 
     def _count(self, batch: Batch) -> torch.Tensor | None:
-        if (labels := _labels(batch)) is None or self.skipped is None:
-            return None
-        labels = labels[:, 1:] if self.skipped else labels
-        return ((labels != self.ignored) & (labels != IGNORED)).sum()
+        return self.count.of(batch) if self.count else None
 
     @contextlib.contextmanager
     def _as_in_training(self) -> Iterator[None]:
@@ -165,21 +196,16 @@ def _is_scalar(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not value.ndim
 
 
-def _labels(batch: Batch) -> torch.Tensor | None:
-    """Return a batch's class numbers, if it has those."""
-    y: Any = batch.X.get("labels") if batch.y is None and isinstance(batch.X, Mapping) else batch.y
-    is_whole = isinstance(y, torch.Tensor) and not (y.is_floating_point() or y.dtype == torch.bool)
-    return y.long() if is_whole else None
+def _without_ignored(batch: Batch) -> Batch:
+    """Put one of the batch's own labels in place of the negative ones, so that all can count.
 
-
-class _Targets(TorchFunctionMode):
-    """Notes the targets, and the ignored one, of each cross-entropy inside it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.found: list[tuple[torch.Tensor, int]] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (F.cross_entropy, F.nll_loss):
-            self.found.append((args[1], kwargs["ignore_index"]))
-        return func(*args, **(kwargs or {}))
+    Those could hide a skipped first label, and the module may ignore another number than -100.
+    """
+    labels = labels_of(batch)
+    if labels is None or not (labels < 0).any():
+        return batch
+    valid = labels[labels >= 0]
+    filled = labels.where(labels >= 0, valid[0] if len(valid) else 0)  # 0 is a classifier's first
+    if batch.y is not None:
+        return replace(batch, y=filled)
+    return replace(batch, X={**batch.X, "labels": filled.to(batch.X["labels"].dtype)})
