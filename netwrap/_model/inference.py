@@ -128,7 +128,7 @@ def _stack(chunks: Iterable[tuple[Any, int]], total: int | None, padding: Paddin
     whole: Any = None
     room = 0
     start = 0
-    uneven = []  # the chunks from the first one on whose rows have another shape
+    uneven: list[Any] = []  # the chunks from the first one on whose rows have another shape
     for chunk, n_rows in chunks:
         if not (type(chunk) is np.ndarray and chunk.shape[:1] == (n_rows,)):
             chunk = map_leaves(functools.partial(_one_per_row, n_rows=n_rows), chunk)

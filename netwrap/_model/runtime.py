@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from netwrap._data.batch import Batch
 from netwrap._data.casts import Casts
 from netwrap._model.config import Config
+from netwrap._model.half import HALF, cast_around_frozen, has_frozen_narrow_weights
 from netwrap._utils.errors import warn
 from netwrap._utils.nested import map_leaves, to_device
 
@@ -32,6 +33,7 @@ class Runtime:
     dtype: torch.dtype
     mixed_dtype: torch.dtype | None
     casts: Casts = field(default_factory=Casts)
+    keeps_half: bool = True  # whether frozen weights in half precision stay so
 
     @classmethod
     def resolve(cls, config: Config) -> "Runtime":
@@ -43,7 +45,8 @@ class Runtime:
             )
             precision = "64" if is_double else "32"
         dtype, mixed_dtype = PRECISIONS[str(precision)]
-        return cls(resolve_device(config.device, dtype), dtype, mixed_dtype)
+        keeps_half = dtype == torch.float32 and str(config.precision) != "32"
+        return cls(resolve_device(config.device, dtype), dtype, mixed_dtype, keeps_half=keeps_half)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """Return the context that forward passes and losses run in."""
@@ -62,16 +65,19 @@ class Runtime:
             return part.to(self.device, self.dtype if part.is_floating_point() else None)
         if not isinstance(part, nn.Module):
             return part
-        kinds = {(x.dtype, x.device) for x in (*part.parameters(), *part.buffers())}
-        if kinds <= {(self.dtype, self.device), (torch.int64, self.device)}:
-            return part
-        if any(p.is_floating_point() and p.dtype.itemsize < 4 for p in part.parameters()):
+        if any(p.requires_grad and p.dtype in HALF for p in part.parameters()):
             warn(
-                f"{name} has half-precision weights, which train badly; its copy is upcast. For "
-                "half-precision speed, set precision='bf16-mixed'."
+                f"{name} has half-precision weights, which train badly; those of its copy that "
+                "train are upcast. For half-precision speed, set precision='bf16-mixed'."
             )
-        # Unlike `to(dtype)`, these leave complex parameters complex.
-        return (part.double if self.dtype == torch.float64 else part.float)().to(self.device)
+        tensors = [*part.parameters(), *part.buffers()]
+        if has_frozen_narrow_weights(part):
+            cast_around_frozen(part, self.dtype, self.keeps_half)
+        elif any(x.is_floating_point() and x.dtype != self.dtype for x in tensors):
+            # Unlike `to(dtype)`, these leave complex parameters complex.
+            part = part.double() if self.dtype == torch.float64 else part.float()
+        # A quantized model may refuse `to` even where nothing would move.
+        return part.to(self.device) if any(x.device != self.device for x in tensors) else part
 
     def place(self, batch: Batch) -> Batch:
         """Put a batch on the device."""

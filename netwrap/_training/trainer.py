@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from netwrap._data.batch import Batch
+from netwrap._model.half import half_layers, widen_thawed
 from netwrap._model.means import epoch_means
 from netwrap._model.seeds import enter_stream
 from netwrap._storage import counters
@@ -57,6 +58,7 @@ class Trainer:
         model, begun = self.model, []
         check_methods(model.config.params, model.config.estimator_type, self.hooks.callbacks)
         self._epochs_done, self._frozen = len(model.history), model.frozen_modes()
+        self._half_layers = half_layers(model.modules.values())
         try:
             self.stepper.begin()
             for callback in self.hooks.callbacks:
@@ -90,6 +92,7 @@ class Trainer:
         self._frozen = model.train(self._frozen)
         for hook in self.hooks.epoch_begin:
             hook()
+        widen_thawed(self._half_layers)
         if self._has_user_code:
             model.follow_modules()
         lr = model.optimizers["optimizer"].param_groups[0].get("lr")
