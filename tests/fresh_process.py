@@ -7,7 +7,14 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 
 # A server imports these once and runs nothing, so a fork of it is fresh, and starts at once.
-PRELOADED = ["tests.conftest", "netwrap", "sklearn.metrics", "torch._dynamo"]
+# A simulated device must come before torch.
+PRELOADED = [
+    "tests.simulated_device",
+    "tests.conftest",
+    "netwrap",
+    "sklearn.metrics",
+    "torch._dynamo",
+]
 
 
 def in_fresh_process(test):
