@@ -23,6 +23,7 @@ from netwrap._packs.fits import (
 )
 from netwrap._packs.member import Member
 from netwrap._packs.pack import train
+from netwrap._packs.rehearsal import rehearse
 from netwrap._training.state import FitCall
 
 
@@ -93,7 +94,7 @@ class _Run:
                 self.set_up()
         if obstacle := builders.obstacle(params):
             self.shares_state = True
-            self._train_alone(obstacle)
+            self.keep_apart(obstacle)
             if len(fits) > 1:
                 self.give_up_member(obstacle)
             for fit in fits:
@@ -113,7 +114,7 @@ class _Run:
                 self.member = member
                 self.why = self._classify(member)
         except Exception as error:
-            self._train_alone(_reason(error, "setting up failed"))
+            self.keep_apart(_reason(error, "setting up failed"))
 
     def _new_member(self) -> Member:
         # A shallow copy of a net will do, as `fit` copies the module. It draws from a RandomState.
@@ -142,8 +143,8 @@ class _Run:
         self.kind = kind
         return f"a pack gains only from {fewest} fits of these shapes"
 
-    def _train_alone(self, why: str) -> None:
-        """Keep the member for its own fit only: a copy on the way may lack some of its state."""
+    def keep_apart(self, why: str) -> None:
+        """Let the member train alone, for its own fit only: a copy may lack some of its state."""
         self.kind = None
         self.why = why
         if self.member:
@@ -152,7 +153,7 @@ class _Run:
     def give_up_member(self, why: str) -> None:
         """Make plain fits of all, each of which builds its module when it trains."""
         self.member = None
-        self._train_alone(why)
+        self.keep_apart(why)
         for fit in self.fits:
             fit.shares_state = True
 
@@ -172,6 +173,9 @@ def _finish(waiting: list[_Run], alone: bool) -> Iterator[Fit]:
     while waiting:
         run = waiting[0]
         pack = packs.pop(run, [run])
+        if run.member and len(pack) > 1 and not _passes_rehearsal(run, run.member, waiting):
+            packs = {run: pack for pack in _packs(waiting) for run in pack}
+            continue
         if run.member and (alone or len(pack) > 1 or len(run.member.fits) > 1):
             has_failed = not _train(pack)
             if has_failed and len({each.exact_kind for each in pack}) > 1:
@@ -187,6 +191,19 @@ def _finish(waiting: list[_Run], alone: bool) -> Iterator[Fit]:
                 if alone:
                     _fit_plainly(fit, run)
             yield fit
+
+
+def _passes_rehearsal(run: _Run, member: Member, waiting: list[_Run]) -> bool:
+    """Try the module of `run`. If a pack would refuse it, its equals each train by themselves."""
+    try:
+        with timing(run.fits), keeping_interrupts():
+            rehearse(member)
+    except Exception as error:
+        for each in waiting:
+            if each.kind and each.exact_kind == run.exact_kind:
+                each.keep_apart(_reason(error, "a pack would fail"))
+        return False
+    return True
 
 
 def _fit_plainly(fit: Fit, run: _Run) -> None:

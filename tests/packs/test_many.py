@@ -17,7 +17,7 @@ from netwrap._packs.fits import Fit
 from netwrap._packs.many import fit_many
 from netwrap.callbacks import LRScheduler
 from netwrap.model_selection import GridSearchCV
-from tests.packs.test_packs import Counting, X, Y, classifier
+from tests.packs.test_packs import Branching, Counting, Noisy, X, Y, classifier
 from tests.support import weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -175,8 +175,10 @@ def test_a_module_that_cannot_be_packed_shares_no_run():
 
 
 class Interrupting(nn.Linear):
+    has_begun = False
+
     def forward(self, x):
-        if self.training:
+        if Interrupting.has_begun:
             raise KeyboardInterrupt
         return super().forward(x)
 
@@ -196,11 +198,16 @@ def interrupting_scorer(net, X, y):
     ids=["in a pack's step", "between epochs", "one by one"],
 )
 def test_an_interrupt_ends_a_search_and_an_ensemble(net, cleanup_fails, monkeypatch):
+    def on_epoch_begin(self, ctx):
+        Interrupting.has_begun = True
+
     def on_train_end(self, ctx):
+        Interrupting.has_begun = False
         ended.append(ctx.interrupted)
         if cleanup_fails:
             raise OSError("the disk is full")
 
+    monkeypatch.setattr(LRScheduler, "on_epoch_begin", on_epoch_begin)
     monkeypatch.setattr(LRScheduler, "on_train_end", on_train_end, raising=False)
     for estimator in (GridSearchCV(net, {}, cv=3), NeuralNetEnsemble(net, 3)):
         ended = []
@@ -218,3 +225,15 @@ def test_a_shorter_fit_keeps_the_error_of_a_check_that_the_longer_one_passes():
         nets[0].fit(**DATA)
     assert [repr(fit.error) for fit in fits] == [repr(plain.value), "None", "None"]
     assert fits[1].how == "shared"
+
+
+@pytest.mark.parametrize("module", [Branching, Counting, Noisy])
+def test_a_forward_pass_that_a_pack_refuses_costs_no_second_setup(monkeypatch, module):
+    reset = nn.Linear.reset_parameters
+    builds = mock.create_autospec(reset, side_effect=reset)
+    monkeypatch.setattr(nn.Linear, "reset_parameters", builds)
+    classifier(module, max_epochs=1).fit(**DATA)
+    for_one_fit = builds.call_count
+    fits = check(seeds(3, module=module, max_epochs=1))  # which also makes three plain fits
+    assert {fit.how for fit in fits} == {"one by one"}
+    assert builds.call_count == (1 + 3 + 3) * for_one_fit
