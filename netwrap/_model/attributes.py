@@ -45,6 +45,7 @@ _NO_DATA = (
     DataLoader,
     RemovableHandle,
 )
+_DEEPEST = 45  # each level is two containers, of which a file may nest 100
 _INSTANCE = "instance of "  # with the name of its class, the kind of a plain object
 
 Digest = Callable[[Any], str | None]
@@ -259,7 +260,7 @@ def _describe(
     registered = set(map(id, part.modules())) if isinstance(part, nn.Module) else set()
     entered: set[int] = set()
 
-    def walk(node: Any, is_torchs: bool) -> Any:
+    def walk(node: Any, is_torchs: bool, depth: int) -> Any:
         if type(node) in _PLAIN:
             return node
         if type(node) in (dict, set) and not node:  # most of a layer's tables
@@ -271,7 +272,7 @@ def _describe(
             kind = _INSTANCE + type(node).__name__
         if isinstance(node, np.number | np.bool_):
             # The code of a plain object may count on NumPy's type, as scikit-learn's does.
-            return node.item() if enters is no_object else ("scalar", np.asarray(node))
+            return node.item() if enters is no_object else ("scalar", (node.dtype.str, node.item()))
         if kind is None or id(node) in entered:
             return leaf(node, is_torchs)
         children, is_layer = _children(node, kind), kind in ("torch", "object")
@@ -281,16 +282,18 @@ def _describe(
             and _FLAT.issuperset(map(type, (*children, *children.values())))
         ):
             return kind, json.dumps([list(children), list(children.values())])
+        if depth > _DEEPEST and enters is not no_object:
+            raise RecursionError("A file cannot hold so long a chain of objects.")
         entered.add(id(node))
         if id(node) in registered:
             del children["_parameters"]
         is_torchs = kind == "torch" if is_layer else is_torchs
-        items = {key: walk(child, is_torchs) for key, child in children.items()}
+        items = {key: walk(child, is_torchs, depth + 1) for key, child in children.items()}
         if kind in _CONTAINERS:  # an object is described once, however often it is reached
             entered.remove(id(node))
         return kind, items
 
-    return walk(part, False)
+    return walk(part, False, 0)
 
 
 class _Filler:
@@ -355,7 +358,7 @@ class _Filler:
                 generators.set_state(now, value[1])
             return now
         if kind == "scalar":
-            return value[()]
+            return np.dtype(value[0]).type(value[1])
         if kind == "enum":
             return type(now).__members__.get(value, now) if isinstance(now, enum.Enum) else now
         if kind is None:
@@ -425,7 +428,7 @@ def _outlined(tree: Any) -> Any:
     if isinstance(tree, tuple) and tree[0] == "enum":
         return tree
     if isinstance(tree, tuple) and tree[0] == "scalar":
-        return tree[1].item()
+        return tree[1][1]
     return tree if type(tree) in _PLAIN else _shape(tree[1] if isinstance(tree, tuple) else tree)
 
 

@@ -4,7 +4,6 @@ import enum
 import inspect
 import itertools
 from collections import deque
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -48,7 +47,8 @@ def digest(value: Any, *, with_text: bool = True) -> str | None:
         entered.add(id(node))
         children = ((key, walk(child)) for key, child in _children(node))
         found = [(key, child) for key, child in children if child is not None]
-        entered.remove(id(node))
+        if isinstance(node, list | tuple | dict):  # an object counts once, however it is reached
+            entered.remove(id(node))
         return found or None
 
     try:
@@ -66,7 +66,7 @@ def _children(node: Any) -> list[tuple[Any, Any]]:
         return sorted((_key(item), True) for item in node)
     if isinstance(node, nn.Module):
         return list(itertools.chain(node.named_parameters(), node.named_buffers()))
-    if isinstance(node, Mapping):
+    if isinstance(node, dict):
         table = node
     elif holds_data(node):
         members = inspect.getmembers_static(type(node), inspect.ismemberdescriptor)

@@ -34,7 +34,7 @@ def beginning(model: Model, callback: Any) -> Iterator[None]:
         if each is callback and _is_users(callback):
             begun = dict(model.built.get(_BEGUN, {}))
             simple = {key: x for key, x in vars(callback).items() if type(x) in _SIMPLE}
-            new = {key: x for key, x in simple.items() if key not in before or before[key] != x}
+            new = {key: x for key, x in simple.items() if key not in before or before[key] is not x}
             begun[name] = begun.get(name, {}) | new
             model.built = model.built | {_BEGUN: begun}
 

@@ -2,7 +2,9 @@
 
 import copy
 import io
+import threading
 import time
+import types
 
 import numpy as np
 import pytest
@@ -176,3 +178,26 @@ def test_an_object_made_midway_is_not_lost_in_silence(blobs, tmp_path):
     with pytest.raises(ValueError, match="Late made slow.*on_train_begin.*unsaved_state"):
         resumed(net, blobs, tmp_path)
     assert resumed(net.set_params(skip_checks="all"), blobs, tmp_path, (2, 3)).n_iter_ == 3
+
+
+def test_attributes_of_any_kind_leave_saving_alone(blobs, path):
+    class Collecting(Callback):
+        def __init__(self):
+            self.table = np.ones(3)
+
+        def on_train_begin(self, ctx):
+            self.table = None
+            self.ctx, self.history, self.optimizers = ctx, ctx.history, ctx.optimizers
+            self.log, self.lock = io.StringIO(), threading.Lock()
+            self.nodes = [types.SimpleNamespace(number=number) for number in range(30)]
+            for node in self.nodes:
+                node.neighbours = list(self.nodes)
+
+        def on_batch_end(self, ctx, batch, output):
+            self.batch, self.output, self.mean = batch, output, np.float32(0.5)
+
+    net = classifier(callbacks=[Collecting()], max_epochs=1).fit(*blobs)
+    net.save(path)
+    loaded = clone(net).load(path)
+    assert repr(loaded.callbacks_["Collecting"].mean) == repr(np.float32(0.5))
+    assert loaded.partial_fit(*blobs).n_iter_ == 2
