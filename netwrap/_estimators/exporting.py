@@ -101,14 +101,15 @@ class Exports:
         target, task = file.destination(path), self._first()._fitted().task
         with preserved_generators(_CPU):  # a loader draws from them
             self._first()._settle(X)
-            expected = self._in_full_precision()._expected(method, X)
+            twin = self._in_full_precision()
+            expected = twin._expected(method, X)
             chunks = list(self._inputs(X))
         if isinstance(task, Classification):
             if method == "predict" and not task.multilabel:
                 expected = map_leaves(task.classes.searchsorted, expected)
             expected = objects(expected) if isinstance(expected, list) else expected
         metadata = {"method": method, **self._metadata()}
-        file.export(target, self._predictor(method), chunks, expected, metadata)
+        file.export(target, twin._predictor(method), chunks, expected, metadata)
 
     def _check_method(self, method: str) -> None:
         offered = [name for name in self._exported if hasattr(self, name)]

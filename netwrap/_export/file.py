@@ -108,7 +108,7 @@ def _cause(error: BaseException, module: nn.Module, X: Any) -> str:
     if isinstance(error, _DiffersError):
         first, second = (leaves(checking.results(module, X)) for _ in range(2))
         if checking.difference([(first, second)]):
-            why = "The module is random in eval mode: give F.dropout `training=self.training`."
+            why = "The module is random in eval mode: draw noise only if `self.training`."
         elif any(getattr(layer, "use_nested_tensor", False) for layer in module.modules()):
             why = "Give nn.TransformerEncoder enable_nested_tensor=False, or it zeroes the padding."
         else:

@@ -1,5 +1,6 @@
 """A module with its task's head, and the names of the tensors that go in and out."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from netwrap._model.copying import copy_instance
+from netwrap._model.dropout import IN_PREDICTION, DropoutSwitch
 from netwrap._model.model import Model
 from netwrap._tasks.shapes import with_row_axis
 from netwrap._utils.nested import PerRow, map_tensors
@@ -18,15 +20,22 @@ from netwrap._utils.nested import PerRow, map_tensors
 class Predictor(nn.Module):
     """A copy of a model's `module`, followed by what `method` makes of its output."""
 
+    switches_dropout = False
+
     def __init__(self, model: Model, method: str) -> None:
         super().__init__()
         with model.lock.exclusive():  # the first copy shares the tensors on the CPU
             self.module = copy_instance(copy_instance(model.components["module"], to_cpu=True))
         self.task, self.method = copy.deepcopy(model.task), method
         self.cpu().eval()  # TorchScript is copied on its device
+        # `predict` turns off a dropout that ignores eval mode, so this must too.
+        self.switches_dropout = IN_PREDICTION.may_need_switch(
+            model.components["module"], model.config.params
+        )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        output = self.module(*args, **kwargs)
+        with DropoutSwitch(on=False) if self.switches_dropout else contextlib.nullcontext():
+            output = self.module(*args, **kwargs)
         first = next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)), None)
         if first is not None and first.shape[:1] == (1,):
             output = map_tensors(with_row_axis, output)

@@ -303,9 +303,9 @@ def test_a_gan_exports_from_noise_to_rows(pt2):
             lambda f, x: f(x),
         ),
         (
-            lambda f, x: f(F.dropout(x)),
+            lambda f, x: f(x + torch.randn_like(x)),
             "random in eval mode",
-            lambda f, x: f(F.dropout(x, training=f.training)),
+            lambda f, x: f(x + torch.randn_like(x) if f.training else x),
         ),
         (
             lambda f, x: f(x) * (2 if x.shape[0] == 1 else 1),
@@ -313,7 +313,7 @@ def test_a_gan_exports_from_noise_to_rows(pt2):
             lambda f, x: f(x),
         ),
     ],
-    ids=["if", "numpy", "loop", "large batches", "dropout", "one row"],
+    ids=["if", "numpy", "loop", "large batches", "noise", "one row"],
 )
 def test_what_cannot_be_exported_is_named_and_leaves_no_file(
     function, cause, remedy, tmp_path, capfd
@@ -328,6 +328,15 @@ def test_what_cannot_be_exported_is_named_and_leaves_no_file(
     net, X = cases.custom(remedy)
     net.export(old, X[:1], "predict_proba")
     assert_same(opened(old)[0](net.encode(X)), net.predict_proba(X))
+
+
+def test_a_dropout_that_ignores_eval_mode_is_left_out_as_in_predict(pt2):
+    net, X = cases.custom(lambda f, x: f(F.dropout(x)))
+    inputs = net.encode(X)
+    without_dropout = F.linear(inputs, *(p.cpu() for p in net.module_.parameters())).softmax(1)
+    assert_same(net.to_module("predict_proba")(inputs), without_dropout)
+    net.export(pt2, X[:1], "predict_proba")
+    assert_same(opened(pt2)[0](inputs), without_dropout)
 
 
 def test_an_overridden_method_fails_the_check(pt2):
