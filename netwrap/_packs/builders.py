@@ -55,8 +55,8 @@ class Builders:
             self._change = self._change or observer.change
 
 
-def _users_builders(params: Mapping[str, Any]) -> dict[CodeType, Any]:
-    """Find the user's callables that build a component, by the code that each starts in."""
+def _users_builders(params: Mapping[str, Any]) -> dict[int, Any]:
+    """Find the user's callables that build a component, by the id of the code they start in."""
     specs = [params["module"]]
     if isinstance(params["criterion"], type):  # a function is the loss itself
         specs.append(params["criterion"])
@@ -65,7 +65,7 @@ def _users_builders(params: Mapping[str, Any]) -> dict[CodeType, Any]:
         if callable(spec) and not isinstance(spec, nn.Module):
             function = _function_of(spec)
             if hasattr(function, "__code__") and not is_library(function.__module__):
-                builders[function.__code__] = spec
+                builders[id(function.__code__)] = spec
     return builders
 
 
@@ -81,7 +81,7 @@ def _function_of(spec: Any) -> Any:
 class _BuildObserver(Observer):
     """Takes a snapshot as each function of a builder starts, and compares when the builder ends."""
 
-    def __init__(self, builders: dict[CodeType, Any]) -> None:
+    def __init__(self, builders: dict[int, Any]) -> None:
         super().__init__()
         self.change: str | None = None
         self._builders = builders
@@ -90,6 +90,8 @@ class _BuildObserver(Observer):
         self._snapshots: dict[CodeType, Guard] = {}
 
     def notice(self, frame: FrameType, event: str, function: Any) -> None:
+        if self._running is None and id(frame.f_code) not in self._builders:
+            return
         try:
             if event == "call":
                 self._enter(frame)
@@ -100,11 +102,11 @@ class _BuildObserver(Observer):
 
     def _enter(self, frame: FrameType) -> None:
         code, home = frame.f_code, str(frame.f_globals.get("__name__"))
-        if self._running is None and code in self._builders:
+        if self._running is None:
             self._running = frame
             self._package = home.partition(".")[0]
-            self._snapshots[code] = _Snapshot([self._builders.pop(code)], frame)
-        elif self._running is not None and code not in self._snapshots:
+            self._snapshots[code] = _Snapshot([self._builders.pop(id(code))], frame)
+        elif code not in self._snapshots:
             is_users = not (is_library(home) or is_installed(home))
             if is_users or home.partition(".")[0] == self._package:
                 self._snapshots[code] = _Snapshot(self._captured(frame), frame)

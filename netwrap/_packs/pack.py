@@ -178,11 +178,15 @@ class Pack:
                 member.trainer.end_epoch({"loss": mean})
 
     def _require_unchanged_members(self) -> None:
-        """Refuse what `train`, validation or a schedule has changed, and the steps would miss."""
+        """Refuse what `train` or validation has changed, and the steps would miss."""
         for member, snapshot in zip(self.members, self._snapshots, strict=True):
-            if snapshot.has_changed() or (
-                snapshot.has_own_train and code_state(member.trainer) != member.code_state
-            ):
+            if snapshot.has_own_train:
+                has_changed = (
+                    snapshot.has_changed() or code_state(member.trainer) != member.code_state
+                )
+            else:  # only validation runs the user's code between epochs
+                has_changed = member.trainer.fit.validation is not None and snapshot.has_changed()
+            if has_changed:
                 raise Unpackable("the module changes its attributes between epochs")
             self._modes.add(snapshot.modes())
         if len(self._modes) > 1:

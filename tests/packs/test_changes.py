@@ -229,3 +229,18 @@ class Dated(nn.Linear):
 def test_a_course_that_a_pack_cannot_follow(module, why):
     search = GridSearchCV(classifier(module, precision="32"), {}, cv=UNEQUAL).fit(X, Y)
     assert all(fit["how"] == "one by one" and why in fit["why"] for fit in search.plan_)
+
+
+class Calibrating(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3)
+        self.register_buffer("mean", torch.zeros(6))
+
+    def forward(self, x):
+        if not self.training:
+            self.mean = x.mean(0)
+        return super().forward(x - self.mean)
+
+
+def test_validation_replaces_a_buffer():
+    compare(classifier(Calibrating, valid_split=0.3), {})
