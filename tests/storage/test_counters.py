@@ -125,8 +125,10 @@ def test_a_resumed_fit_equals_an_unbroken_one(blobs, tmp_path, kind):
 def test_a_loaded_net_goes_on_as_the_saved_one(blobs, path, kind):
     net = classifier(callbacks=[kind()], max_epochs=2).fit(*blobs)
     net.save(path)
-    loaded = netwrap.load(path, callbacks=[kind()]).partial_fit(*blobs)
-    assert np.array_equal(weights(loaded.module_), weights(net.partial_fit(*blobs).module_))
+    loaded = netwrap.load(path, callbacks=[kind()])
+    for each in (net, loaded):
+        each.set_params(warm_start=True).fit(*blobs)
+    assert np.array_equal(weights(loaded.module_), weights(net.module_))
 
 
 def test_an_optimizer_s_counter_resumes(blobs, tmp_path):
