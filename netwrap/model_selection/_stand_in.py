@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any, Self
 
+from joblib import parallel_config
 from sklearn.base import BaseEstimator
 from sklearn.dummy import DummyRegressor
 from sklearn.model_selection import GridSearchCV
@@ -29,7 +30,10 @@ def clones_in_order() -> bool:
         return stand_in(DummyRegressor(constant=next(numbers)), numbered)
 
     options = {"scoring": lambda dummy, X, y: dummy.constant, "cv": 2, "refit": False, "n_jobs": 1}
-    search = GridSearchCV(numbered(), {"quantile": [0, 1]}, **options).fit([[0], [0]], [0, 0])
+    search = GridSearchCV(numbered(), {"quantile": [0, 1]}, **options)
+    # Dask would send even one job away, and from Python 3.14 on, a `count` cannot be pickled.
+    with parallel_config("sequential"):
+        search.fit([[0], [0]], [0, 0])
     return [list(search.cv_results_[f"split{i}_test_score"]) for i in (0, 1)] == [[2, 4], [3, 5]]
 
 
