@@ -4,17 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from netwrap._data.columns import column_names, to_numpy
-from netwrap._data.inputs import Arrays, Inputs
-from netwrap._utils.errors import warn
 from netwrap._utils.nested import PerRow, leaves, map_leaves
 
-_EXACT = {torch.float32: 2**24, torch.float64: 2**53}  # up to here a float holds every integer
-_MOST_COLUMNS = 32  # that are searched for merged integers
+EXACT_UP_TO = {torch.float32: 2**24, torch.float64: 2**53}  # a float holds every smaller integer
 
 
 @dataclass(frozen=True)
@@ -66,49 +61,8 @@ def tensors(data: Any) -> list[torch.Tensor]:
 
 def are_whole(values: torch.Tensor) -> bool:
     """Tell whether floats are integers that no cast can have rounded."""
-    limit = _EXACT.get(values.dtype, 0)
+    limit = EXACT_UP_TO.get(values.dtype, 0)
     return bool(((values == values.trunc()) & (values.abs() < limit)).all())
-
-
-def warn_of_merged_integers(inputs: Inputs, first: Any, casts: Casts) -> None:
-    """Warn if floats merge the integers of arrays, or of the `first` input from a dataset."""
-    if inputs.reader.table:
-        return
-    is_read = isinstance(inputs, Arrays) and not inputs.collate
-    columns = inputs.columns if isinstance(inputs, Arrays) and is_read else first
-    for key, part in fields(columns).items():
-        given = inputs.original if key is None or not is_read else inputs.original[key]
-        for column in leaves(part):
-            if isinstance(column, torch.Tensor):  # on a device, its first rows only
-                column = to_numpy(column[:4096]) if column.layout == torch.strided else None
-            kind = column.dtype.kind if isinstance(column, np.ndarray) and column.ndim else ""
-            if kind == "f" or (kind in ("i", "u") and casts.rule_of(first, key) == "float"):
-                _check_column(column, given, inputs.reader.dtype)
-
-
-def _check_column(array: np.ndarray, given: Any, dtype: torch.dtype) -> None:
-    if not array.size or array.dtype.itemsize < (8 if array.dtype.kind == "f" else 4):
-        return
-    array = array if array.ndim > 1 else array[:, None]
-    if max(-float(np.fmin.reduce(array, None)), float(np.fmax.reduce(array, None))) < _EXACT[dtype]:
-        return
-    rows = tuple(range(array.ndim - 1))
-    sizes = np.fmax(-np.fmin.reduce(array, rows).astype(float), np.fmax.reduce(array, rows))
-    names = column_names(given)
-    for position in np.flatnonzero(sizes >= _EXACT[dtype])[:_MOST_COLUMNS].tolist():
-        name = names[position] if names else position
-        # A frame's own column, as its matrix of floats may have merged the integers already.
-        own = np.asarray(given[name]) if names else array[..., position]
-        distinct = np.unique(own if own.dtype.kind in "iu" else array[..., position])
-        distinct = distinct[np.isfinite(distinct)]
-        left = len(np.unique(distinct.astype(f"f{dtype.itemsize}")))
-        if left < len(distinct) and not (distinct % 1).any():
-            warn(
-                f"As {dtype}, the {len(distinct)} different integers in column {name!r} of X "
-                f"become {left}. If they are ids, number them from 0 with an OrdinalEncoder, or "
-                "pass them as an integer field of a dict. If they are amounts, standardize them."
-            )
-            return
 
 
 def _cast(data: Any, rule: str, dtype: torch.dtype) -> Any:

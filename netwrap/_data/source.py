@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -22,6 +23,10 @@ class Encoder(Protocol):
     def encode(self, y: Any) -> Any: ...
 
     def class_weights(self, encoded: Any) -> np.ndarray | None: ...
+
+    def counted_rows(self, y: Any) -> np.ndarray | None: ...
+
+    def without_padding(self, X: Mapping[str, Any], y: Any) -> Any: ...
 
 
 class Source:
@@ -51,6 +56,18 @@ class Source:
         self._rows: np.ndarray | None = None
         self._grown_from: int | None = None
         self._check_aligned()
+        if y is not None and encoder and (is_counted := encoder.counted_rows(y)) is not None:
+            self._rows = np.flatnonzero(is_counted)
+
+    def encode_again(self) -> None:
+        """Follow a change of the targets' scale or of the class weights."""
+        if self.encoder is None:
+            return
+        if self.raw_y is not None:
+            self.y = self.encoder.encode(self.raw_y)
+            self.weight = self._weigh(self.y, self.sample_weight)
+        elif self.scanned[0] is not None:
+            self.scanned_y = self.encoder.encode(self.scanned[0])
 
     @property
     def all_y(self) -> Any:
@@ -125,7 +142,8 @@ class Source:
         if self.y is None:
             batch = self.encode(batch)
         else:
-            batch = Batch(batch.X, self.take_from(self.y, rows), batch.weight, batch.n_rows)
+            y = self._without_padding(batch.X, self.take_from(self.y, rows))
+            batch = Batch(batch.X, y, batch.weight, batch.n_rows)
         if self.weight is None:
             return batch
         weight = self.take_from(self.weight, rows)
@@ -138,11 +156,17 @@ class Source:
         if self.encoder is None:
             return Batch(batch.X, None, None, batch.n_rows)
         y = None if batch.y is None else self.encoder.encode(batch.y)
-        weight = self._weigh(y, as_weights(batch.weight, all_zero_ok=True))
-        everything = slice(None)
-        return Batch(
-            batch.X, self.take_from(y, everything), self.take_from(weight, everything), batch.n_rows
-        )
+        weight = as_weights(batch.weight, all_zero_ok=True)
+        if y is not None and (is_counted := self.encoder.counted_rows(batch.y)) is not None:
+            weight = is_counted * (1.0 if weight is None else weight)
+        weight = self.take_from(self._weigh(y, weight), slice(None))
+        y = self._without_padding(batch.X, self.take_from(y, slice(None)))
+        return Batch(batch.X, y, weight, batch.n_rows)
+
+    def _without_padding(self, X: Any, y: Any) -> Any:
+        if self.encoder is None or not isinstance(X, Mapping):
+            return y
+        return self.encoder.without_padding(X, y)
 
     def take_from(self, columns: Any, rows: np.ndarray | slice) -> Any:
         """Copy rows of nested columns into tensors."""

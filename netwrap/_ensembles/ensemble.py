@@ -1,7 +1,7 @@
 """Nets that differ by seed or fold."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
+from netwrap._checks.names import also_skipping, refuse
 from netwrap._data.arguments import check_arguments
 from netwrap._data.rows import select_fields
 from netwrap._ensembles.exporting import ExportingEnsemble
@@ -25,7 +26,6 @@ from netwrap._packs.fits import Fit
 from netwrap._packs.many import fit_many
 from netwrap._tasks.distributions import Gaussian
 from netwrap._training.callback_list import build_callbacks
-from netwrap._utils.errors import warn
 from netwrap._utils.filters import no_filters_left_behind
 from netwrap._utils.nested import map_leaves
 
@@ -43,6 +43,7 @@ class BaseEnsemble(StoringEnsemble, ExportingEnsemble, BaseEstimator):
     n_members: int
     folds: bool
     random_state: Any
+    skip_checks: Sequence[str] | str | None = None
 
     estimators_: list[Any]
 
@@ -87,15 +88,20 @@ class BaseEnsemble(StoringEnsemble, ExportingEnsemble, BaseEstimator):
         -------
         self
         """
-        from sklearn.model_selection import PredefinedSplit  # slow to import
-
-        net = self._template()
-        self._check(net, X, X_val)
-        check_arguments(X, y)
-        net, X = clone(net), indexable(X)[0] if self.folds else X
         given = {"sample_weight": sample_weight, "groups": groups, "X_val": X_val, "y_val": y_val}
         given["sample_weight_val"] = sample_weight_val
-        data = {"X": X, "y": y} | {k: v for k, v in given.items() if v is not None} | fit_params
+        return self._fit(X, y, {k: v for k, v in given.items() if v is not None} | fit_params, X)
+
+    def _fit(self, X: Any, y: Any, fit_params: Mapping[str, Any], raw_X: Any) -> Self:
+        """Train the members on `X`, which is `raw_X` or its encoding."""
+        from sklearn.model_selection import PredefinedSplit  # slow to import
+
+        check_arguments(X, y)
+        net = self._template()
+        self._check(net, X, fit_params.get("X_val"))
+        net = also_skipping(clone(net), self.skip_checks)
+        X = indexable(X)[0] if self.folds else X
+        data = {"X": X, "y": y, **fit_params}
         states = [each for each in (self.random_state, net.random_state) if each is not None]
         seed = int(np.random.default_rng([*map(draw_seed, states or [None])]).integers(2**31))
         nets = [copy.copy(net).set_params(random_state=seed + i) for i in range(self.n_members)]
@@ -103,7 +109,7 @@ class BaseEnsemble(StoringEnsemble, ExportingEnsemble, BaseEstimator):
             self.estimators_ = self._train(nets, data)
             self.__dict__.pop("oof_prediction_", None)
             return self
-        fold = assign_folds(net, data, self.n_members, seed)
+        fold = assign_folds(net, data, raw_X, self.n_members, seed)
         data.pop("groups", None)  # the folds have used them
         for number, each in enumerate(nets):
             each.set_params(valid_split=PredefinedSplit(np.where(fold == number, 0, -1)))
@@ -143,11 +149,6 @@ class BaseEnsemble(StoringEnsemble, ExportingEnsemble, BaseEstimator):
                 "Set random_state: without it, a resumed fit or another worker of a distributed "
                 "one would make other members."
             )
-        if isinstance(net.module, nn.Module) and not self.folds and count > 1:
-            warn(
-                "module is an instance, so all members start from the same weights, and their "
-                "spread is too small. Pass its class, or a function that builds or loads it."
-            )
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Predict the likeliest labels, or the mean of the members' predictions.
@@ -175,6 +176,13 @@ class BaseEnsemble(StoringEnsemble, ExportingEnsemble, BaseEstimator):
         if isinstance(nets[0]._fitted().task, Gaussian):
             means, stds = np.stack([net.predict(X, return_std=True) for net in nets], 1)
             return means.mean(0), np.sqrt(means.var(0) + np.square(stds).mean(0))
+        if isinstance(nets[0].module, nn.Module) and not self.folds and len(nets) > 1:
+            refuse(
+                also_skipping(copy.copy(nets[0]), self.skip_checks).get_params(),
+                "same_start",
+                "module is an instance, so all members started from the same weights, and their "
+                "spread is too small. Fit with its class, or with a function that builds it.",
+            )
         each = [net.predict(X) for net in nets]
         std = map_leaves(lambda *same: None if same[0] is None else np.std(same, 0), *each)
         return weighted_mean(each, [1] * len(nets)), std
@@ -266,7 +274,10 @@ class NeuralNetEnsemble(BaseEnsemble):
         At most 1,000.
     folds : bool, default=False
         Divide the rows into ``n_members`` folds, stratified for a classifier. Each member
-        validates on its own fold, and trains on the others.
+        validates on its own fold, and trains on the others. Rows in time order get folds that
+        are stretches of time, and an oversampler's copies share a fold.
+    skip_checks : list of str or "all", optional
+        The checks to turn off, beside those that the estimator skips.
     random_state : int, RandomState or None, default=None
         Together with the estimator's own, it fixes the members' seeds and the folds.
 
@@ -291,11 +302,18 @@ class NeuralNetEnsemble(BaseEnsemble):
     """
 
     def __init__(
-        self, estimator: Any, n_members: int = 5, *, folds: bool = False, random_state: Any = None
+        self,
+        estimator: Any,
+        n_members: int = 5,
+        *,
+        folds: bool = False,
+        skip_checks: Sequence[str] | str | None = None,
+        random_state: Any = None,
     ) -> None:
         self.estimator = estimator
         self.n_members = n_members
         self.folds = folds
+        self.skip_checks = skip_checks
         self.random_state = random_state
 
     def _template(self) -> Any:

@@ -1,7 +1,7 @@
 """Weighted means of several nets: of their outputs, or of their parameters."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,10 @@ from sklearn.base import is_classifier, is_regressor
 from torch import nn
 
 from netwrap._checks.names import refuse
+from netwrap._checks.samples import unwrapped
 from netwrap._data.batch import Batch
 from netwrap._data.batches import Batching
+from netwrap._data.columns import to_numpy
 from netwrap._data.source import Source, as_weights
 from netwrap._estimators.base import BaseNet
 from netwrap._model import seeds
@@ -111,6 +113,13 @@ def score_of(
             raise ValueError("y does not have the shape of the predictions for X.")
         labels, found = (np.concatenate([x.ravel() for x in z if x.size]) for z in (rows, found))
         weight, counts = as_weights(sample_weight), task._counts(labels)
+        if task.label_mask and isinstance(fields := unwrapped(X), Mapping):
+            counts &= np.concatenate(
+                [
+                    to_numpy(x[: len(row)]) != 0
+                    for x, row in zip(fields[task.label_mask], rows, strict=True)
+                ]
+            )
         weight = None if weight is None else weight.repeat([row.size for row in rows])[counts]
         return float(accuracy_score(labels[counts], found[counts], sample_weight=weight))
     judge = copy.copy(nets[0])

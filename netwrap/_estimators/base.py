@@ -5,6 +5,8 @@ from typing import Any, Self
 
 from torch import nn
 
+from netwrap._checks.names import refuse
+from netwrap._checks.output import unsorted_classes
 from netwrap._data.schema import Schema
 from netwrap._estimators.exporting import Exporting
 from netwrap._estimators.storing import Storing
@@ -50,8 +52,9 @@ class BaseNet(Exporting, Storing):
     max_batches_per_epoch : int, optional
         Bounds an epoch, which makes an endless stream usable.
     valid_split : float, splitter, None or "auto", default="auto"
-        The rows to hold out. ``"auto"`` is a stratified 20% if ``scoring`` or a callback needs
-        validation and no ``X_val`` came; otherwise none.
+        The rows to hold out. ``"auto"`` is a stratified 20% if ``scoring``, a callback or a
+        regressor's intervals need validation and no ``X_val`` came; otherwise none. Of rows in time
+        order, a fraction holds out the latest, and it keeps an oversampler's copies together.
     validate_every_steps : int, optional
         Also validate every so many optimizer steps.
     scoring : str, scorer, list or dict, optional
@@ -137,7 +140,7 @@ class BaseNet(Exporting, Storing):
         y : array-like, optional
             The targets, unless ``X`` is a dataset that yields them.
         sample_weight : array-like of shape (n_samples,), optional
-            Each batch's loss is the weighted mean over its rows. Rows of weight 0 are left out.
+            The loss is the weighted mean over the rows. Rows of weight 0 are left out.
         X_val, y_val, sample_weight_val : optional
             Validation data, used in place of ``valid_split``.
         groups : array-like of shape (n_samples,), optional
@@ -195,6 +198,8 @@ class BaseNet(Exporting, Storing):
         task.learn(None if y is None else task.read(y), None)
         model = preparation.build_without_rows(config, task, Schema(None, {}), Progress(seed))
         self._check_model(model)
+        if problem := unsorted_classes(model):
+            refuse(config.params, "class_order", problem)
         model.add_optimizers()
         self._model = model
         return self

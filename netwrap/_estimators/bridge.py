@@ -3,17 +3,20 @@
 import contextlib
 import contextvars
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Self, SupportsIndex, cast
 
+import numpy as np
 import torch
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from torch import nn
 
+from netwrap._checks.catalog import before_evaluating, before_predicting
 from netwrap._data.columns import on_host
 from netwrap._data.features import FEATURES
+from netwrap._data.source import Source
 from netwrap._estimators.checks import check_later, check_params
 from netwrap._estimators.views import View
 from netwrap._estimators.watching import CallbackSupport, own_callbacks
@@ -38,6 +41,7 @@ from netwrap._storage.file import PathLike
 from netwrap._storage.migrations import from_pickle_of_1
 from netwrap._tasks.general import Task
 from netwrap._training import preparation
+from netwrap._training.calibration import calibrate
 from netwrap._training.callback_list import given_callbacks, pass_on_new_parameters
 from netwrap._training.diagnosis import check_result
 from netwrap._training.gpu_errors import explaining_gpu_errors
@@ -60,6 +64,7 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
     predict_batch_size: int | str | None
     device: str | torch.device
     verbose: int
+    skip_checks: Sequence[str] | str | None
 
     _traits: ClassVar[dict[str, Any]] = {}  # the fields of `Config` that are not its defaults
 
@@ -104,6 +109,7 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
         with self._prepared(data, continued=continued) as trainer:
             trainer.run()
             check_result(trainer.fit)
+            calibrate(trainer.fit)
         return self
 
     @contextlib.contextmanager
@@ -153,6 +159,9 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
         config, size, predict_size = model.config, self.batch_size, self.predict_batch_size
         if size != config.batch_size or predict_size != config.predict_batch_size:
             model.config = replace(config, batch_size=size, predict_batch_size=predict_size)
+        if self.skip_checks is not config.params.get("skip_checks"):
+            params = {**config.params, "skip_checks": self.skip_checks}
+            model.config = replace(model.config, params=params)
         if self.device != config.device:
             with model.lock.exclusive():
                 model.move(resolve_device(self.device, model.runtime.dtype))
@@ -160,11 +169,21 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
         return model
 
     def _outputs(self, X: Any, dropout: bool = False) -> Outputs:
-        return self._ready().outputs(X, dropout)
+        model = self._ready()
+        if model.known is not None and X is model.known[0] and not dropout:
+            return model.known[1]
+        data = X if isinstance(X, Source) else model.read(X)
+        before_predicting(model, data.inputs if isinstance(data, Source) else data)
+        return model.outputs(data, dropout)
+
+    def _predictions(self, X: Any) -> Any:
+        return self._outputs(X).join(self._fitted().task.predictions)
 
     def _evaluate(self, X: Any, y: Any, sample_weight: Any, scorers: Scorers) -> dict[str, float]:
         model = self._ready()
-        validation = validation_for(model.task, model.source(X, y, sample_weight), scorers)
+        source = model.source(X, y, sample_weight)
+        before_evaluating(model, source)
+        validation = validation_for(model.task, source, scorers)
         with ALONE.active():
             return model.evaluate(validation, self._on(model).valid_epoch, self._on)
 
@@ -176,8 +195,11 @@ class Bridge(Parameters, CallbackSupport, BaseEstimator):
 
         if y is None:
             return self._evaluate(X, None, sample_weight, {"score": scorer})["score"]
-        y = on_host(self._fitted().task.read(y))
-        return scorer(self, X, y, sample_weight=on_host(sample_weight))
+        task = self._fitted().task
+        weight = on_host(sample_weight)
+        if (is_counted := task.counted_rows(y)) is not None:
+            weight = is_counted * (1.0 if weight is None else np.asarray(weight))
+        return scorer(self, X, on_host(task.read(y)), sample_weight=weight)
 
     def __sklearn_clone__(self) -> Self:
         # scikit-learn's plain `deepcopy` would refuse or spoil these.

@@ -9,13 +9,15 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 from torch.optim import Adam
 
+from netwrap._data.targets import IGNORED
 from netwrap._estimators.base import BaseNet
 from netwrap._estimators.docstrings import documented
 from netwrap._model.validation import build_scorers
 from netwrap._tasks.classification import Classification
+from netwrap._tasks.loss import kind_of, setting_of
 from netwrap._tasks.positions import PositionLabels
 from netwrap._training.state import FitCall
-from netwrap._utils.params import LATER
+from netwrap._utils.params import LATER, with_prefix
 
 
 @documented
@@ -38,7 +40,8 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         probabilities if the criterion is ``BCELoss``, or if the output stays within [0, 1]
         when the module's weights are strongly perturbed.
     classes : array-like, optional
-        All labels. By default they are read from ``y``, which for a dataset costs one pass.
+        All labels. By default they are read from ``y``, which for a dataset costs one pass. The
+        module's columns stand for the sorted labels.
     ignore_label : int or str, optional
         Marks the tokens or pixels that are neither trained nor scored, as -100 always does.
     class_axis : {"auto", 1, -1}, default="auto"
@@ -153,7 +156,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
             Entries of ``classes_`` in the shape of ``y``; for multilabel targets, 0 and 1.
             Sequences that a ``collate_fn`` pads come back as a list, each in its own length.
         """
-        return self._ready().predict(X)
+        return self._predictions(X)
 
     def predict_proba(self, X: Any) -> Any:
         """Predict class probabilities.
@@ -222,9 +225,14 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
 
     def _new_task(self, params: Mapping[str, Any]) -> Classification:
         ignored, axis = (self._later_value(params, name) for name in ("ignore_label", "class_axis"))
-        if ignored is None and axis == "auto":  # y will tell
-            return Classification(params["output"], params["classes"])
-        return PositionLabels(params["output"], params["classes"], ignored, axis)
+        has_positions = ignored is not None or axis != "auto"  # else y will tell
+        criterion = params["criterion"]
+        if ignored is None and (criterion is None or kind_of(criterion)):
+            index = setting_of(criterion, with_prefix(params, "criterion"), "ignore_index", IGNORED)
+            ignored = None if index == IGNORED else index
+        if has_positions:
+            return PositionLabels(params["output"], params["classes"], ignored, axis)
+        return Classification(params["output"], params["classes"], ignored)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

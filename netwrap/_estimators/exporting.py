@@ -15,6 +15,7 @@ from netwrap._estimators.bridge import Bridge
 from netwrap._export import file
 from netwrap._export.predictor import Predictor, is_container
 from netwrap._model.copying import copy_instance
+from netwrap._model.half import cast_around_frozen, half_layers
 from netwrap._model.seeds import preserved_generators
 from netwrap._tasks.classification import Classification
 from netwrap._tasks.distributions import Quantiles
@@ -187,7 +188,11 @@ class Exporting(Exports, Bridge):
         return (inputs for inputs, _ in twin._outputs(X).chunks)
 
     def _in_full_precision(self) -> Self:
-        return self._with(copy_instance(self._fitted().components["module"], to_cpu=True).cpu())
+        module = copy_instance(self._fitted().components["module"], to_cpu=True).cpu()
+        if half_layers([module]):  # onnxruntime has few kernels for half precision
+            module = copy_instance(module)  # the first copy shares the tensors on the CPU
+            cast_around_frozen(module, torch.float32, keeps_half=False)
+        return self._with(module)
 
     def _settle(self, X: Any) -> None:
         """Show rows to a module that has seen none, to find its casts and what its output means."""

@@ -212,7 +212,7 @@ class NeuralNetGAN(AdversarialNet):
         return self._outputs(noise).join(lambda out: convert(model.task.predictions(out)))
 
     def _expected(self, method: str, X: Any) -> Any:
-        return self._outputs(X).join(self._fitted().task.predictions)
+        return self._predictions(X)
 
     def _outputs(self, X: Any, dropout: bool = False) -> Outputs:
         """Run the generator on noise, which is what `forward` takes here."""

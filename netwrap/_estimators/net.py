@@ -89,7 +89,7 @@ class NeuralNet(AdversarialNet):
         -------
         ndarray, or the module's tuple, dict or namedtuple of arrays
         """
-        return self._ready().predict(X)
+        return self._predictions(X)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Return minus the loss, so that higher is better.

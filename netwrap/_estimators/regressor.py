@@ -42,11 +42,11 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
         standard deviation.
     quantiles : list of float, optional
         Learn these quantiles, and the median, by the pinball loss. The module gives one output
-        for each of them, per target.
+        for each of them, per target. Held-out rows calibrate them, as they do a Gaussian spread.
     scale_target : bool or "auto", default="auto"
         Train on standardized targets. Predictions and scores are in the units of ``y``; losses
-        are not. ``"auto"`` standardizes when ``module`` is ``None`` or asks for a table, and
-        ``criterion`` is ``None`` or Gaussian.
+        are not. ``"auto"`` standardizes for the built-in module and table modules, and otherwise
+        where the targets are far from 1 in size and from the untrained module's outputs.
 
     Attributes
     ----------
@@ -120,7 +120,7 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
             Only with ``return_std``; in the same shape and units.
         """
         if not return_std:
-            return self._ready().predict(X)
+            return self._predictions(X)
         if not isinstance(task := self._fitted().task, Gaussian):
             raise ValueError(
                 "return_std needs a net that has learned its spread. Fit with "

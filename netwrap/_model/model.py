@@ -8,29 +8,17 @@ from typing import Any
 import torch
 
 from netwrap._data.batch import Batch
-from netwrap._data.casts import Casts
-from netwrap._data.inputs import Arrays, Inputs, Reader, Stream
-from netwrap._data.lengths import labels_follow_rows, may_sort_rows, row_lengths, warn_if_sorted
+from netwrap._data.inputs import Arrays, Inputs, Reader
+from netwrap._data.lengths import labels_follow_rows, row_lengths
 from netwrap._data.source import Source, as_weights
 from netwrap._data.targets import Labels
-from netwrap._model import inference, probing
-from netwrap._model.chunking import compare_chunks
+from netwrap._model import inference
 from netwrap._model.dropout import IN_VALIDATION, WithDropout
-from netwrap._model.integers import find_casts
 from netwrap._model.means import Observer, Output, as_output, epoch_means
 from netwrap._model.module_loss import ModuleLoss
 from netwrap._model.parts import Parts
-from netwrap._model.seeds import preserved_generators
-from netwrap._model.trials import undisturbed
 from netwrap._model.validation import Validation, current_observers
 from netwrap._utils.nested import map_tensors
-
-
-def check_row_order(inputs: Inputs) -> None:
-    """Warn if batches do not keep the order of their rows, where results are matched by it."""
-    if may_sort_rows(inputs):
-        with preserved_generators(torch.device("cpu")):
-            warn_if_sorted(inputs)
 
 
 class Model(Parts):
@@ -47,98 +35,11 @@ class Model(Parts):
             reader = dataclasses.replace(reader, loader=reader.worker_options)  # it collated items
         return self.features.read(X, reader, self.schema, flattens, is_table)
 
-    def resolve_casts(self, batch: Batch, step: Callable[[Batch], Any] | None = None) -> None:
-        """Find the types in which the module, or the user's own `step`, takes whole numbers."""
-
-        def run(casts: Casts) -> None:
-            runtime = dataclasses.replace(self.runtime, casts=casts)
-            placed = runtime.place(map_tensors(torch.clone, batch))  # it may work in place
-            with (
-                undisturbed(self.modules.values(), runtime.device),
-                torch.no_grad(),
-                runtime.autocast(),
-            ):
-                if step:
-                    step(placed)
-                else:
-                    inference.call(self.components["module"], self.task.module_input(placed))
-
-        if self.config.input_dtype == "auto" and self.schema.casts is None:
-            must_run = not self.config.overrides("compute_loss", "train_step")
-            if casts := find_casts(run, batch.X, must_run=must_run):
-                self.schema.casts = casts.rule, casts.by_field
-                self.runtime = dataclasses.replace(self.runtime, casts=casts)
-
-    def inspect(
-        self,
-        source: Source,
-        first: Batch | None = None,
-        step: Callable[[Batch], Any] | None = None,
-        get_loss: Callable[..., Any] | None = None,
-    ) -> tuple[Batch, Any]:
-        """Run a few rows, to learn what the output means and how much memory it takes.
-
-        The modules must be in eval mode.
-        """
-        batch = probing.first_batch(source, self.config.batch_size, first)
-        self.resolve_casts(batch, step or (self.output_for if self.task.is_in_module else None))
-        batch = self.runtime.place(batch)
-        if isinstance(self.loss, ModuleLoss):
-            self.loss.learn(batch)
-        is_own = self.task.is_in_module or self.config.overrides("compute_loss", "train_step")
-        if self.task.kind == "general" and is_own:
-            self.schema.is_probed = True
-            return batch, None  # the user's step may call the module in its own way
-        module, task, default = self.components["module"], self.task, self.task.default_criterion()
-        with self.runtime.autocast():
-            output, size = probing.inspect(module, batch, task, self.loss, self.runtime.device)
-        recipe = self.config.recipes["criterion"]
-        if recipe.spec is None and task.default_criterion() is not default:
-            self.replace("criterion", task.default_criterion()(**recipe.settings))
-        self.schema.is_probed = True
-        if size is not None:
-            input_bytes = (source.row_size or 0) * self.runtime.dtype.itemsize
-            self.schema.activation_bytes = size // batch.n_rows + input_bytes
-        if size is not None and source.row_size:
-            self._compare_chunks(source, get_loss)
-        return batch, output
-
-    def _compare_chunks(self, source: Source, get_loss: Callable[..., Any] | None) -> None:
-        """Learn whether `predict_batch_size="auto"` may grow."""
-        module, loss, config = self.components["module"], self.loss, self.config
-        is_torchs = (loss.kind and loss.is_torchs) or loss.criterion is None
-        is_mean = bool(is_torchs) and not config.overrides("get_loss")
-        outputs = losses = is_mean and probing.is_plain_mlp(module)
-        if not outputs:
-            with undisturbed(self.modules.values(), self.runtime.device):
-                get_loss = None if is_mean else get_loss
-                outputs, losses = compare_chunks(module, source, self.task, self.runtime, get_loss)
-        is_stock = not config.overrides("compute_loss", "valid_step")
-        self.schema.row_wise_outputs = outputs
-        self.schema.row_wise_loss = outputs and (is_mean or losses) and is_stock
-
     def outputs(self, X: Any, dropout: bool = False) -> inference.Outputs:
         """Run the module on `X`, a chunk at a time."""
-        if self.known is not None and X is self.known[0] and not dropout:
-            return self.known[1]
-        data = X if isinstance(X, Source) else self.read(X)
+        data = X if isinstance(X, Source | Inputs) else self.read(X)
         inputs = data.inputs if isinstance(data, Source) else data
-        check_row_order(inputs)
-        if not (self.task.knows_output and (self.schema.is_probed or self.schema.casts)):
-            first = self._peek(inputs, any_order=False)  # the module has seen no rows yet
-            with self.evaluating():
-                if self.task.knows_output:
-                    self.resolve_casts(first)
-                else:
-                    self.inspect(Source(inputs), first)
         return self.run(data, self.chunk_rows(inputs), dropout)
-
-    def _peek(self, inputs: Inputs, *, any_order: bool) -> Batch:
-        """Return a few rows, of which the coming pass loses none."""
-        size, first = self.chunk_rows(inputs), None
-        if isinstance(inputs, Stream):
-            first = inputs.peek_in_order(size, any_order=any_order)
-        return first or probing.first_rows(inputs, self.config.batch_size)
 
     def run(
         self, data: Inputs | Source, size: int | None, dropout: bool = False
@@ -232,10 +133,6 @@ class Model(Parts):
         observers: Sequence[Observer] = (),
     ) -> dict[str, float]:
         """Return the means and scores of one pass. Scorers get the `predictor` of a model."""
-        if not (self.schema.is_probed or self.config.overrides("valid_step", "valid_epoch")):
-            source = validation.source
-            with self.evaluating():
-                self.inspect(source, self._peek(source.inputs, any_order=True))
         size = self.chunk_rows(validation.source.inputs, for_loss=True)
         batches = validation.batches(size, self.runtime)
         with self.evaluating():

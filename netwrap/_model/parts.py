@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Adam, Optimizer
 
+from netwrap._data.casts import Casts
 from netwrap._data.features import Features
 from netwrap._data.inputs import Reader
 from netwrap._data.schema import Schema
@@ -20,7 +21,6 @@ from netwrap._model import attributes, inference
 from netwrap._model.components import build_all
 from netwrap._model.config import Config, differences
 from netwrap._model.copying import copy_instance
-from netwrap._model.integers import casts_for
 from netwrap._model.modes import (
     EvalMode,
     ModeLock,
@@ -42,6 +42,7 @@ from netwrap._model.optimizers import (
 )
 from netwrap._model.recurrent import flatten_rnns
 from netwrap._model.runtime import Runtime
+from netwrap._model.trials import preserved_weights
 from netwrap._tasks.general import Task
 from netwrap._tasks.heads import HeadLosses, are_heads
 from netwrap._tasks.loss import Loss
@@ -57,6 +58,8 @@ class Progress:
     stopped: bool = False
     restored_epoch: int | None = None  # whose weights the modules hold, if not the last one's
     scalers: dict[str, dict[str, Any]] = field(default_factory=dict)  # loss scales, by optimizer
+    splits_at_random: bool = False  # whatever the rows look like, as in formats 1 and 2
+    weights_seen: tuple[float, float] = (0.0, 0.0)  # the sum and count of training weights
 
 
 @dataclass(eq=False)
@@ -257,7 +260,7 @@ class Parts:
         self.config = config
         self.loss = self._new_loss()
         self.reader = reader_for(config, runtime, self.task, self.schema.encoding)
-        casts = casts_for(self.components["module"], config.input_dtype, self.schema)
+        casts = _casts_for(self.components["module"], config.input_dtype, self.schema)
         self.runtime = dataclasses.replace(runtime, casts=casts)
 
     def _new_loss(self) -> Loss:
@@ -295,7 +298,21 @@ class Parts:
             if is_due and isinstance(part, nn.Module) and self.config.recipes[name].optimizer:
                 part.train()
         set_modes(still)
+        for layer in still:
+            # A layer of transformers checkpoints only in training mode. Its parts keep theirs.
+            if getattr(layer, "gradient_checkpointing", False) is True:
+                layer.training = True
         return still
+
+    @contextlib.contextmanager
+    def as_in_a_step(self) -> Iterator[None]:
+        """Give modules in eval mode the modes of a step, for a trial that changes no weight."""
+        with preserved_weights(self.modules.values()):
+            try:
+                self.train(self.frozen_modes())
+                yield
+            finally:
+                self.eval()
 
     def eval(self) -> None:
         """Put all modules in eval mode."""
@@ -332,3 +349,14 @@ def reader_for(config: Config, runtime: Runtime, task: Task, table: TableEncodin
     return Reader(
         runtime.dtype, config.allow_nan, loader, is_generated, table, task.skips_padding, *lists
     )
+
+
+def _casts_for(module: nn.Module, input_dtype: str, schema: Schema) -> Casts:
+    """Resolve `input_dtype`."""
+    if input_dtype != "auto":
+        return Casts(input_dtype)
+    if schema.casts is not None:
+        return Casts(*schema.casts)
+    # The module has not run on rows, or is from a file of format 1, which holds no finding.
+    embeds = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in module.modules())
+    return Casts("index" if embeds and not schema.has_floats else "fields")

@@ -151,6 +151,7 @@ def kinds(trainer: Trainer) -> tuple[Any, Any]:
         # The other attributes of a task only encode targets and weights.
         (type(model.task), describe([task.get(name) for name in _LOSS_SETTINGS])),
         len(task.get("classes", ())),
+        float(task["scale"]) if task.get("keeps_threshold") else None,
     )
     state, shapes = code_state(trainer), tuple(source.inputs.row_shapes)
     rough_shapes = "a table" if [len(shape) for shape in shapes] == [1] else shapes

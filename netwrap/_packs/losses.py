@@ -11,6 +11,7 @@ from netwrap._data.batch import Batch
 from netwrap._model.model import Model
 from netwrap._packs.functions import KnownFunctions
 from netwrap._tasks.classification import Classification
+from netwrap._utils.accumulators import per_weight
 
 
 def batched_loss(model: Model, output: Any, y: Any, weight: Any, n_rows: int) -> Any:
@@ -42,3 +43,15 @@ def _is_plain_cross_entropy(model: Model, output: Any, y: Any) -> bool:
         and isinstance(output, torch.Tensor)
         and output.shape == (*y.shape, len(task.classes))
     )
+
+
+def relative_weights(model: Model, y: Any, weights: Any, n_rows: int, means: Any) -> torch.Tensor:
+    """Return the factors by which single fits would scale their gradients, for `weights`."""
+
+    def unweighted(y: Any) -> torch.Tensor:
+        batch = Batch(None, y, None, n_rows)
+        return torch.as_tensor(model.task.unweighted_total(model.loss, batch))
+
+    totals = n_rows if y is None else vmap(unweighted)(y).to(means)
+    # A mean of 0 stands for a member whose batches all weigh the same.
+    return per_weight(weights, totals * means).where(means > 0, 1)

@@ -9,6 +9,7 @@ import torch
 
 from netwrap._estimators.base import BaseNet
 from netwrap._packs.fits import Fit, keeping_interrupts, seed_source
+from netwrap._training.calibration import calibrate
 from netwrap._training.context import Context
 from netwrap._training.diagnosis import check_result
 from netwrap._training.gpu_errors import explaining_gpu_errors
@@ -106,7 +107,9 @@ class Member:
             try:
                 with keeping_interrupts():
                     if fit.error is None:
-                        check_result(self._finished(fit.net))
+                        finished = self._finished(fit.net)
+                        check_result(finished)
+                        calibrate(finished)
                     elif fit.net is self.net:  # the callbacks learn that training has failed
                         self._running.__exit__(type(fit.error), fit.error, None)
             except Exception as error:

@@ -23,7 +23,7 @@ from netwrap._packs.dropout import global_state, make_global
 from netwrap._packs.eligibility import code_state, describe
 from netwrap._packs.fits import Unpackable
 from netwrap._packs.forward import Tensors, batched_forward
-from netwrap._packs.losses import batched_loss
+from netwrap._packs.losses import batched_loss, relative_weights
 from netwrap._packs.member import Member
 from netwrap._packs.replay import Outside, Replayed
 from netwrap._packs.updates import Update, scatter, take_steps
@@ -115,6 +115,8 @@ class Pack:
         limits = [math.inf if clip is None else clip for clip in clips]
         self.clips = self.weights.new_tensor(limits) if any(clips) else None
         self._ones = self.weights.new_ones(len(members))
+        means = [member.trainer.fit.mean_weight or 0.0 for member in members]
+        self._mean_weights = self.weights.new_tensor(means) if any(means) else None
         self._backwards: dict[tuple[int, int, int], Replayed] = {}
 
     def _stack(self) -> None:
@@ -245,6 +247,10 @@ class Pack:
         for position, audit in audits.items():
             audit.check(losses[position - a])
             self.shared_state.append(audit.shared_state)
+        if self._mean_weights is not None:
+            means = self._mean_weights[a:b]
+            factors = relative_weights(self.first.model, y, weights, rows.shape[1], means)
+            self.grads[a:b].mul_(factors[:, None])
         if self.clips is not None:
             joined = self.grads[a:b]
             joined.mul_(clip_factor(joined.norm(dim=1), self.clips[a:b])[:, None])

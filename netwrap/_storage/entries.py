@@ -8,7 +8,8 @@ import numpy as np
 
 _SIGNS_OF_DAMAGE = (LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 _FLAGS = """multilabel exclusive one_vs_rest log_rates class_targets has_floats is_probed
-    row_wise_outputs row_wise_loss stopped scaled""".split()  # noqa: SIM905
+    row_wise_outputs row_wise_loss stopped scaled shares_scale stays_positive keeps_threshold
+    awaits_scale splits_at_random""".split()  # noqa: SIM905
 _TABLES = "task schema features progress layers components attributes built optimizers callbacks"
 # By name, at the top of a file or among the facts of its task, schema, features and progress.
 _TYPES: dict[str, Any] = {
@@ -23,9 +24,13 @@ _TYPES: dict[str, Any] = {
     **dict.fromkeys(
         ("out_features", "n_columns", "activation_bytes", "restored_epoch"), int | None
     ),
-    **dict.fromkeys(("row_shape", "output_shape", "casts"), tuple | None),
+    **dict.fromkeys(("row_shape", "output_shape", "casts", "seen"), tuple | None),
     **dict.fromkeys(("classes", "weight_of_class", "feature_names_in_"), np.ndarray | None),
     **dict.fromkeys(("mean", "scale"), np.ndarray | float),
+    **dict.fromkeys(("offsets", "spread_factor"), np.ndarray | None),
+    "target_names": list | None,
+    "label_mask": str | None,
+    "weights_seen": tuple,
     "constant": np.ndarray | bool,
 }
 

@@ -33,18 +33,28 @@ _FACTS = ("task", "schema", "features", "dtype", "progress", "history")
 _STATES = ("layers", "components", "optimizers", "callbacks")  # a pickle has the objects instead
 _CHUNKS = ("probed_shapes", "activation_bytes", "row_wise_outputs", "row_wise_loss")
 _SCHEMA = ("row_shape", "frame_columns", "has_floats", "casts", "is_probed", *_CHUNKS, "table")
-_PROGRESS = ("seed", "step", "stopped", "restored_epoch", "scalers")
+_PROGRESS = (
+    "seed",
+    "step",
+    "stopped",
+    "restored_epoch",
+    "scalers",
+    "weights_seen",
+    "splits_at_random",
+)
 _LABELS = ("classes", "multilabel", "exclusive", "label_dtype", "weight_of_class")
-_CLASSES = ("out_features", *_LABELS, "output", "n_columns", "one_vs_rest")
-_SCALE = ("scaled", "mean", "scale", "constant")
-_TARGETS = ("out_features", "row_shape", "output_shape", "reshaped", *_SCALE, "log_rates")
+_ANY_TASK = ("out_features", "output", "target_names")
+_CLASSES = (*_ANY_TASK, *_LABELS, "ignore_label", "n_columns", "one_vs_rest")
+_SCALE = ("scaled", "mean", "scale", "constant", "seen")
+_SCALING = ("shares_scale", "stays_positive", "keeps_threshold", "awaits_scale")
+_TARGETS = (*_ANY_TASK, "row_shape", "output_shape", "reshaped", *_SCALE, *_SCALING, "log_rates")
 _TASKS = {
-    "general": ("out_features", "class_targets", "output", "reshaped", "listed", "heads"),
+    "general": (*_ANY_TASK, "class_targets", "reshaped", "listed", "heads"),
     "classification": _CLASSES,
-    "positions": (*_CLASSES, "ignore_label", "n_axes", "has_channel", "axis", "ragged"),
+    "positions": (*_CLASSES, "n_axes", "has_channel", "axis", "ragged", "label_mask"),
     "regression": _TARGETS,
-    "quantiles": (*_TARGETS, "levels"),
-    "gaussian": (*_TARGETS, "gives_variance"),
+    "quantiles": (*_TARGETS, "levels", "offsets"),
+    "gaussian": (*_TARGETS, "gives_variance", "spread_factor"),
     "generation": _TARGETS,
 }
 _CHANGED = object()  # differs from any setting
@@ -250,6 +260,7 @@ def _restore_optimizers(model: Model, stored: dict[str, Any], path: PathLike) ->
     if kinds != stored_kinds:
         raise mismatch(path, f"it was trained with {stored_kinds}, but this net has {kinds}")
     for name, optimizer in model.optimizers.items():
+        _offer_thawed(model, name, stored[name]["groups"])
         # torch goes by position, and would hand one parameter the moments of another.
         if stored[name]["groups"] != _groups(model, name):
             groups = reprlib.repr(stored[name]["groups"])
@@ -264,6 +275,18 @@ def _restore_optimizers(model: Model, stored: dict[str, Any], path: PathLike) ->
         for then, now in zip(stored[name].get("group_settings", grouped), grouped, strict=False):
             before |= dict.fromkeys(differences(then, now), _CHANGED)
         model.retune(name, model.config.optimizer_settings(name) | before, model.config)
+
+
+def _offer_thawed(model: Model, optimizer: str, groups: list[list[str]]) -> None:
+    """Offer an optimizer the frozen parameters that had thawed when it was stored."""
+    stored = {name for group in groups for name in group}
+    thawed = [
+        parameter
+        for component, module in model.modules.items()
+        for name, parameter in module.named_parameters(component)
+        if name in stored and not parameter.requires_grad
+    ]
+    model.offer_parameters(optimizer, thawed)
 
 
 def _plain_settings(config: Config, name: str) -> dict[str, Any]:

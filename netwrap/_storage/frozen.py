@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from netwrap._model import attributes
+from netwrap._model.half import HALF
 from netwrap._model.model import Model
 from netwrap._storage import objects
 from netwrap._storage.fingerprint import fingerprint
@@ -53,6 +54,7 @@ def leave_out(model: Model, state: State, held_still: Collection[nn.Parameter]) 
 
 def take_back(model: Model, state: State) -> tuple[State, list[str]]:
     """Fill in what was left out from `model`. Also name the tensors that it has otherwise."""
+    _widen_as_stored(model, state)
     (weights, found), wrong = _digests(model), []
     found |= dict(weights.values())
     components = {}
@@ -73,6 +75,17 @@ def take_back(model: Model, state: State) -> tuple[State, list[str]]:
 
     holders = {} if wrong else {name: map_leaves(filled, state[name]) for name in _HOLDERS}
     return {**state, **holders, "components": components}, wrong
+
+
+def _widen_as_stored(model: Model, state: State) -> None:
+    """Cast the half-precision weights that were left out in float32, as up to format 2 all were."""
+    for name, module in model.modules.items():
+        stored = state["components"].get(name, {})
+        for key, tensor in module.state_dict(keep_vars=True).items():
+            if getattr(tensor, "dtype", None) in HALF and _is_digest(stored.get(key)):
+                wide = tensor.detach().float()
+                if stored[key] == f"{_TAG}{_digest(wide)}":
+                    tensor.data = wide
 
 
 def _digests(model: Model) -> tuple[dict[tuple[str, str], tuple[str, Any]], dict[str, Any]]:

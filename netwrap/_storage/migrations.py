@@ -21,9 +21,23 @@ _TASK_OF_1 = {
 # By entry, the fields that format 2 may lack, with the values under which a model does as it did.
 # A task takes only the fields of its own kind.
 _LACKED_BY_2: dict[str, dict[str, Any]] = {
-    "task": {"listed": False, "heads": {}},
+    "task": {
+        "listed": False,
+        "heads": {},
+        "output": "auto",
+        "target_names": None,
+        "ignore_label": None,
+        "label_mask": None,
+        "seen": None,
+        "shares_scale": False,
+        "stays_positive": False,
+        "keeps_threshold": False,
+        "awaits_scale": False,
+        "offsets": None,
+        "spread_factor": None,
+    },
     "schema": {"table": None},
-    "progress": {},
+    "progress": {"weights_seen": (0.0, 0.0), "splits_at_random": True},
 }
 
 # Pickles and the names of checkpoint folders of format 1 spell out where these were defined.

@@ -28,7 +28,7 @@ def plan(weight: np.ndarray) -> tuple[int, int]:
     """Return the batch size and the most epochs, for the weights of a member's training rows."""
     n_rows = len(weight)
     size = np.clip(3 * math.sqrt(n_rows), np.clip(n_rows / 6, 8, 128), 1024)
-    # A weight counts against the others of its batch, so each batch needs some of the heavy rows.
+    # Steps are steady only if each batch has some of the heavy rows.
     size = max(size, 8 * np.mean(np.square(weight / weight.mean())))
     per_epoch = max(round(n_rows / size), 1)
     epochs, fewest_steps = np.clip(6000 / math.sqrt(n_rows), 10, 75), np.clip(n_rows, 300, 700)
@@ -88,7 +88,8 @@ class BaseTabular(BaseEnsemble):
             encoded = encoding.transform(X)
         twin = copy.copy(self)  # a fit that fails leaves the estimator as it was
         twin._encoding = encoding
-        BaseEnsemble.fit(twin, encoded, y, sample_weight, groups=groups)
+        given = {"sample_weight": sample_weight, "groups": groups}
+        twin._fit(encoded, y, {k: v for k, v in given.items() if v is not None}, X)
         self.__dict__.update(vars(twin))
         return self
 

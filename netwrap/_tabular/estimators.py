@@ -1,6 +1,6 @@
 """The classifier and the regressor for raw tables."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,8 @@ class TabularClassifier(ClassifierMixin, BaseTabular):
         The columns to treat as categories whatever their type, by name, by position or as a mask.
     class_weight : dict or "balanced", optional
         Weights by label, multiplied with ``sample_weight``.
+    skip_checks : list of str or "all", optional
+        The checks to turn off. Each check's error ends with its name.
     device : str or torch.device, default="auto"
         ``"auto"`` takes CUDA if it is there, and otherwise the CPU.
     random_state : int, RandomState or None, default=None
@@ -67,6 +69,7 @@ class TabularClassifier(ClassifierMixin, BaseTabular):
         max_epochs: int | str = "auto",
         categorical_features: Any = None,
         class_weight: dict[Any, float] | str | None = None,
+        skip_checks: Sequence[str] | str | None = None,
         device: str | torch.device = "auto",
         random_state: Any = None,
         verbose: int = 0,
@@ -75,6 +78,7 @@ class TabularClassifier(ClassifierMixin, BaseTabular):
         self.max_epochs = max_epochs
         self.categorical_features = categorical_features
         self.class_weight = class_weight
+        self.skip_checks = skip_checks
         self.device = device
         self.random_state = random_state
         self.verbose = verbose
@@ -138,6 +142,8 @@ class TabularRegressor(RegressorMixin, BaseTabular):
         the number of rows.
     categorical_features : list of str, int or bool, optional
         The columns to treat as categories whatever their type, by name, by position or as a mask.
+    skip_checks : list of str or "all", optional
+        The checks to turn off. Each check's error ends with its name.
     device : str or torch.device, default="auto"
         ``"auto"`` takes CUDA if it is there, and otherwise the CPU.
     random_state : int, RandomState or None, default=None
@@ -172,6 +178,7 @@ class TabularRegressor(RegressorMixin, BaseTabular):
         n_members: int = 8,
         max_epochs: int | str = "auto",
         categorical_features: Any = None,
+        skip_checks: Sequence[str] | str | None = None,
         device: str | torch.device = "auto",
         random_state: Any = None,
         verbose: int = 0,
@@ -179,6 +186,7 @@ class TabularRegressor(RegressorMixin, BaseTabular):
         self.n_members = n_members
         self.max_epochs = max_epochs
         self.categorical_features = categorical_features
+        self.skip_checks = skip_checks
         self.device = device
         self.random_state = random_state
         self.verbose = verbose

@@ -1,6 +1,5 @@
 """Labels of any type, and outputs that are logits or probabilities."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,10 +16,10 @@ from netwrap._data.arguments import refuse_amounts_as_labels
 from netwrap._data.batch import Batch
 from netwrap._data.columns import check_finite, to_numpy
 from netwrap._data.source import as_weights
-from netwrap._data.targets import ragged_rows
+from netwrap._data.targets import IGNORED, ragged_rows
 from netwrap._tasks.general import Task, Trials, entropy, without_nan
 from netwrap._tasks.loss import Loss, in_shape_of, main_output
-from netwrap._tasks.probabilities import for_criterion, safe_log, traits_of, widened
+from netwrap._tasks.probabilities import Traits, for_criterion, safe_log, traits_of, widened
 from netwrap._tasks.shapes import paired, with_row_axis
 from netwrap._utils.errors import warn
 
@@ -43,12 +42,20 @@ class Classification(Task):
 
     kind = form = "classification"
     plain_labels = skips_padding = True
+    given_order: np.ndarray | None = None  # the parameter `classes`, if it is not sorted
     _is_one_hot = False  # whether the first fit's multilabel rows each had one label
 
-    def __init__(self, output: str, classes: Any = None) -> None:
+    def __init__(self, output: str, classes: Any = None, ignore_label: Any = None) -> None:
         super().__init__()
         self.output = output
-        self.classes: Any = None if classes is None else np.unique(self.read(classes))
+        self.ignore_label = ignore_label
+        self.classes: Any = None
+        if classes is not None:
+            classes = Classification.read(self, classes)
+            classes = classes[self._counts(classes)]
+            self.classes = np.unique(classes)
+            if len(classes) == len(self.classes) and (classes != self.classes).any():
+                self.given_order = classes
         self.given_classes = self.classes
         self.multilabel = False
         self.exclusive = False  # whether multilabel rows are one class each, as under a softmax
@@ -71,7 +78,7 @@ class Classification(Task):
             raise ValueError(f"y is a {type(y).__name__}. Pass validation data as X_val=...")
         if ragged_rows(y) is not None:
             raise SeveralLabels(f"The rows of y differ in length: {_ONE_LABEL}")
-        labels = to_numpy(y)
+        labels = to_numpy(self.in_fitted_order(y))
         if _has_gaps(y, labels):
             raise ValueError("Input y contains NaN or another missing label. Drop those rows.")
         if labels.ndim == 2 and labels.shape[1] == 1:
@@ -104,7 +111,8 @@ class Classification(Task):
             self.classes, self.label_dtype = np.arange(y.shape[1]), y.dtype.str
             self._is_one_hot = bool((y.sum(1) == 1).all())
         elif self.classes is None:
-            self.classes = np.unique(y)
+            classes = np.unique(y)
+            self.classes = classes[self._counts(classes)]
             refuse_amounts_as_labels(self.classes, len(y))
         self.out_features = len(self.classes)
         if self.out_features < 2:
@@ -114,7 +122,7 @@ class Classification(Task):
             )
 
     def accept_codes(self, y: Any) -> None:
-        if self.multilabel or y.dtype.kind not in "iu":
+        if self.multilabel or y.dtype.kind not in "iu" or self.ignore_label is not None:
             return
         are_labels = self.classes.dtype.kind not in "OUS" and np.isin(y, self.classes).all()
         if not are_labels and y.min() >= 0 and 0 < y.max() < len(self.classes):
@@ -128,7 +136,8 @@ class Classification(Task):
         if self.multilabel:
             raise ValueError(
                 "class_weight does not apply to multilabel targets. Use sample_weight, or "
-                "criterion__pos_weight; if y is one-hot, pass y.argmax(1)."
+                "criterion__pos_weight; if y is one-hot, pass y.argmax(1). If it has a label per "
+                "token, set class_axis."
             )
         if isinstance(class_weight, Mapping):
             weights = compute_class_weight(dict(class_weight), classes=self.classes, y=self.classes)
@@ -141,6 +150,8 @@ class Classification(Task):
                 "with given `classes` do not have. Pass a dict of weights."
             )
         else:
+            if (is_counted := self.counted_rows(y)) is not None:
+                weight = is_counted if weight is None else is_counted * weight
             counts = np.bincount(self.encode(y), weight, len(self.classes))
             weights = counts.sum() / (np.count_nonzero(counts) * np.where(counts, counts, np.inf))
         self.weight_of_class = weights
@@ -153,6 +164,8 @@ class Classification(Task):
             )
         if self.multilabel:
             return labels.astype(np.float32)
+        if self.ignore_label is not None:  # such a row is left out, or has no weight
+            labels = np.where(self._counts(labels), labels, self.classes[0])
         known = np.zeros(len(labels), bool)
         if (labels.dtype.kind in "OUS") == (self.classes.dtype.kind in "OUS"):
             positions = np.searchsorted(self.classes, labels).clip(max=len(self.classes) - 1)
@@ -164,16 +177,33 @@ class Classification(Task):
             )
         return positions.astype(np.int64, copy=False)
 
+    def counted_rows(self, y: Any) -> np.ndarray | None:
+        if self.ignore_label is None or self.multilabel:
+            return None
+        return self._counts(self.read(y))
+
+    def _counts(self, labels: np.ndarray) -> np.ndarray:
+        """Mark the labels that are not ignored."""
+        if self.ignore_label is None or not len(labels):
+            return np.ones(len(labels), bool)
+        if (labels.dtype.kind in "OUS") != isinstance(self.ignore_label, str):
+            raise ValueError(
+                f"The label to ignore, {self.ignore_label!r}, cannot occur among labels such as "
+                f"{labels[:1].tolist()[0]!r}. ignore_index and ignore_label name a label of y, "
+                "not its position in classes_."
+            )
+        return labels != self.ignore_label
+
     def decode(self, y: Any) -> Any:
         return (
             to_numpy(y).astype(self.label_dtype) if self.multilabel else self.classes[to_numpy(y)]
         )
 
     def strata(self, encoded: Any) -> np.ndarray | None:
-        return None if self.multilabel else encoded
+        return encoded
 
     def default_criterion(self) -> Any:
-        return nn.BCEWithLogitsLoss if self._is_independent else nn.CrossEntropyLoss
+        return nn.BCEWithLogitsLoss if self.is_independent else nn.CrossEntropyLoss
 
     def constant_loss(self, encoded: Any, weight: np.ndarray | None) -> float | None:
         if not self.multilabel:
@@ -194,59 +224,28 @@ class Classification(Task):
         return shares.logit(1e-6) if self.one_vs_rest or len(shares) == 1 else safe_log(shares)
 
     def read_criterion(self, loss: Loss) -> None:
+        if self.ignore_label is not None and loss.option("ignore_index") == self.ignore_label:
+            # The criterion gets positions in `classes`, where that number means another label.
+            loss.set_option("ignore_index", IGNORED)
         is_binary = self.multilabel or str(loss.kind).startswith("binary")
         self.one_vs_rest = is_binary and not self.exclusive
 
-    def inspect_output(self, output: Any, y: Any, loss: Loss, trials: Trials) -> None:
-        self.n_columns = self._all_columns(output).shape[1]
-        is_open = self.output == "auto" and loss.kind != "binary_probabilities"
-        traits = traits_of(
-            map(self._all_columns, trials(False) if is_open or self._is_one_hot else ())
-        )
+    def inspect_output(self, output: Any, y: Any, loss: Loss, trials: Trials) -> Traits:
+        self.n_columns = self.all_columns(output).shape[1]
+        if self.output == "auto" and loss.kind == "binary_probabilities":
+            self.output = "probabilities"
+        is_open = self.output == "auto"
+        traits = Traits()
+        if is_open or self._is_one_hot:
+            traits = traits_of(map(self.all_columns, trials(False)))
         self.exclusive |= self._is_one_hot and (traits.normalized or loss.takes_classes)
         self.read_criterion(loss)
-        self._check_ignore_index(loss.option("ignore_index"))
-        if self._is_independent and loss.takes_classes:
+        if self.is_independent and loss.takes_classes:
             raise ValueError("Multilabel targets need a criterion such as nn.BCEWithLogitsLoss.")
         if not is_open:
-            self.output = "probabilities" if self.output == "auto" else self.output
-            return
-        found = traits.are_probabilities
-        if traits.misdirected:
-            raise ValueError(
-                "The module ends in a softmax that does not run over the classes of each row. Give "
-                "it dim=1 and one column per class; or, if this is meant, set `output`."
-            )
-        if traits.normalized and self._is_independent:
-            raise ValueError(
-                "The module ends in a softmax, which picks one class, but rows of y have several "
-                "labels or none. Leave the softmax out; or, if this is meant, set `output`."
-            )
-        in_training = map(self._all_columns, itertools.islice(trials(True), 2))
-        if found and not traits_of(in_training).bounded:
-            raise ValueError(
-                "The module returns probabilities in eval mode but not in training mode. Leave out "
-                "the final softmax or sigmoid: predict_proba applies it."
-            )
-        if not found and loss.kind == "elementwise" and (self.multilabel or self.n_columns == 1):
-            raise ValueError(
-                "The criterion pulls the outputs towards 0 and 1, so they are not logits. End the "
-                "module in a sigmoid, or set output='probabilities'."
-            )
-        if traits.bounded and not found:
-            warn(
-                "The module's outputs lie within [0, 1] and hardly depend on its weights, so they "
-                "may be probabilities. They count as logits; set `output` to say which they are."
-            )
-        self.output = "probabilities" if found else "logits"
-
-    def _check_ignore_index(self, index: Any) -> None:
-        labels = dict(enumerate(self.classes.tolist()))
-        if index in labels.values() and labels.get(index) != index:
-            warn(
-                f"The criterion has ignore_index={index}, but it gets positions in classes_, so "
-                f"the label {index} is trained as a class. Leave its rows out of X and y."
-            )
+            return Traits()
+        self.output = "probabilities" if traits.are_probabilities else "logits"
+        return traits
 
     def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
         target = batch.y
@@ -288,7 +287,7 @@ class Classification(Task):
 
     def _probabilities(self, output: Any, softmax: Callable[[Any], torch.Tensor]) -> torch.Tensor:
         values = widened(self._columns(output))
-        if self._is_independent:
+        if self.is_independent:
             return values.clamp(0, 1) if self.output == "probabilities" else values.sigmoid()
         return softmax(self._logits(values))
 
@@ -299,7 +298,7 @@ class Classification(Task):
     def log_probabilities(self, output: Any) -> torch.Tensor:
         """Return the logarithm of `probabilities`, without its underflow."""
         values = widened(self._columns(without_nan(output)))
-        if self._is_independent:
+        if self.is_independent:
             return safe_log(values) if self.output == "probabilities" else F.logsigmoid(values)
         return self._logits(values).log_softmax(1)
 
@@ -314,14 +313,16 @@ class Classification(Task):
         return self.decode(probabilities > 0.5 if self.multilabel else probabilities.argmax(1))
 
     @property
-    def _is_independent(self) -> bool:
+    def is_independent(self) -> bool:
+        """Whether each label has a probability of its own."""
         return self.multilabel and not self.exclusive
 
     def _columns(self, output: Any) -> torch.Tensor:
-        values, n_classes = self._all_columns(output), len(self.classes)
+        values, n_classes = self.all_columns(output), len(self.classes)
         return values if n_classes == self.out_features else values[:, :n_classes]
 
-    def _all_columns(self, output: Any) -> torch.Tensor:
+    def all_columns(self, output: Any) -> torch.Tensor:
+        """Return the output as a matrix: a column for each class, or one for two classes."""
         values = main_output(output)
         if values.ndim < 2:  # `squeeze()` drops the row axis too when there is one row
             values = values.reshape(-1, self.n_columns or 1)
@@ -333,7 +334,7 @@ class Classification(Task):
                 f"The module has {width} outputs per row, but y has {n_classes} "
                 f"{'labels' if self.multilabel else 'classes'}. Give it {n_classes} outputs, or "
                 "let its constructor take `out_features`. If y lacks some classes, name all in "
-                "`classes`."
+                "`classes`. A label that is ignored has no output."
             )
         return values
 

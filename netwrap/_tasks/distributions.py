@@ -1,7 +1,7 @@
 """Regression with several outputs per target: quantiles, or a mean and a spread."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,12 @@ from netwrap._data.batch import Batch
 from netwrap._data.columns import to_numpy
 from netwrap._tasks.general import Trials, without_nan
 from netwrap._tasks.loss import Loss, Normal, main_output
-from netwrap._tasks.probabilities import widened
+from netwrap._tasks.probabilities import Traits, widened
 from netwrap._tasks.regression import Regression
 
 _MEANS = ("mean", "means", "mu", "loc")
+_COVERAGE = 0.9  # of the interval that a Gaussian's spread is calibrated for
+_NORMAL_WIDTH = 1.6448536269514722  # the standard deviations on each side that cover as much
 
 
 class Distribution(Regression):
@@ -27,8 +29,17 @@ class Distribution(Regression):
         """Return the standardized predictions."""
         raise NotImplementedError
 
-    def inspect_output(self, output: Any, y: Any, loss: Loss, trials: Trials) -> None:
+    def inspect_output(self, output: Any, y: Any, loss: Loss, trials: Trials) -> Traits:
         self.centre(output)
+        return Traits()
+
+    def errors(self, output: Any, y: torch.Tensor) -> torch.Tensor:
+        """Measure how far standardized targets lie from the module's own distribution."""
+        raise NotImplementedError
+
+    def calibrate(self, errors: np.ndarray, weight: np.ndarray | None) -> None:
+        """Widen or narrow the predicted intervals, so that they cover held-out rows' `errors`."""
+        raise NotImplementedError
 
     def predictions(self, output: Any) -> np.ndarray:
         return super().predictions(self.centre(output))
@@ -62,6 +73,7 @@ class Quantiles(Distribution):
     """Quantiles under the pinball loss. The median is always among the outputs."""
 
     form = "quantiles"
+    offsets: np.ndarray | None = None  # what calibration adds, by target and level
 
     def __init__(self, scaled: bool, quantiles: Sequence[float]) -> None:
         super().__init__(scaled)
@@ -92,6 +104,18 @@ class Quantiles(Distribution):
             return super().head(output, method)
         return torch.stack([Regression.head(self, x, method) for x in self._asked(output)], -1)
 
+    def errors(self, output: Any, y: torch.Tensor) -> torch.Tensor:
+        return y[..., None] - self._sorted(output)
+
+    def calibrate(self, errors: np.ndarray, weight: np.ndarray | None) -> None:
+        offsets = np.zeros(errors.shape[1:])
+        for index, level in enumerate(self.levels):
+            if level > 0.5:
+                offsets[..., index] = conformal_quantile(errors[..., index], level, weight)
+            elif level < 0.5:
+                offsets[..., index] = -conformal_quantile(-errors[..., index], 1 - level, weight)
+        self.offsets = offsets
+
     def _by_level(self, output: Any) -> torch.Tensor:
         return self._split(self._checked(output), len(self.levels))
 
@@ -101,7 +125,16 @@ class Quantiles(Distribution):
 
     def _asked(self, output: Any) -> list[torch.Tensor]:
         values = self._sorted(output)
-        return [values[..., self.levels.index(level)] for level in self.quantiles]
+        if self.offsets is not None:
+            values = values + values.new_tensor(self.offsets)
+        columns = list(values.unbind(-1))
+        # The offsets may cross the quantiles again. The median stays, as it is the prediction.
+        median = self.levels.index(0.5)
+        for index in range(median + 1, len(columns)):
+            columns[index] = torch.maximum(columns[index], columns[index - 1])
+        for index in reversed(range(median)):
+            columns[index] = torch.minimum(columns[index], columns[index + 1])
+        return [columns[self.levels.index(level)] for level in self.quantiles]
 
 
 class Gaussian(Distribution):
@@ -109,6 +142,7 @@ class Gaussian(Distribution):
 
     form, outputs_per_target, meaning = "gaussian", 2, "a mean and a spread"
     gives_variance: bool | None = None  # else the spread's softplus is the standard deviation
+    spread_factor: np.ndarray | None = None  # what calibration multiplies it by, for each target
 
     @property
     def knows_output(self) -> bool:
@@ -127,12 +161,11 @@ class Gaussian(Distribution):
                 return torch.cat([mean, spread.expand_as(mean)], 1)
         return main_output(output)
 
-    def inspect_output(self, output: Any, y: Any, loss: Loss, trials: Trials) -> None:
+    def inspect_output(self, output: Any, y: Any, loss: Loss, trials: Trials) -> Traits:
         spreads = (self._checked(values).chunk(2, 1)[1] for values in trials(False))
         # A softplus would put a floor under a spread that is positive whatever the weights are.
-        signs = [bool(spread.min() >= 0) for spread in spreads]
-        self.gives_variance = len(signs) > 1 and all(signs)
-        self.centre(output)
+        self.gives_variance = _are_all_positive(spreads)
+        return super().inspect_output(output, y, loss, trials)
 
     def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
         return loss(self._normal(output), batch.y, batch.weight)
@@ -148,11 +181,44 @@ class Gaussian(Distribution):
     def mean_and_std(self, output: Any) -> tuple[np.ndarray, np.ndarray]:
         """Turn a batch's output into means and standard deviations, in the units of `y`."""
         std = to_numpy(without_nan(self._normal(output).variance, finite=True).sqrt())
+        if self.spread_factor is not None:
+            std = std * self.spread_factor.astype(std.dtype)
         return self.predictions(output), std * self.scale * ~self.constant if self.scaled else std
+
+    def errors(self, output: Any, y: torch.Tensor) -> torch.Tensor:
+        normal = self._normal(output)
+        variance = normal.variance.clamp_min(torch.finfo(normal.variance.dtype).tiny)
+        return (y - normal.mean).abs() / variance.sqrt()
+
+    def calibrate(self, errors: np.ndarray, weight: np.ndarray | None) -> None:
+        width = conformal_quantile(errors, _COVERAGE, weight)
+        self.spread_factor = np.asarray(width / _NORMAL_WIDTH)
 
     def _normal(self, output: Any) -> Normal:
         mean, spread = map(self._split, self._checked(output).chunk(2, 1))
         return Normal(mean, spread if self.gives_variance else F.softplus(spread).square())
+
+
+def conformal_quantile(errors: np.ndarray, level: float, weight: np.ndarray | None) -> np.ndarray:
+    """Return, for each column, the bound that a new row's error stays below with this chance.
+
+    Of n equally weighted errors, that is the one of rank `level * (n + 1)`, or else the largest.
+    """
+    n_rows = len(errors)
+    order = errors.argsort(0)
+    weight = np.ones(n_rows) if weight is None else weight / weight.mean()
+    is_below = weight[order].cumsum(0) < level * (n_rows + 1) - 1e-9  # the slack is for rounding
+    rank = np.minimum(is_below.sum(0, keepdims=True), n_rows - 1)
+    return np.take_along_axis(errors, np.take_along_axis(order, rank, 0), 0)[0]
+
+
+def _are_all_positive(spreads: Iterable[torch.Tensor]) -> bool:
+    count = 0
+    for spread in spreads:
+        if spread.min() < 0:
+            return False
+        count += 1
+    return count > 1
 
 
 def _pinball(output: torch.Tensor, y: torch.Tensor, levels: list[float]) -> torch.Tensor:

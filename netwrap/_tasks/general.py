@@ -9,20 +9,17 @@ import scipy.sparse as sp
 import torch
 from torch import nn
 
-from netwrap._data.arguments import refuse_unscalable
 from netwrap._data.batch import Batch
-from netwrap._data.columns import as_column, is_dense, to_numpy
+from netwrap._data.columns import as_column, column_names, is_dense, to_numpy
 from netwrap._data.rows import Rows, map_fields
 from netwrap._data.targets import IGNORED, Labels, are_records, objects, ragged_rows
-from netwrap._tasks.loss import Loss, in_shape_of, kind_of, main_output
-from netwrap._tasks.probabilities import for_criterion, traits_of
+from netwrap._tasks.loss import Loss, in_shape_of, kind_of, main_output, setting_of
+from netwrap._tasks.probabilities import Traits, for_criterion, traits_of
 from netwrap._tasks.shapes import classes_second, paired, what_to_reshape, with_row_axis
-from netwrap._utils.errors import warn
 from netwrap._utils.nested import PerRow, leaves, map_tensors
 
 # Yields a module's main output, then those under other weights: in training mode, or in eval mode.
 Trials = Callable[[bool], Iterator[torch.Tensor]]
-TRIALS = 16  # under other weights; a tanh passes each for a probability by at most half a chance
 
 _SHORT_ROWS = {(1, width) for width in range(1, 33)}
 
@@ -40,6 +37,7 @@ class Task:
     ragged = False  # whether rows are sequences that get padded, with a label for each entry
     listed = False  # whether each row's target is a dict, and the module takes and gives lists
     heads: Mapping[str, dict[str, Any]] = {}  # what is known of each head of a module
+    target_names: list[str] | None = None  # of the columns of the first fit's `y`
     # What the loss can take. These follow from the parameters.
     ignore_label: Any = None
     skips_padding = False
@@ -54,8 +52,7 @@ class Task:
     def expect(self, criterion: Any, settings: Mapping[str, Any]) -> None:
         """Note what the criterion will take, which the stock step hands the targets as they are."""
         kind = "logits" if criterion is None else kind_of(criterion)
-        options = {**getattr(criterion, "keywords", {}), **settings}
-        self.ignore_label = options.get("ignore_index", getattr(criterion, "ignore_index", IGNORED))
+        self.ignore_label = setting_of(criterion, settings, "ignore_index", IGNORED)
         self.takes_objects = kind is None
         self.takes_numbers = kind not in (None, "logits", "log_probabilities")
         # Whoever has chosen the label to ignore has dealt with the padding.
@@ -87,7 +84,7 @@ class Task:
 
     def read(self, y: Any) -> Any:
         """Turn the user's `y` into columns."""
-        y = y.data if isinstance(y, Rows) else y
+        y = self.in_fitted_order(y.data if isinstance(y, Rows) else y)
         if type(y) is Labels:
             return y
         if (self.skips_padding or self.takes_objects) and (rows := ragged_rows(y)) is not None:
@@ -102,6 +99,35 @@ class Task:
             y = tuple(y)  # collation turns a tuple of targets into a list
         return map_fields(lambda field: as_column(field, "y"), y)
 
+    def learn_names(self, y: Any) -> None:
+        """Note the names of the columns of `y`, if it is a frame with several."""
+        names = column_names(y.data if isinstance(y, Rows) else y)
+        are_names = len(set(names)) == len(names) > 1 and all(isinstance(x, str) for x in names)
+        self.target_names = names if are_names else None
+
+    def in_fitted_order(self, y: Any) -> Any:
+        """Match the columns of a frame to those of the first fit's `y`, by their names."""
+        fitted = self.target_names
+        if fitted is None or (names := column_names(y)) == fitted:
+            return y
+        if len(names) == len(fitted) and set(names) == set(fitted):
+            return y[fitted] if hasattr(y, "iloc") else y.select(fitted)
+        # Other names altogether say nothing about the order.
+        if any(name in fitted and name != old for name, old in zip(names, fitted, strict=False)):
+            raise ValueError(
+                f"y has the columns {names[:10]}, but the net was fitted on {fitted[:10]}. Give "
+                "them the same names, or pass an array in the fitted order."
+            )
+        return y
+
+    def counted_rows(self, y: Any) -> np.ndarray | None:
+        """Mark the rows of the user's `y` that are trained and scored, unless all are."""
+        return None
+
+    def without_padding(self, X: Mapping[str, Any], y: Any) -> Any:
+        """Return a batch's targets, with those ignored that its inputs mark as padding."""
+        return y
+
     def summary(self, y: Any, weight: np.ndarray | None) -> tuple[Any, np.ndarray | None]:
         """Return what `learn` and `weigh_classes` need of one batch of a dataset."""
         return y, weight
@@ -113,7 +139,10 @@ class Task:
             return
         is_whole = not sp.issparse(y) and to_numpy(y[:0]).dtype.kind in "iu"
         self.class_targets = is_whole and not self.takes_numbers
-        self.out_features = int(y.max()) + 1 if self.class_targets else math.prod(y.shape[1:])
+        if self.class_targets:
+            self.out_features = _highest_class(y, self.ignore_label) + 1
+        else:
+            self.out_features = math.prod(y.shape[1:])
 
     def learn_from_sample(self, y: Any) -> None:
         """Look at a few rows' targets, which need not hold the highest class number."""
@@ -167,32 +196,28 @@ class Task:
     def inspect_axes(self, output: Any, y: Any, resized: Iterator[torch.Size]) -> None:
         """Look at the shape of the first output, and at those for `resized` inputs."""
 
-    def inspect_output(self, output: Any, y: Any, loss: Loss, trials: Trials) -> None:
-        """Look at the module's first output, and at the targets `y` of its rows."""
+    def inspect_output(self, output: Any, y: Any, loss: Loss, trials: Trials) -> Traits:
+        """Learn what the module's output means. Return its traits, as far as they were needed."""
         if loss.kind is None:
             self.reshaped = what_to_reshape(loss, loss.input(output), y)
-        elif isinstance(y, torch.Tensor) and (loss.takes_classes or loss.kind == "binary_logits"):
-            if loss.takes_classes and y.is_floating_point() and y.shape[1:] == (1,):
-                warn(
-                    "A cross-entropy over a single column is always 0. For targets from 0 to 1, "
-                    "set criterion=nn.BCEWithLogitsLoss."
-                )
-            by_number = loss.takes_classes and not y.is_floating_point()
-            arrange = classes_second if by_number else in_shape_of
-            try:
-                arrange(main_output(output), y)
-            except (TypeError, ValueError):
-                return  # the loss says so, unless the user's get_loss knows better
-            traits = traits_of(torch.atleast_2d(arrange(values, y)) for values in trials(True))
-            if traits.misdirected and by_number:
-                warn(
-                    "The module ends in a softmax that does not run over the classes of each row. "
-                    "Give it their axis as `dim`."
-                )
-            if traits.are_probabilities:
-                self.output = "probabilities"
-            elif loss.kind == "log_probabilities" and not traits.normalized:
-                self.output = "logits"
+            return Traits()
+        if not (
+            isinstance(y, torch.Tensor) and (loss.takes_classes or loss.kind == "binary_logits")
+        ):
+            return Traits()
+        by_number = loss.takes_classes and not y.is_floating_point()
+        arrange = classes_second if by_number else in_shape_of
+        try:
+            arrange(main_output(output), y)
+        except (TypeError, ValueError):
+            return Traits()  # the loss says so, unless the user's get_loss knows better
+        traits = traits_of(torch.atleast_2d(arrange(values, y)) for values in trials(True))
+        if traits.are_probabilities:
+            self.output = "probabilities"
+        elif loss.kind == "log_probabilities" and not traits.normalized:
+            self.output = "logits"
+        # Without class numbers, the axis of the classes is unknown.
+        return traits if by_number else traits._replace(misdirected=False)
 
     def forget_output(self, params: Mapping[str, Any]) -> None:
         """Expect the output of another module."""
@@ -217,6 +242,10 @@ class Task:
     def total_weight(self, loss: Loss, batch: Batch) -> Any:
         """Return the share of a batch among others."""
         return loss.total_weight(batch, self.plain_labels)
+
+    def unweighted_total(self, loss: Loss, batch: Batch) -> Any:
+        """Return the `total_weight` that a batch would have without sample and class weights."""
+        return self.total_weight(loss, Batch(batch.X, batch.y, None, batch.n_rows))
 
     def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
         """Apply the criterion."""
@@ -244,6 +273,15 @@ class Task:
             return loss(output, target, batch.weight)
         output = for_criterion(classes_second(output, target), self.output, loss)
         return loss.skipping_ignored(output, target.long(), batch.weight)
+
+
+def _highest_class(y: Any, ignore_label: Any) -> int:
+    """Return the highest class number. The criterion's `ignore_index` is none."""
+    highest = int(y.max())
+    if highest != ignore_label:
+        return highest
+    labels = to_numpy(y)
+    return int(labels.max(initial=0, where=labels != ignore_label))
 
 
 def without_nan(output: Any, finite: bool = False) -> torch.Tensor:
@@ -276,16 +314,6 @@ def moments(values: np.ndarray, weight: np.ndarray | None) -> tuple[np.ndarray, 
     mean = mean_of(lambda chunk: chunk)
     mean += mean_of(lambda chunk: chunk - mean)  # what rounding took from a large offset
     return mean, mean_of(lambda chunk: np.square(chunk - mean, dtype=np.float64))
-
-
-def standardization(
-    values: np.ndarray, weight: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return each column's mean, its standard deviation or else 1, and whether it is constant."""
-    refuse_unscalable(values)
-    mean, variance = moments(values, weight)
-    constant = np.asarray(np.sqrt(variance) <= np.spacing(abs(mean)))
-    return mean, np.where(constant, 1.0, np.sqrt(variance)), constant
 
 
 def entropy(counts: np.ndarray) -> float:

@@ -7,7 +7,7 @@ import torch
 
 from netwrap._data.batch import Batch
 from netwrap._data.columns import to_numpy
-from netwrap._tasks.general import standardization
+from netwrap._tasks.general import moments
 from netwrap._tasks.loss import Loss
 from netwrap._tasks.regression import Regression
 
@@ -47,7 +47,9 @@ class SlicedWasserstein:
         directions = np.random.default_rng(0).normal(size=(real[0].size, _DIRECTIONS))
         self.directions = directions / np.linalg.norm(directions, axis=0)
         if real.ndim == 2:  # a table's columns each have their own units; an image's pixels do not
-            self.directions /= standardization(real, weight)[1][:, None]
+            mean, variance = moments(real, weight)
+            is_constant = np.sqrt(variance) <= np.spacing(abs(mean))
+            self.directions /= np.where(is_constant, 1.0, np.sqrt(variance))[:, None]
         self.real = self.project(real)
 
     def project(self, rows: Any) -> np.ndarray:

@@ -49,6 +49,12 @@ def kind_of(criterion: Any) -> str | None:
     return next((kind for key, kind in _KINDS.items() if key in candidates), None)
 
 
+def setting_of(criterion: Any, settings: Mapping[str, Any], name: str, default: Any) -> Any:
+    """Read an argument of a criterion that is given as a class, an instance or a function."""
+    given = {**getattr(criterion, "keywords", {}), **settings}
+    return given.get(name, getattr(criterion, name, default))
+
+
 def is_gaussian(criterion: Any, settings: Mapping[str, Any]) -> bool:
     """Tell whether a criterion is torch's Gaussian loss, and still needs its variance."""
     given, criterion = getattr(criterion, "keywords", {}), getattr(criterion, "func", criterion)
@@ -149,6 +155,13 @@ class Loss:
         if name in state or "_buffers" not in state:
             return getattr(self.criterion, name, None)
         return state["_buffers"].get(name)
+
+    def set_option(self, name: str, value: Any) -> None:
+        """Change an argument of the criterion, which is the model's own copy."""
+        if isinstance(self.criterion, functools.partial):
+            self.criterion.keywords[name] = value
+        else:
+            setattr(self.criterion, name, value)
 
     def _unreduced(self) -> Any:
         if hasattr(self.criterion, "reduction"):

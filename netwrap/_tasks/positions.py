@@ -15,7 +15,7 @@ from netwrap._data.targets import IGNORED, Labels, objects, ragged_rows
 from netwrap._tasks.classification import Classification
 from netwrap._tasks.general import Task, Trials, entropy
 from netwrap._tasks.loss import Loss, main_output
-from netwrap._utils.errors import warn
+from netwrap._tasks.probabilities import Traits
 from netwrap._utils.nested import map_tensors
 
 _BLOCK_SIZE = 2**20  # labels that are read at once
@@ -29,15 +29,13 @@ class PositionLabels(Classification):
     n_axes: int | None = None  # of `y`, without its channel
     has_channel = False  # whether `y` has the shape `(rows, 1, height, width)`
     axis: int | None = None  # of the classes in the output: 1 or -1
+    label_mask: str | None = None  # the input that is 0 where a label is padding
 
     def __init__(
         self, output: str, classes: Any = None, ignore_label: Any = None, class_axis: Any = "auto"
     ) -> None:
-        super().__init__(output)
-        self.ignore_label, self.class_axis = ignore_label, class_axis
-        if classes is not None:
-            classes = np.unique(Classification.read(self, classes))
-            self.classes = classes[self._counts(classes)]
+        super().__init__(output, classes, ignore_label)
+        self.class_axis = class_axis
 
     @property
     def knows_output(self) -> bool:
@@ -66,14 +64,7 @@ class PositionLabels(Classification):
         labels = None if y is None else self.summary(y, None)[0][:, 0]
         if labels is not None and not len(labels) and self.classes is None:
             raise ValueError("All labels of y are ignored, so there is nothing to learn.")
-        is_open = self.classes is None and self.ignore_label is None
         super().learn(labels, None)
-        *others, highest = self.classes.tolist()
-        if is_open and highest == 255 and 1 < len(others) < 255:
-            warn(
-                "The label 255 is trained as a class. If it marks pixels without a label, set "
-                "ignore_label=255; otherwise name the labels in `classes`."
-            )
 
     def accept_codes(self, y: Any) -> None:
         pass
@@ -111,17 +102,20 @@ class PositionLabels(Classification):
             totals += np.bincount(codes[codes >= 0].astype(int), own, len(totals))
         return entropy(totals * (1 if self.weight_of_class is None else self.weight_of_class))
 
+    def counted_rows(self, y: Any) -> None:
+        return None  # single labels are ignored, not rows
+
+    def without_padding(self, X: Mapping[str, Any], y: Any) -> Any:
+        mask = X.get(self.label_mask) if self.label_mask else None
+        if not (isinstance(mask, torch.Tensor) and isinstance(y, torch.Tensor)):
+            return y
+        if y.ndim != 2 or mask.ndim != 2 or mask.shape[1] < y.shape[1]:
+            return y
+        return y.masked_fill(mask[:, : y.shape[1]].to(y.device) == 0, IGNORED)
+
     def _counts(self, labels: np.ndarray) -> np.ndarray:
-        """Mark the labels that are not ignored."""
-        is_text = labels.dtype.kind in "OUS"
-        if self.ignore_label is not None and len(labels):
-            if is_text != isinstance(self.ignore_label, str):
-                raise ValueError(
-                    f"ignore_label={self.ignore_label!r} cannot occur among labels such as "
-                    f"{labels[:1].tolist()[0]!r}."
-                )
-            return (labels != self.ignore_label) & (is_text or labels != IGNORED)
-        return np.ones(len(labels), bool) if is_text else labels != IGNORED
+        counts = super()._counts(labels)
+        return counts if labels.dtype.kind in "OUS" else counts & (labels != IGNORED)
 
     def _counted(self, y: Any, weight: np.ndarray | None) -> Iterator[tuple[np.ndarray, Any]]:
         sizes = _sizes(y)
@@ -155,9 +149,8 @@ class PositionLabels(Classification):
         super().read_criterion(loss)
         if loss.takes_classes and loss.option("ignore_index") not in (None, IGNORED):
             raise ValueError(
-                f"The criterion has ignore_index={loss.option('ignore_index')}, but it gets "
-                "positions in classes_, not labels. Remove that, and set the classifier's "
-                "ignore_label."
+                f"The criterion has ignore_index={loss.option('ignore_index')}, but the label that "
+                f"the classifier ignores is {self.ignore_label!r}. Set only one of the two."
             )
 
     def inspect_axes(self, output: Any, y: Any, resized: Iterator[torch.Size]) -> None:
@@ -179,11 +172,14 @@ class PositionLabels(Classification):
         self.axis = axes[0] if axes else given[0]
         self._aligned(output, y)
 
-    def inspect_output(self, output: Any, y: Any, loss: Loss, trials: Trials) -> None:
+    def inspect_output(self, output: Any, y: Any, loss: Loss, trials: Trials) -> Traits:
         def flat_trials(training: bool) -> Iterator[torch.Tensor]:
             return map(self._by_position, trials(training))
 
-        self._flat.inspect_output(self._by_position(output), None, loss, flat_trials)
+        return self._flat.inspect_output(self._by_position(output), None, loss, flat_trials)
+
+    def all_columns(self, output: Any) -> torch.Tensor:
+        return self._flat.all_columns(self._by_position(output))
 
     def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
         values, target = self._aligned(output, batch.y)
@@ -235,6 +231,9 @@ class PositionLabels(Classification):
         if not batch.n_rows or all(each is None for each in weights):
             return batch.n_rows and (batch.y >= 0).sum()
         return loss.total_weight(self._as_rows(batch.y, batch.weight, torch.float32), True)
+
+    def unweighted_total(self, loss: Loss, batch: Batch) -> Any:
+        return batch.n_rows and (batch.y >= 0).sum()
 
     def constant_output(self, y: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         row = self._flat.constant_output(y[y >= 0], self._by_position(like))
@@ -322,7 +321,7 @@ class PositionLabels(Classification):
 def per_position(task: Task) -> Task:
     """Return the twin of a classifier's task for a label per token or pixel."""
     assert isinstance(task, Classification)
-    return PositionLabels(task.output, task.given_classes)
+    return PositionLabels(task.output, task.given_classes, task.ignore_label)
 
 
 def _sizes(y: np.ndarray) -> np.ndarray:

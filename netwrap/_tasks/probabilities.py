@@ -50,6 +50,8 @@ def traits_of(outputs: Iterable[torch.Tensor]) -> Traits:
         seen.append(values)
         if by_row and is_plain and len(seen) > 1:
             break
+        if len(seen) == 3 and not (by_row or by_column) and _are_complements(*seen[1:]):
+            break
     if not seen:
         return Traits()
     # The first output is left out: a tanh may begin near 0, and only saturate at 1 after it.
@@ -57,6 +59,15 @@ def traits_of(outputs: Iterable[torch.Tensor]) -> Traits:
     normalized = by_row and seen[0].shape[1] > 1
     misdirected = not normalized and (by_row or by_column) and len(seen) > 2
     return Traits(bounded, normalized, misdirected, normalized or any(moves))
+
+
+def _are_complements(values: torch.Tensor, mirrored: torch.Tensor) -> bool:
+    """Tell whether outputs swap between 0 and 1 with the sign of the last layer, as a sigmoid's.
+
+    A tanh swaps between -1 and 1, so no further trials are needed to rule it out.
+    """
+    has_moved = float((values - mirrored).abs().max()) > 1 - _SLACK
+    return has_moved and float((values + mirrored - 1).abs().median()) < _SLACK
 
 
 def for_criterion(values: torch.Tensor, output: str, loss: Loss) -> torch.Tensor:

@@ -1,21 +1,28 @@
 """One or many numeric targets."""
 
 import contextlib
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from netwrap._data.arguments import refuse_unscalable
 from netwrap._data.batch import Batch
 from netwrap._data.columns import as_column, check_finite, to_numpy
-from netwrap._tasks.general import TRIALS, Task, Trials, standardization, without_nan
+from netwrap._tasks.general import Task, Trials, moments, without_nan
 from netwrap._tasks.loss import Loss, in_shape_of, long_axes, main_output
+from netwrap._tasks.probabilities import Traits, for_criterion, traits_of
 from netwrap._tasks.shapes import paired, with_row_axis
-from netwrap._utils.errors import warn
+
+# A continued fit takes a new scale once all targets so far have this many times the first spread.
+# That undoes what the net has learned, so a scale from many rows gives way less easily.
+_FEW_ROWS = 100
+_GROWTH_OF_FEW = 2
+_GROWTH_OF_MANY = 10
+_SPREADS_ABOVE_FLOOR = 3  # where the mean target lies, for a module that is never negative
 
 
 class Regression(Task):
@@ -23,12 +30,19 @@ class Regression(Task):
 
     kind = form = "regression"
 
+    shares_scale = False  # whether all targets of a row have one mean and one scale
+    stays_positive = False  # whether standardized targets do, as the output has a floor at 0
+    keeps_threshold = False  # whether a Huber loss has its threshold in the units of `y`
+    awaits_scale = False  # whether the targets have been too alike to tell if they need one
+    seen: tuple[int, np.ndarray, np.ndarray] | None = None  # count, mean and variance of targets
+
     def __init__(self, scaled: bool) -> None:
         super().__init__()
         self.scaled = scaled
         self.log_rates = False
         self.row_shape: tuple[int, ...] = ()
-        self.mean, self.scale = np.zeros(()), np.ones(())
+        self.mean = np.zeros(())
+        self.scale = np.ones(())
         self.constant = np.zeros((), bool)  # by target: whether all training rows had one value
         self.output_shape: tuple[int, ...] | None = None  # of a row, if it had the target's axes
 
@@ -36,8 +50,10 @@ class Regression(Task):
     def needs_all_targets(self) -> bool:
         return self.scaled
 
+    # Targets
+
     def read(self, y: Any) -> Any:
-        values = to_numpy(as_column(y, "y"))
+        values = to_numpy(as_column(self.in_fitted_order(y), "y"))
         if values.dtype.names:
             raise ValueError("y has named fields. For a loss that takes them, use NeuralNet.")
         return values if values.dtype.kind == "f" else values.astype(np.float64)
@@ -48,21 +64,49 @@ class Regression(Task):
         self.row_shape = y.shape[1:]
         self.out_features = math.prod(self.row_shape)
         if self.scaled:
-            check_finite(y, "y", torch.float64, allow_nan=True)  # `Source` refuses NaN
-            self.mean, self.scale, self.constant = standardization(y, weight)
+            self.seen = (len(y), *self._moments(y, weight))
+            self.mean, self.scale, self.constant = self._standardization(*self.seen[1:])
+
+    @property
+    def has_open_scale(self) -> bool:
+        """Whether the scale rests on so few rows, or so alike ones, that it may well change."""
+        is_few = self.seen is not None and self.seen[0] < _FEW_ROWS
+        return self.scaled and (is_few or bool(np.any(self.constant)))
+
+    def learn_more(self, y: np.ndarray, weight: np.ndarray | None) -> bool:
+        """Add the targets of a continued fit to those seen. Tell whether the scale has changed."""
+        if not self.shares_scale:
+            y = self._in_fitted_shape(y)
+        variance = np.where(self.constant, 0, np.square(self.scale))
+        count, mean, variance = self.seen or (_FEW_ROWS, self.mean, variance)
+        new_mean, new_variance = self._moments(y, weight)
+        share = len(y) / (count + len(y))
+        shift = new_mean - mean
+        variance = (1 - share) * (variance + share * np.square(shift)) + share * new_variance
+        self.seen = (count + len(y), np.asarray(mean + share * shift), np.asarray(variance))
+
+        mean, scale, constant = self._standardization(*self.seen[1:])
+        growth = _GROWTH_OF_FEW if count < _FEW_ROWS else _GROWTH_OF_MANY
+        is_outgrown = ~constant & (self.constant | (scale > growth * self.scale))
+        self.mean = np.where(is_outgrown, mean, self.mean)
+        self.scale = np.where(is_outgrown, scale, self.scale)
+        self.constant = np.asarray(self.constant & ~is_outgrown)
+        return bool(is_outgrown.any())
+
+    def drop_scale(self) -> None:
+        """Train on the targets as they are."""
+        self.scaled = self.shares_scale = self.stays_positive = self.keeps_threshold = False
+        self.mean = np.zeros(())
+        self.scale = np.ones(())
+        self.constant = np.zeros((), bool)
+        self.seen = None
 
     def encode(self, y: Any) -> Any:
         values = self.read(y)
         if self.out_features is None:
             self.learn(values, None)
-        if self._is_resized(values.shape[1:], self.row_shape):
-            return values
-        if math.prod(values.shape[1:]) != self.out_features:
-            raise ValueError(
-                f"y has rows of shape {values.shape[1:]}, but the net was fitted on rows of shape "
-                f"{self.row_shape}."
-            )
-        values = values.reshape(len(values), *self.row_shape)
+        if not self._is_resized(values.shape[1:], self.row_shape):
+            values = self._in_fitted_shape(values)
         if self.scaled:
             values = values - self.mean
             values /= self.scale
@@ -71,43 +115,78 @@ class Regression(Task):
     def decode(self, y: Any) -> Any:
         return to_numpy(y) * self.scale + self.mean if self.scaled else to_numpy(y)
 
+    def _moments(self, y: np.ndarray, weight: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        check_finite(y, "y", torch.float64, allow_nan=True)  # `Source` refuses NaN
+        refuse_unscalable(y)
+        mean, variance = moments(y, weight)
+        if self.shares_scale:
+            return np.asarray(mean.mean()), np.asarray(variance.mean() + mean.var())
+        return np.asarray(mean), np.asarray(variance)
+
+    def _standardization(
+        self, mean: np.ndarray, variance: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return what to subtract, what to divide by, and which targets are constant."""
+        spread = np.sqrt(variance)
+        constant = np.asarray(spread <= np.spacing(abs(mean)))
+        if self.stays_positive:
+            mean = np.where(constant, mean, np.maximum(mean - _SPREADS_ABOVE_FLOOR * spread, 0))
+        return mean, np.where(constant, 1.0, spread), constant
+
+    def _in_fitted_shape(self, y: np.ndarray) -> np.ndarray:
+        if math.prod(y.shape[1:]) != self.out_features:
+            raise ValueError(
+                f"y has rows of shape {y.shape[1:]}, but the net was fitted on rows of shape "
+                f"{self.row_shape}."
+            )
+        return y.reshape(len(y), *self.row_shape)
+
+    # Outputs
+
+    def centre(self, output: Any) -> torch.Tensor:
+        """Return the predictions, before any standardization is undone."""
+        values = main_output(output)
+        if self.log_rates:
+            return values.exp()
+        return values.sigmoid() if self.output == "logits" else values
+
     def in_target_units(self, output: Any, target: Any) -> tuple[Any, Any]:
-        if not self.scaled:
+        if not (self.scaled or self.log_rates or self.output == "logits"):
             return super().in_target_units(output, target)
-        both = (main_output(output).reshape(target.shape), target)
+        both = (Regression.centre(self, output).reshape(target.shape), target)
         output, y = (torch.as_tensor(self.decode(each)).to(target) for each in both)
         return output, y
 
     def default_criterion(self) -> Any:
         return nn.MSELoss
 
+    def forget_output(self, params: Mapping[str, Any]) -> None:
+        if self.output == "probabilities":
+            self.output = "logits"
+
     def read_criterion(self, loss: Loss) -> None:
         self.log_rates = loss.takes_log_rates
+        if loss.kind != "binary_logits":
+            self.output = "auto"
+        elif self.output == "auto":
+            self.output = "logits"
 
     def constant_output(self, y: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         mean = super().constant_output(y, like)
-        return mean.log() if self.log_rates else mean
+        if self.log_rates:
+            return mean.log()
+        return mean.logit() if self.output == "logits" else mean
 
-    def inspect_output(self, output: Any, y: Any, loss: Loss, trials: Trials) -> None:
+    def inspect_output(self, output: Any, y: Any, loss: Loss, trials: Trials) -> Traits:
         if loss.kind is None and loss.criterion is not None:
             super().inspect_output(output, y, loss, trials)
         with contextlib.suppress(TypeError):  # a loss of one's own may take any object
             shape = tuple(main_output(output).shape[1:])
             self.output_shape = shape if long_axes(shape) == long_axes(self.row_shape) else None
         if loss.kind == "binary_logits":
-            warn(
-                "Under this criterion the module's outputs are logits, and so are the predictions. "
-                "To predict in the units of y, end the module in a sigmoid, and use nn.BCELoss."
-            )
-        if self.scaled and self.output_shape is not None:
-            # ELU and tanh stop at -1. Without a floor, one of the first trials ends this.
-            lows = itertools.takewhile(lambda values: values.min() > -1.01, trials(False))
-            if len(list(lows)) > TRIALS:
-                warn(
-                    "scale_target makes the targets below the mean negative, but the module's "
-                    "output has a floor, as after a ReLU, softplus or sigmoid. Leave out that last "
-                    "function, or set scale_target=False."
-                )
+            traits = traits_of(values.reshape(len(values), -1) for values in trials(False))
+            self.output = "probabilities" if traits.are_probabilities else "logits"
+        return Traits()
 
     def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
         output = loss.input(with_row_axis(output) if batch.n_rows == 1 else output)
@@ -116,30 +195,37 @@ class Regression(Task):
             return loss(*paired(output, batch.y, self.reshaped), batch.weight)
         if output.ndim == 2 < batch.y.ndim and output.numel() == batch.y.numel():
             output = output.reshape(batch.y.shape)  # as from a module built with `out_features`
-        return loss(in_shape_of(output, batch.y), batch.y, batch.weight)
+        output = for_criterion(in_shape_of(output, batch.y), self.output, loss)
+        if not self.keeps_threshold:
+            return loss(output, batch.y, batch.weight)
+        # This equals the loss on standardized targets, with the threshold standardized too.
+        unit = float(self.scale)
+        in_units = loss(output * unit, batch.y * unit, batch.weight)
+        return in_units / (unit if loss.option("delta") is None else unit**2)
 
     def predictions(self, output: Any) -> np.ndarray:
         """Turn a batch's output into targets, in the shape and units of `y`."""
-        values = without_nan(output, finite=True)
-        values = values.exp() if self.log_rates else values
+        values = Regression.centre(self, without_nan(output, finite=True))
         if self.out_features is None:  # built by `initialize`, without targets
             return to_numpy(values)
         if self._is_resized(values.shape[1:], self.output_shape):
-            return to_numpy(values).reshape(-1, *self._row_shape_of(values))
+            return self.decode(values).reshape(-1, *self._row_shape_of(values))
         rows = self.decode(self._in_rows(values, self.row_shape))
         # A constant target has no scale that could shrink the module's error to its units.
         is_partly_known = self.scaled and np.count_nonzero(self.constant)
         return np.where(self.constant, self.mean, rows) if is_partly_known else rows
 
     def head(self, output: Any, method: str) -> torch.Tensor:
-        values = main_output(output)
-        values = values.exp() if self.log_rates else values
+        values = Regression.centre(self, output)
         if self.out_features is None:
             return values
+        if self.scaled and not self.shares_scale:
+            self._is_resized(values.shape[1:], self.output_shape)  # refuses other sizes
+            values = self._in_rows(values, self.row_shape)
+        else:
+            values = self._in_rows(values, self._row_shape_of(values))
         if not self.scaled:
-            return self._in_rows(values, self._row_shape_of(values))
-        self._is_resized(values.shape[1:], self.output_shape)  # refuses other sizes
-        values = self._in_rows(values, self.row_shape)
+            return values
         values = values.double()  # as in `predict`: float32 would lose much beside a large mean
         scale, mean = map(values.new_tensor, (self.scale * ~self.constant, self.mean))
         return values * scale + mean
@@ -166,7 +252,7 @@ class Regression(Task):
             return False
         if [n == 1 for n in shape] != [n == 1 for n in fitted]:
             return False
-        if self.scaled:
+        if self.scaled and not self.shares_scale:
             raise ValueError(
                 f"scale_target has learned a scale per target in rows of shape {fitted}, so it "
                 f"cannot serve rows of shape {tuple(shape)}. Fit with scale_target=False."

@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 
-import torch
-
+from netwrap._checks.dry_run import DryRun
+from netwrap._checks.inference import infer_casts
 from netwrap._data.batch import Batch
 from netwrap._data.casts import tensors
 from netwrap._data.features import Features
@@ -14,12 +14,11 @@ from netwrap._data.source import Source
 from netwrap._data.targets import are_records
 from netwrap._model import seeds
 from netwrap._model.config import Config
-from netwrap._model.inference import call
 from netwrap._model.model import Model
 from netwrap._model.parts import reader_for
-from netwrap._model.probing import first_batch, first_rows
+from netwrap._model.probing import first_rows
 from netwrap._model.runtime import Runtime
-from netwrap._model.trials import ignoring_faults, undisturbed
+from netwrap._model.trials import ignoring_faults
 from netwrap._tasks.classification import Classification, SeveralLabels
 from netwrap._tasks.general import Task
 from netwrap._tasks.loss import main_output
@@ -27,7 +26,6 @@ from netwrap._tasks.positions import per_position
 from netwrap._training.state import FitCall
 from netwrap._training.tables import first_encoding
 from netwrap._training.targets import learn_targets
-from netwrap._utils.nested import map_tensors
 
 
 def new_model(
@@ -64,16 +62,17 @@ def new_model(
 
 def _tags_zeros_and_ones(model: Model, source: Source, first: Batch | None) -> bool:
     """Tell by the output whether a matrix of 0 and 1 has a label per token, or is multilabel."""
-    task, runtime, module = model.task, model.runtime, model.components["module"]
+    task = model.task
     if not (first and isinstance(task, Classification) and task.multilabel):
         return False
     sequences = [x for x in tensors(first.X) if x.ndim > 2 or not x.is_floating_point()]
     if not any(len(task.classes) in x.shape[1:] for x in sequences):
         return False
-    with ignoring_faults(), undisturbed([module], runtime.device), runtime.autocast():
-        model.resolve_casts(batch := first_batch(source, model.config.batch_size, first))
-        X = model.runtime.place_inputs(map_tensors(torch.clone, batch.X))
-        return main_output(call(module, X)).ndim > 2
+    with ignoring_faults():
+        run = DryRun(model, source, first)
+        infer_casts(run)
+        run.look()
+        return main_output(run.output).ndim > 2
     return False
 
 

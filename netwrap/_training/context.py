@@ -20,6 +20,7 @@ from netwrap._model.optimizers import at_eval_weights
 from netwrap._storage import form
 from netwrap._tasks.classification import Classification
 from netwrap._tasks.regression import Regression
+from netwrap._training.calibration import calibrate
 from netwrap._training.extra_rows import ExtraRows
 from netwrap._training.probe import Probe
 from netwrap._training.state import STEPS, FitState
@@ -210,6 +211,7 @@ class Context:
         path : str or path-like
         """
         with at_eval_weights(self._model.lock.stepping):
+            calibrate(self._fit)
             self._fit.host.save(path)
 
     def load(self, path: str | os.PathLike[str]) -> None:

@@ -25,7 +25,6 @@ from netwrap._utils.errors import NonFiniteLossError, warn
 from netwrap._utils.nested import leaves, map_tensors
 from netwrap._utils.workers import ALONE
 
-_MOST_SHIFTED_WEIGHT = 0.15
 _MOST_BATCHES = 64  # that a diagnosis reads
 
 
@@ -47,39 +46,6 @@ def check_batching(source: Source, batching: Batching, config: Config) -> None:
         raise ValueError(
             "With shuffle=False, max_batches_per_epoch would train on the first rows only. "
             "Shuffle, or pass a DataLoader, which goes on where the last epoch ended."
-        )
-
-
-def check_weights(weight: np.ndarray, config: Config) -> None:
-    """Notice weights that cancel out, since each batch's loss is divided by its own weight."""
-    batch_size = config.batch_size and config.batch_size * config.accumulate_batches
-    if batch_size is None or len(weight) <= batch_size or not np.ptp(weight):
-        return
-    if batch_size == 1:
-        raise ValueError("Weights compare the rows of a batch, so batch_size=1 cannot apply them.")
-    n_used = len(weight) // batch_size * batch_size
-    batches = np.random.default_rng(0).permutation(weight)[:n_used].reshape(-1, batch_size)
-    applied = batches / batches.sum(1, keepdims=True) / len(batches)
-    lost = (batches / batches.sum() - applied).ravel()[np.argsort(-batches.ravel(), kind="stable")]
-    if (shifted := np.cumsum(lost).max()) > _MOST_SHIFTED_WEIGHT:
-        warn(
-            f"The heaviest rows are so rare that most batches of {batch_size} lack them, so "
-            f"{shifted:.0%} of the total weight goes to lighter rows instead. Raise batch_size, or "
-            "draw rows by weight: loader__sampler=WeightedRandomSampler(weights, len(weights))."
-        )
-
-
-def check_target_scale(source: Source) -> None:
-    """Warn if a continued fit's targets lie far outside the first fit's, which set their scale."""
-    task, y = source.encoder, source.y
-    if not (isinstance(task, Regression) and task.scaled):
-        return
-    # Only a target that has never varied is predicted as a constant.
-    task.constant = task.constant & (y is not None and ~(np.abs(y) > 0).any(0))
-    if y is not None and np.nanmean(np.abs(y)) > 30:
-        warn(
-            "These targets lie far outside those of the first fit, which fixed their scale. Start "
-            "with rows that cover the range of y, or scale y yourself and set scale_target=False."
         )
 
 

@@ -91,7 +91,7 @@ def channels_last_for(fit: FitState) -> ChannelsLast | None:
     mode, module = ChannelsLast(), model.components["module"]
     with ignoring_faults(), undisturbed([module], runtime.device), model.evaluating():
         batch = runtime.place(probing.first_batch(fit.whole, 2, fit.first))
-        with torch.enable_grad():
+        with model.as_in_a_step(), torch.enable_grad():
             with mode:
                 outputs = leaves(call(module, batch.X))
             sums = [x.sum() for x in outputs if getattr(x, "requires_grad", False)]

@@ -8,10 +8,15 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import nn
 
+from netwrap._checks.catalog import examine
+from netwrap._checks.collate import sorted_rows
+from netwrap._checks.dry_run import DryRun
+from netwrap._checks.leaks import kinship_of
+from netwrap._checks.names import refuse
+from netwrap._checks.pipelines import check_transformed, check_transformed_targets
 from netwrap._data.batch import Batch
 from netwrap._data.batches import Batching
-from netwrap._data.casts import warn_of_merged_integers
-from netwrap._data.magnitude import warn_of_other_scale, warn_of_other_targets
+from netwrap._data.inputs import Stream
 from netwrap._data.schema import Schema
 from netwrap._data.source import Source
 from netwrap._data.split import hold_out
@@ -23,33 +28,26 @@ from netwrap._model.modes import EvalMode
 from netwrap._model.parts import Progress, reader_for
 from netwrap._model.position_scores import validation_for
 from netwrap._model.runtime import Runtime
-from netwrap._model.trials import preserved_attributes
-from netwrap._model.validation import build_scorers
+from netwrap._model.validation import Scorers, build_scorers
 from netwrap._tasks.general import Task
+from netwrap._tasks.regression import Regression
 from netwrap._training import diagnosis
 from netwrap._training.building import explaining_items, new_model
+from netwrap._training.calibration import wants_held_out_rows
 from netwrap._training.callback import Callback
 from netwrap._training.callback_list import build_callbacks
-from netwrap._training.leaks import warn_of_leaks
-from netwrap._training.own_loss import (
-    check_masked_labels,
-    check_own_loss,
-    check_scaled_targets,
-    check_weighted_loss,
-    compare_with_module_loss,
-    suggesting_module_loss,
-)
-from netwrap._training.own_module import check_own_module
 from netwrap._training.state import FitCall, FitState, Host
 from netwrap._training.step import Stepper
 from netwrap._training.tables import encoded_for_training
-from netwrap._training.targets import learn_from_training_rows, learn_targets
+from netwrap._training.targets import learn_from_training_rows, learn_targets, widen_scale
 from netwrap._training.trainer import Trainer
+from netwrap._training.weights import mean_training_weight
 from netwrap._utils.errors import warn
 from netwrap._utils.workers import ALONE
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _MIN_EPOCHS = 20  # for max_epochs="auto"
+_HELD_OUT = 0.2  # for valid_split="auto"
 
 
 @contextlib.contextmanager
@@ -93,10 +91,13 @@ def opened(
 def prepare(trainer: Trainer, first: Batch | None, more_callbacks: Sequence[Callback]) -> None:
     """Try the steps on a few rows, complete the model, and split the rows."""
     fit, model = trainer.fit, trainer.fit.model
-    if not (model.progress.step and model.schema.is_probed):
+    awaits_scale = isinstance(model.task, Regression) and model.task.awaits_scale
+    if not (model.progress.step and model.schema.is_probed) or awaits_scale:
         in_eval_mode = EvalMode(model.modules.values(), model.lock)
         with in_eval_mode, explaining_items(fit.source.inputs, model.config):
-            _probe(fit, first)
+            _dry_run(fit, first)
+    elif fit.source.y is not None and (problem := sorted_rows(fit.source.inputs)):
+        refuse(model.config.params, "collate_order", problem)
     if not fit.continued:
         model.add_optimizers()
         model.callbacks = build_callbacks(model.config.params)
@@ -115,27 +116,17 @@ def build_without_rows(config: Config, task: Task, schema: Schema, progress: Pro
     return model
 
 
-def _probe(fit: FitState, first: Batch | None) -> None:
-    model, steps = fit.model, fit.host.steps
-    step = steps.compute_loss if model.config.overrides("compute_loss") else None
-    step = step if model.task.kind == "general" else None
-    with preserved_attributes(steps), suggesting_module_loss(model):
-        batch, output = model.inspect(fit.source, first, step, steps.get_loss)
-    if first is not None:
-        warn_of_merged_integers(fit.source.inputs, first.X, model.runtime.casts)
-    with model.runtime.autocast():
-        check_own_module(model, output, batch)
-        check_own_loss(steps, model, output, batch)
-        check_weighted_loss(model, output, batch)
-        check_scaled_targets(steps, model, output, batch)
-        compare_with_module_loss(model, output, batch)
-        check_masked_labels(model, batch)
-        parameters = (p for part in model.modules.values() for p in part.parameters())
-        if any(map(nn.parameter.is_lazy, parameters)):
-            with torch.no_grad():
-                with_gradients_if_needed(steps.valid_step, batch)
+def _dry_run(fit: FitState, first: Batch | None) -> None:
+    model = fit.model
+    steps = fit.host.steps
+    run = DryRun(model, fit.source, first, steps, trains=fit.data.trains)
+    examine(run)
+    parameters = (p for part in model.modules.values() for p in part.parameters())
+    with model.runtime.autocast(), torch.no_grad():
+        if any(map(nn.parameter.is_lazy, parameters)):  # of a critic, or of the user's own step
+            with_gradients_if_needed(steps.valid_step, run.batch)
         if check := getattr(model.components.get("distance"), "_check_critic", None):
-            check(model.components["critic"], batch.y)
+            check(model.components["critic"], run.batch.y)
 
 
 def _stepper(config: Config) -> type[Stepper]:
@@ -162,22 +153,25 @@ def _schedule(trainer: Trainer) -> None:
     fit, model, config = trainer.fit, trainer.fit.model, trainer.fit.model.config
     scorers, epochs_done = build_scorers(config.scoring), len(model.history)
     model.history._score_names = [f"valid_{name}" for name in scorers]
+    if fit.continued:
+        widen_scale(fit)
     for hook in trainer.hooks.fit_setup:  # a resumed fit gets its seed back before it is used
         hook()
-    needs = ["scoring"] * bool(scorers)
-    needs += ["validate_every_steps"] * bool(config.validate_every_steps)
-    needs += [type(each).__name__ for each in trainer.hooks.callbacks if each.needs_validation]
-    source, valid = _split(model, fit.source, fit.data, needs)
-    learn_from_training_rows(fit, source, valid, resumed=len(model.history) > epochs_done)
+    resumed = len(model.history) > epochs_done
+    if resumed:  # with the stored scale and class weights
+        fit.source.encode_again()
+    needs = _needing_validation(trainer, scorers)
+    source, valid = _split(fit, fit.source, needs, resumed)
+    if not resumed:
+        model.progress.splits_at_random = False
+        learn_from_training_rows(fit, source, valid)
     if source.weight is not None:
         rows, weight = source.rows(), source.weight
         source = source.subset(rows[weight[rows] > 0])
-        diagnosis.check_weights(weight[source.rows()], config)
-    if fit.continued:
-        diagnosis.check_target_scale(source)
-    elif model.reader.table and len(source.rows()) < source.n_all():
+    is_split = valid is not None and fit.data.X_val is None
+    if not fit.continued and model.reader.table and len(source.rows()) < source.n_all():
         source = encoded_for_training(model, source)
-        valid = valid if fit.data.X_val is None else _split(model, source, fit.data, needs)[1]
+        valid = valid if fit.data.X_val is None else _split(fit, source, needs, resumed)[1]
     layers = (layer for module in model.modules.values() for layer in module.modules())
     has_norm = any(isinstance(layer, _BATCH_NORMS) for layer in layers)
     fit.batching = Batching(
@@ -186,43 +180,70 @@ def _schedule(trainer: Trainer) -> None:
     diagnosis.check_batching(source, fit.batching, config)
     fit.own_rows = _resident(source, model.runtime)
     fit.train_on(fit.own_rows)
+    fit.mean_weight = mean_training_weight(fit, source, resumed=resumed)
     epochs = 1 if fit.data.partial else config.max_epochs
     if isinstance(epochs, str):
         steps = fit.steps_per_epoch or config.min_steps
         epochs = max(_MIN_EPOCHS, math.ceil(config.min_steps / steps))
     fit.last_epoch = epochs_done + epochs
     if valid is not None:
-        was_split = fit.data.X_val is None
-        valid = valid.on_columns_of(fit.source) if was_split else _resident(valid, model.runtime)
+        valid = valid.on_columns_of(fit.source) if is_split else _resident(valid, model.runtime)
         fit.validation = validation_for(model.task, valid, scorers, fit.workers)
 
 
+def _needing_validation(trainer: Trainer, scorers: Scorers) -> list[str]:
+    """Name what needs validation rows."""
+    needs = []
+    if scorers:
+        needs.append("scoring")
+    if trainer.model.config.validate_every_steps:
+        needs.append("validate_every_steps")
+    needs += [type(each).__name__ for each in trainer.hooks.callbacks if each.needs_validation]
+    return needs
+
+
 def _split(
-    model: Model, source: Source, data: FitCall, needs: list[str]
+    fit: FitState, source: Source, needs: list[str], resumed: bool
 ) -> tuple[Source, Source | None]:
+    model = fit.model
+    data = fit.data
     if data.X_val is not None:
-        advice = "a Pipeline does that only with transform_input=['X_val'] and metadata routing"
-        try:
-            inputs = model.read(data.X_val)
-        except ValueError as error:
-            raise ValueError(
-                f"X_val cannot be read as X was: {error}\nTransform X_val as X is: {advice}."
-            ) from error
-        valid = model.source(inputs, data.y_val, data.sample_weight_val)
-        warn_of_other_scale(source, valid, "X_val", advice)
-        warn_of_other_targets(source, valid)
-        return source, valid
+        return source, _given_validation(model, data)
     if data.y_val is not None or data.sample_weight_val is not None:
         raise ValueError("y_val or sample_weight_val came without X_val.")
     how = model.config.valid_split
     if how is None and needs:
         raise ValueError(f"{needs[0]} needs validation data. Set valid_split, or pass X_val.")
-    if how is None or (how == "auto" and not needs):
+    if how is None or (how == "auto" and not (needs or wants_held_out_rows(fit))):
         return source, None
-    rng = seeds.enter_stream(model.progress.seed, seeds.SPLIT, model.runtime.device)
+    if isinstance(source.inputs, Stream) and how == "auto" and not needs:
+        raise ValueError(
+            "Intervals are calibrated on held-out rows, but a stream or DataLoader cannot be "
+            "split. Pass X_val; or, for intervals that may be too narrow, set valid_split=None."
+        )
+    how = _HELD_OUT if how == "auto" else how
     strata = model.task.strata(source.all_y)
-    warn_of_leaks(model, source, data, strata)
-    return hold_out(source, 0.2 if how == "auto" else how, strata, data.groups, rng)
+    kinship = None
+    is_chosen = hasattr(how, "split") or data.groups is not None
+    # Earlier formats always split at random, and a resumed fit must validate on the same rows.
+    is_chosen |= resumed and model.progress.splits_at_random
+    if not (is_chosen or isinstance(source.inputs, Stream)):
+        kinship = kinship_of(model.config.params, data.X, data.y, strata, source.n_all())
+    rng = seeds.enter_stream(model.progress.seed, seeds.SPLIT, model.runtime.device)
+    return hold_out(source, how, strata, data.groups, rng, kinship)
+
+
+def _given_validation(model: Model, data: FitCall) -> Source:
+    try:
+        inputs = model.read(data.X_val)
+    except ValueError as error:
+        raise ValueError(
+            f"X_val cannot be read as X was: {error}\nTransform X_val as X is: a Pipeline does "
+            "that only with transform_input=['X_val'] and metadata routing."
+        ) from error
+    check_transformed(model.config.params, data.X, data.X_val, "X_val")
+    check_transformed_targets(model.config.params, data.y, data.y_val)
+    return model.source(inputs, data.y_val, data.sample_weight_val)
 
 
 def _resident(source: Source, runtime: Runtime) -> Source:

@@ -70,6 +70,7 @@ class FitState:
     last_epoch: int
     steps_per_epoch: int | None
     validation: Validation | None = None
+    mean_weight: float | None = None  # of the training rows, if batches differ in theirs
 
     continued = False  # whether the model was built before this call
     interrupted = False
@@ -89,3 +90,10 @@ class FitState:
         model = self.model
         weight: Any = model.task.total_weight(model.loss, self.replacement or batch)
         return weight if type(weight) is int else weight.to(model.runtime.dtype)
+
+    def expected_weight(self, batch: Batch) -> Any:
+        """Return the `total_weight` that the batch would have, if each row had the mean weight."""
+        model = self.model
+        total: Any = model.task.unweighted_total(model.loss, self.replacement or batch)
+        total = total if type(total) is int else total.to(model.runtime.dtype)
+        return total * self.mean_weight

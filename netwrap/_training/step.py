@@ -14,6 +14,7 @@ from netwrap._training import update
 from netwrap._training.callback import Hooks
 from netwrap._training.layout import ChannelsLast, channels_last_for
 from netwrap._training.state import FitState
+from netwrap._training.weights import is_weighted_mean
 from netwrap._utils.accumulators import per_weight
 from netwrap._utils.errors import did_you_mean
 from netwrap._utils.nested import map_tensors
@@ -35,6 +36,7 @@ class Updater:
             self.scaler = torch.amp.GradScaler(model.runtime.device.type)
         self.gathered: Any = None  # the weight of the batches so far; `None` between steps
         self.weights_checked = False
+        self.rescales: bool | None = None  # its gradients, as `weights.py` says; `None` if unknown
 
     def parameters(self) -> list[torch.Tensor]:
         """List what the optimizer trains."""
@@ -74,6 +76,8 @@ class Stepper:
         if name not in self.updaters:
             raise ValueError(f"There is no optimizer {name!r}.{did_you_mean(name, self.updaters)}")
         updater = self.updaters[name]
+        if updater.rescales is None:
+            updater.rescales = self._should_rescale(updater, loss_fn, batch)
         if updater.needs_closure:
             output = self._step_with_closure(updater, loss_fn, batch)
         else:
@@ -107,7 +111,7 @@ class Stepper:
         """Return `batch` for the loss, so that ignoring its weights is noticed once."""
         if self.in_loss is None or self.in_loss.weights_checked or batch.weight is None:
             return batch
-        self._watched = _WatchedBatch(batch.X, batch.y, batch.weight, batch.n_rows)
+        self._watched = WatchedBatch(batch.X, batch.y, batch.weight, batch.n_rows)
         return self._watched
 
     def _evaluate(self, updater: Updater, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
@@ -125,7 +129,24 @@ class Stepper:
                     "the loss never reads batch.weight. Apply it in your get_loss, as in "
                     "(losses * batch.weight).sum() / batch.weight.sum().clamp_min(1e-12)."
                 )
+        if updater.rescales:
+            loss = output["loss"]
+            factor = self._relative_weight(batch)
+            # This has the value of the loss, and its gradient times the factor.
+            output = {**output, "loss": torch.lerp(loss.detach(), loss, factor.to(loss))}
         return output
+
+    def _should_rescale(self, updater: Updater, loss_fn: LossFunction, batch: Batch) -> bool:
+        # A line search needs the gradient of the very loss that it sees.
+        if self.fit.mean_weight is None or updater.needs_closure:
+            return False
+        is_own = self.model.config.overrides("get_loss", "compute_loss", "train_step", "optimize")
+        return not is_own or is_weighted_mean(self.fit, loss_fn, batch)
+
+    def _relative_weight(self, batch: Batch) -> torch.Tensor:
+        """Return a batch's weight, over what its rows would have at the mean training weight."""
+        weight = torch.as_tensor(self.fit.total_weight(batch))
+        return per_weight(weight, self.fit.expected_weight(batch))
 
     def _backward(self, updater: Updater, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
         if updater.gathered is None:
@@ -142,7 +163,7 @@ class Stepper:
                 "The loss depends on no trainable parameter: all are frozen or unused."
             )
         if self.combines:
-            share = self._share(batch)
+            share = self._share(updater, batch)
             loss, updater.gathered = loss * share, updater.gathered + share
         if updater.scaler is not None:
             loss = updater.scaler.scale(loss)
@@ -155,10 +176,12 @@ class Stepper:
             self._layout.restore()
         return {key: map_tensors(torch.Tensor.detach, value) for key, value in output.items()}
 
-    def _share(self, batch: Batch) -> Any:
+    def _share(self, updater: Updater, batch: Batch) -> Any:
         """Return the factor of a batch's gradients among those that one step combines."""
         if self.model.loss.sums:
             return min(batch.n_rows, 1)
+        if updater.rescales:  # the gradients carry the batch's own weight already
+            return self.fit.expected_weight(batch) / self._unit
         return self.fit.total_weight(batch) / self._unit
 
     def _finish_gradients(self, updater: Updater) -> None:
@@ -202,7 +225,7 @@ class Stepper:
         return outputs[0]
 
 
-class _WatchedBatch(Batch):
+class WatchedBatch(Batch):
     """A batch that notes whether a loss looks at its weights."""
 
     weights_read = False

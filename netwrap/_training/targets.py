@@ -1,26 +1,25 @@
 """Showing the task a fit's targets."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 from netwrap._data.batch import Batch
-from netwrap._data.batches import cut
+from netwrap._data.batches import in_order
+from netwrap._data.columns import to_numpy
 from netwrap._data.graphs import is_graph
 from netwrap._data.inputs import Arrays, Inputs, Stream
 from netwrap._data.lengths import labels_follow_rows
 from netwrap._data.source import Source, as_weights, check_aligned
 from netwrap._data.targets import TARGET_KEYS, Labels, are_records
 from netwrap._model.config import Config
-from netwrap._model.model import check_row_order
 from netwrap._model.probing import first_rows
 from netwrap._tasks.general import Task
 from netwrap._tasks.positions import PositionLabels
 from netwrap._tasks.regression import Regression
+from netwrap._tasks.scanning import scan_targets
 from netwrap._training.state import FitCall, FitState
-from netwrap._utils.errors import warn
 
 
 def learn_targets(
@@ -31,11 +30,12 @@ def learn_targets(
     weight = given = as_weights(data.sample_weight)
     balanced = isinstance(config.class_weight, str) and not data.partial
     if y is not None:
+        if is_new:
+            task.learn_names(y)
         y = task.read(y)
         check_aligned(inputs, y, weight)
-        check_row_order(inputs)
     elif not isinstance(inputs, Arrays) and (balanced or (is_new and task.needs_all_targets)):
-        y, own = _scan_targets(inputs, task, size, limit)
+        y, own = scan_targets(inputs, task, size, limit)
         weight = None if isinstance(task, PositionLabels) else weight  # they have no rows any more
         weight = own if weight is None else weight if own is None else weight * own
     if is_new:
@@ -53,7 +53,6 @@ def learn_targets(
             task.learn(y, weight)
         if y is not None and not data.partial and config.params.get("classes") is not None:
             task.accept_codes(y)
-        _check_default_criterion(config, task, sample)
         if (
             is_graph(first.X)
             and data.y is None
@@ -83,60 +82,63 @@ def learn_targets(
     return source, first
 
 
-def learn_from_training_rows(
-    fit: FitState, train: Source, valid: Source | None, resumed: bool
-) -> None:
+def learn_from_training_rows(fit: FitState, train: Source, valid: Source | None) -> None:
     """Leave held-out rows out of the targets' scale and the class weights.
 
-    A continued fit keeps its first scale, and a `resumed` one also its weights.
+    A continued fit keeps its first scale.
     """
-    task, whole, class_weight = fit.model.task, fit.source, fit.model.config.class_weight
+    task = fit.model.task
+    whole = fit.source
+    class_weight = fit.model.config.class_weight
     balanced = isinstance(class_weight, str)
+    if balanced and isinstance(task, PositionLabels) and task.label_mask:
+        task.weigh_classes(class_weight, task.classes[:, None], _label_totals(fit, train))
+        return
     scaled = isinstance(task, Regression) and task.scaled and not fit.continued
-    was_split = valid is not None and fit.data.X_val is None
-    if not ((balanced or scaled) and (was_split or resumed)) or whole.all_y is None:
+    if not (balanced or scaled) or valid is None or fit.data.X_val is not None:
+        return
+    if whole.all_y is None:
         return
     y, weight = whole.scanned if whole.y is None else (task.read(whole.raw_y), whole.sample_weight)
-    if not resumed:
-        counts = np.bincount(train.rows(), minlength=y.shape[0])  # spares a copy of the targets
-        weight = counts * (1.0 if weight is None else weight)
-        if scaled:
-            task.learn(y, weight)
-        else:
-            task.weigh_classes(class_weight, y, weight)
-    encoded = Source(whole.inputs, task, whole.raw_y, whole.sample_weight)
-    scanned_y = task.encode(y) if whole.y is None else None
-    for part in (whole, train, valid) if valid is not None and was_split else (whole, train):
-        part.y, part.weight, part.scanned_y = encoded.y, encoded.weight, scanned_y
-
-
-def _check_default_criterion(config: Config, task: Task, y: Any) -> None:
-    is_default = config.params["criterion"] is None and not config.overridden
-    if is_default and type(task) is Task and str(getattr(y, "dtype", "")).endswith("bool"):
-        warn(
-            "y holds bools, which the default criterion fits by squared error. For binary "
-            "cross-entropy set criterion=nn.BCEWithLogitsLoss; else set criterion=nn.MSELoss."
-        )
-
-
-def _scan_targets(inputs: Inputs, task: Task, size: int | None, limit: int | None) -> Any:
-    """Read a dataset once for its targets and weights; a stream of no length, for one epoch."""
-    batches: Iterator[Batch]
-    if isinstance(inputs, Stream):
-        endless = inputs.n_batches(size) is None
-        batches = itertools.islice(inputs.scan(size), limit if endless else None)
+    counts = np.bincount(train.rows(), minlength=y.shape[0])  # spares a copy of the targets
+    weight = counts * (1.0 if weight is None else weight)
+    if scaled:
+        task.learn(y, weight)
     else:
-        batches = map(inputs.take, cut(np.arange(len(inputs)), size or 128))
-    labelled = itertools.takewhile(lambda batch: batch.y is not None, batches)
-    parts: list[Any] = []
-    for batch in labelled:
-        parts.append(task.summary(task.read(batch.y), as_weights(batch.weight, all_zero_ok=True)))
-        # Few parts, as many small ones between the batches would fragment the heap.
-        while len(parts) > 1 and len(parts[-1][0]) >= len(parts[-2][0]):
-            parts[-2:] = [_joined(parts[-2:])]
-    return _joined(parts) if parts else (None, None)
+        task.weigh_classes(class_weight, y, weight)
+    whole.encode_again()
+    for part in (train, valid):
+        part.y, part.weight, part.scanned_y = whole.y, whole.weight, whole.scanned_y
 
 
-def _joined(parts: list[Any]) -> tuple[Any, ...]:
-    fields = zip(*parts, strict=True)
-    return tuple(None if field[0] is None else np.concatenate(field) for field in fields)
+def widen_scale(fit: FitState) -> None:
+    """Let a continued fit take a new scale, if its targets have outgrown the first one."""
+    task = fit.model.task
+    source = fit.source
+    if not (isinstance(task, Regression) and task.scaled):
+        return
+    weight = None
+    if source.raw_y is not None:
+        y = task.read(source.raw_y)
+        weight = source.sample_weight
+    elif task.has_open_scale:  # only then are a dataset's rows read for it
+        y = task.read(first_rows(source.inputs, fit.model.config.batch_size).y)
+    else:
+        return
+    if task.learn_more(y, weight):
+        source.encode_again()
+
+
+def _label_totals(fit: FitState, train: Source) -> np.ndarray:
+    """Sum the weight of each class over the batches, which alone know what their masks hide."""
+    config = fit.model.config
+    totals = np.zeros(len(cast(PositionLabels, fit.model.task).classes))
+    batches = in_order(train, config.batch_size, lambda batch: batch)
+    is_endless = (
+        isinstance(train.inputs, Stream) and train.inputs.n_batches(config.batch_size) is None
+    )
+    for batch in itertools.islice(batches, config.max_batches_per_epoch if is_endless else None):
+        y = to_numpy(batch.y)
+        weight = np.ones(len(y)) if batch.weight is None else to_numpy(batch.weight)
+        totals += np.bincount(y[y >= 0], weight.repeat((y >= 0).sum(1)), len(totals))
+    return totals

@@ -17,8 +17,9 @@ from netwrap._storage import counters
 from netwrap._training.callback import Callback, Hooks, overrides
 from netwrap._training.context import Context
 from netwrap._training.diagnosis import remedy_for_nan
+from netwrap._training.own_step import OwnStepWatch
 from netwrap._training.state import FitState
-from netwrap._training.step import Stepper
+from netwrap._training.step import LossFunction, Stepper
 from netwrap._training.unused_methods import check_methods
 from netwrap._utils.errors import NonFiniteLossError
 from netwrap._utils.exports import is_own
@@ -32,6 +33,8 @@ class Trainer:
     def __init__(self, fit: FitState) -> None:
         self.fit, self.model, self.steps, self.ctx = fit, fit.model, fit.host.steps, Context(fit)
         self.hooks = Hooks((), self.ctx)
+        self._is_first_epoch = True
+        self._own_step: OwnStepWatch | None = None
         self._validated: tuple[int, dict[str, float]] = (-1, {})
 
     def attach(self, callbacks: Sequence[Callback] = (), stepper: type[Stepper] = Stepper) -> Self:
@@ -101,7 +104,14 @@ class Trainer:
 
     def train(self, rng: np.random.Generator) -> dict[str, float]:
         """Run an epoch's steps, and return their means."""
-        return self.steps.train_epoch(self._training_batches(rng))
+        if self._is_first_epoch and self.model.config.overrides("train_step", "train_epoch"):
+            self._own_step = OwnStepWatch(self.fit, self.hooks.callbacks)
+        means = self.steps.train_epoch(self._training_batches(rng))
+        if self._own_step:
+            self._own_step.check()
+        self._is_first_epoch = False
+        self._own_step = None
+        return means
 
     def end_epoch(self, summary: dict[str, float]) -> None:
         """Validate and record an epoch."""
@@ -160,7 +170,10 @@ class Trainer:
 
     def train_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:
         """Run `train_step` over `batches`."""
-        steps = self.stepper.steps(self.steps.train_step, batches)
+        train_step: LossFunction = self.steps.train_step
+        if self._own_step:
+            train_step = self._own_step.watching(train_step)
+        steps = self.stepper.steps(train_step, batches)
         loss, weight_of = self.model.loss, self.fit.total_weight
         drops_rows = bool(self.hooks.forward_end)  # SignalAnnealing may leave out all of an epoch's
         return epoch_means(steps, loss, weight_of, self.hooks.batch_end, drops_rows)

@@ -71,7 +71,7 @@ def row_losses(net: BaseNet, X: Any) -> np.ndarray:
     model = net._ready()
     X, y = as_own_target(net, X)
     source, loss = model.source(X, y, None), _RowLoss(model.loss.criterion)
-    model.outputs(source)  # runs nothing but the first look at a module that has seen no rows
+    net._outputs(source)  # runs nothing but the first look at a module that has seen no rows
     is_plain = loss.kind in ("elementwise", "binary_logits") and loss.is_torchs
     at_once = is_plain and not model.config.overrides(*STEPS)
 

@@ -1,6 +1,7 @@
 """A net as a step of a Pipeline."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from sklearn.utils import Tags, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
+from netwrap._checks.names import also_skipping
 from netwrap._estimators.base import _ROUTED, BaseNet
 from netwrap._model.seeds import preserved_generators
 from netwrap._wrappers.layers import layer_outputs
@@ -33,6 +35,8 @@ class NeuralNetTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         taken. Each row's output is flattened.
     target : {"y", "X"}, default="y"
         ``"X"`` trains an autoencoder, and ignores ``y``.
+    skip_checks : list of str or "all", optional
+        The checks to turn off, beside those that the estimator skips.
 
     Attributes
     ----------
@@ -53,10 +57,20 @@ class NeuralNetTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
 
     __metadata_request__fit = _ROUTED
 
-    def __init__(self, estimator: Any, layer: str | int | None = None, target: str = "y") -> None:
+    skip_checks: Sequence[str] | str | None = None
+
+    def __init__(
+        self,
+        estimator: Any,
+        layer: str | int | None = None,
+        target: str = "y",
+        *,
+        skip_checks: Sequence[str] | str | None = None,
+    ) -> None:
         self.estimator = estimator
         self.layer = layer
         self.target = target
+        self.skip_checks = skip_checks
 
     def fit(
         self,
@@ -92,6 +106,7 @@ class NeuralNetTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         if is_frozen:
             self._n_features_out, self.estimator_ = self._width(net, X), net
             return self
+        net = also_skipping(copy.copy(net), self.skip_checks)
         if self.target == "X":
             X, y = as_own_target(net, X)
             X_val, y_val = (None, None) if X_val is None else as_own_target(net, X_val)

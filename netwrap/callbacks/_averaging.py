@@ -154,7 +154,8 @@ class WeightAveraging(Callback):
         A parameter keeps its spare when it is renamed, as by pruning. A new one starts afresh.
         """
         live = _weights(ctx)
-        if _identities(live) == _identities(self._live):
+        same_types = all(x.dtype == self._spare.get(name, x).dtype for name, x in live.items())
+        if same_types and _identities(live) == _identities(self._live):
             return
         names_before = {id(tensor): name for name, tensor in self._live.items()}
         spare = {}
@@ -164,7 +165,7 @@ class WeightAveraging(Callback):
             by_identity = self._live and isinstance(tensor, nn.Parameter)
             before = names_before.get(id(tensor)) if by_identity else name
             if before in self._spare and self._spare[before].shape == tensor.shape:
-                spare[name] = self._spare[before]
+                spare[name] = self._spare[before].to(tensor.dtype)  # thawing may widen it
                 if before in self._shown:
                     shown[name] = self._shown[before]
             else:

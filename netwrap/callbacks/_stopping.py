@@ -147,5 +147,12 @@ class EarlyStopping(Callback):
                 self._weights = {name: snapshot(part) for name, part in ctx.modules.items()}
             return
         self._waited += 1
-        if self._waited >= self.patience:
-            ctx.stop()
+        if self._waited < self.patience:
+            return
+        if self.best_score_ is None:
+            raise ValueError(
+                f"EarlyStopping monitors {self.monitor!r}, which was {value} at each of its first "
+                f"{self._waited} checks, so it cannot tell when to stop. A score such as roc_auc "
+                "needs each label on the validation side: pass X_val, or monitor 'valid_loss'."
+            )
+        ctx.stop()

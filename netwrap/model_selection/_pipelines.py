@@ -8,6 +8,7 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.compose import TransformedTargetRegressor
 from sklearn.pipeline import Pipeline
 
+from netwrap._checks.pipelines import check_transformed
 from netwrap._estimators.base import BaseNet
 
 
@@ -37,7 +38,13 @@ def fit_earlier_steps(estimator: BaseEstimator, data: dict) -> tuple[BaseEstimat
     """Return a copy with all steps but the last fitted, and the arguments that the last gets."""
     estimator, given = _unfitted(estimator), dict[str, Any]()
     spy = last_step(estimator)[1]
-    spy.fit = lambda X, y=None, **params: given.update(params, X=X, y=y)
+
+    def take_arguments(X: Any, y: Any = None, **params: Any) -> None:
+        if params.get("X_val") is not None:  # the net's own fit will not see the Pipeline
+            check_transformed(spy.get_params(), X, params["X_val"], "X_val")
+        given.update(params, X=X, y=y)
+
+    spy.fit = take_arguments
     spy.__sklearn_clone__ = lambda: spy
     estimator.fit(**data)
     del spy.__sklearn_clone__  # a cycle would keep the fold in memory

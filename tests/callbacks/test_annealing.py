@@ -36,7 +36,8 @@ def test_annealing_matches_a_plain_loop(blobs, schedule, weighted):
         keep = (-losses).exp() <= thresholds[-1]
         dropped += (~keep).sum()
         if keep.any():
-            descend(module, (losses * w[rows])[keep].sum() / w[rows][keep].sum())
+            divisor = 100 * w.mean() if weighted else keep.sum()
+            descend(module, (losses * w[rows])[keep].sum() / divisor)
     assert 0 < dropped < 1200
     assert_same(net, module)
     assert net.history_[:, "annealing_threshold"] == pytest.approx(thresholds[2::3])

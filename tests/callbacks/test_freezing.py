@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from netwrap.callbacks import Callback, Freeze, LRScheduler
+from netwrap.callbacks import Callback, Checkpoint, Freeze, LRScheduler
 from tests.callbacks.support import floats, in_order, plain_loop
 from tests.support import stack, weights
 
@@ -129,3 +129,19 @@ def test_an_optimizer_that_cannot_take_them_in_is_refused(blobs):
         net.fit(*blobs)
     net.set_params(optimizer=torch.optim.LBFGS, optimizer__max_iter=2).fit(*blobs)
     assert not np.array_equal(weights(net.module_[0]), weights(module[0]))
+
+
+@pytest.mark.parametrize("saved_after", [1, 3])
+def test_an_optimizer_that_took_in_parameters_is_loaded_and_resumed(blobs, tmp_path, saved_after):
+    def new(*more, **params):
+        callbacks = Freeze("0.*", 2), *more
+        return in_order(with_frozen_start(), *callbacks, optimizer=of_trainable, **params)
+
+    whole = weights(new().fit(*blobs).module_)
+    checkpoint = Checkpoint(tmp_path, resume=True)
+    new(checkpoint, max_epochs=saved_after).fit(*blobs).save(tmp_path / "net.pt")
+    loaded = new(max_epochs=4 - saved_after, warm_start=True).load(tmp_path / "net.pt")
+    resumed = new(checkpoint).fit(*blobs)
+    assert resumed.callbacks_["Checkpoint"].resumed_from_ is not None
+    assert np.array_equal(weights(resumed.module_), whole)
+    assert np.array_equal(weights(loaded.fit(*blobs).module_), whole)

@@ -203,3 +203,13 @@ def test_a_gan_is_not_steered_by_its_loss(blobs, callback):
         gan.fit(blobs[0])
     remedy = {f"callbacks__{type(callback).__name__}__monitor": "valid_score"}
     assert gan.set_params(scoring=NeuralNetGAN.score, **remedy).fit(blobs[0]).n_iter_ == 1
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.UndefinedMetricWarning")
+def test_a_score_that_is_never_a_number_is_an_error_and_no_early_stop(blobs):
+    X = blobs[0]
+    y = np.c_[X[:, :2] > 1, np.arange(300) == 0].astype(int)  # the last label's one row trains
+    net = classifier(scoring="roc_auc", callbacks=[EarlyStopping("valid_roc_auc")])
+    with pytest.raises(ValueError, match="was nan at each of its first 5 checks"):
+        net.fit(X, y)
+    assert net.set_params(callbacks=[EarlyStopping()]).fit(X, y).score(X, y) > 0.8

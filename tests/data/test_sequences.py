@@ -33,24 +33,22 @@ def test_sequences_of_unequal_length_are_rows(collate, blobs):
 SEQUENCES, LABELS = [np.full((1 + i % 3, 2), i / 9, "f") for i in range(9)], np.arange(9) % 2
 
 
-@pytest.mark.filterwarnings("error:The collate_fn")
 @pytest.mark.parametrize("join", [pad_sequences, pack_sequences])
-def test_a_collate_fn_that_sorts_is_warned_of_where_the_order_counts(join):
+def test_a_collate_fn_that_sorts_is_refused_where_the_order_counts(join):
     def pairs(items):
         return join(sorted(items, key=lambda item: -len(item[0])))
 
     net = classifier(Recurrent, max_epochs=1)
     net.set_params(loader__collate_fn=lambda rows: join(sorted(rows, key=len)))
-    with pytest.warns(UserWarning, match="sorts the rows"):
+    with pytest.raises(ValueError, match="sorts the rows.*collate_order"):
         net.fit(SEQUENCES, LABELS)
     dataset = Pairs(SEQUENCES, LABELS)
     net.set_params(loader__collate_fn=pairs).fit(dataset).score(dataset)  # labels move along
     for rows in dataset, DataLoader(dataset, 4, collate_fn=pairs):
-        with pytest.warns(UserWarning, match="sorts the rows"):
+        with pytest.raises(ValueError, match="sorts the rows.*collate_order"):
             net.predict(rows)
 
 
-@pytest.mark.filterwarnings("error:The collate_fn")
 @pytest.mark.parametrize(
     "collate", [functools.partial(pack_sequences), lambda x: torch.ones(len(x), 1, 2)]
 )

@@ -3,6 +3,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.sparse import csr_array
 from sklearn.ensemble import BaggingRegressor
 from sklearn.model_selection import (
     GroupKFold,
@@ -162,8 +163,7 @@ def test_the_only_group_of_a_class_is_trained_on(seed):
 @pytest.mark.filterwarnings("ignore:The groups parameter is ignored")
 def test_a_splitter_cannot_take_a_class_from_training(how, groups):
     y = np.arange(90) // 30
-    with pytest.warns(UserWarning, match="no training row for 1 of the classes"):
-        train, valid = sides(y, groups=groups, valid_split=how)
+    train, valid = sides(y, groups=groups, valid_split=how)
     assert set(y[train]) == {0, 1, 2} and sorted([*train, *valid]) == list(range(90))
     assert groups is None or not set(groups[train]) & set(groups[valid])
     assert np.bincount(y[sides(y, valid_split=1 / 3)[0]]).tolist() == [20, 20, 20]
@@ -177,3 +177,20 @@ def test_a_splitter_that_keeps_every_class_is_followed(how):
     expected = next(how.split(y, y, groups))
     for side, rows in zip(sides(y, groups=groups, valid_split=how), expected, strict=True):
         assert side.tolist() == sorted(rows)
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("form", ["dense", "sparse", "groups"])
+def test_each_label_of_a_multilabel_matrix_is_on_both_sides(form, seed, blobs):
+    X = blobs[0]
+    y = np.c_[X[:, :2] > 1, np.arange(300) % 60 == 7, np.arange(300) % 150 == 9].astype(int)
+    groups = np.arange(300) // 3 if form == "groups" else None
+
+    def rarest(net, X_val, y_val):
+        counts = np.ravel(y_val.sum(0))
+        return min(*counts, *(y.sum(0) - counts))
+
+    scoring = {"rarest": rarest} | ({} if form == "sparse" else {"auc": "roc_auc"})
+    net = classifier(scoring=scoring, max_epochs=1, random_state=seed)
+    row = net.fit(X, csr_array(y) if form == "sparse" else y, groups=groups).history_[0]
+    assert row["valid_rarest"] >= 1 and np.isfinite(row.get("valid_auc", 0))

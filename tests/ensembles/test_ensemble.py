@@ -127,7 +127,7 @@ def test_a_member_never_trains_on_the_rows_that_it_predicts(blobs):
 @given(st.lists(st.integers(1, 30), min_size=2, max_size=5), st.integers(2, 5), st.integers(0, 99))
 def test_folds_share_out_each_class_and_leave_it_to_every_member(sizes, count, seed):
     y = np.random.default_rng(seed).permutation(np.repeat(range(len(sizes) + 1), [*sizes, 10]))
-    fold = assign_folds(classifier(), {"X": y[:, None], "y": y}, count, seed)
+    fold = assign_folds(classifier(), {"X": y[:, None], "y": y}, y[:, None], count, seed)
     for label, size in enumerate(sizes):
         own = fold[y == label]
         assert own[0] == -1 if size == 1 else np.ptp(np.bincount(own, minlength=count)) <= 1
@@ -321,12 +321,16 @@ def test_members_resume_from_folders_of_their_own(blobs, tmp_path):
     assert resumed == set(tmp_path.iterdir()) and len(resumed) == 3
 
 
-def test_an_instance_keeps_its_weights_and_is_warned_of(blobs):
+def test_an_instance_keeps_its_weights_and_its_copies_give_no_spread(blobs):
+    X = blobs[0]
     module = stack()
-    with pytest.warns(UserWarning, match="same weights"):
-        NeuralNetEnsemble(classifier(module), 2).fit(*blobs)
+    ensemble = NeuralNetEnsemble(NeuralNetRegressor(module, max_epochs=2), 2).fit(X, X[:, :3])
     np.testing.assert_array_equal(weights(module), weights(stack()))
-    NeuralNetEnsemble(classifier(lambda: module), 2).fit(*blobs)
+    with pytest.raises(ValueError, match="same weights.*same_start"):
+        ensemble.predict(X, return_std=True)
+    too_small = ensemble.set_params(skip_checks=["same_start"]).predict(X, return_std=True)[1]
+    ensemble.set_params(estimator__module=torch.nn.Linear, skip_checks=None).fit(X, X[:, :3])
+    assert ensemble.predict(X, return_std=True)[1].mean() > 10 * too_small.mean()
 
 
 def test_a_search_reaches_the_module_through_a_pipeline(blobs):

@@ -103,18 +103,6 @@ def test_transformed_target(data):
     assert model.score(X, y) > 0.95
 
 
-@pytest.mark.filterwarnings("error:y_val lies far outside")
-@pytest.mark.parametrize("offset", [0, 1e4])
-def test_validation_targets_that_miss_the_transformer_warn(offset, data):
-    X, y = data[0], 100 * data[0][:, 1] + offset
-    net = NeuralNetRegressor(scoring="r2", max_epochs=10, random_state=0)
-    model = TransformedTargetRegressor(net, transformer=StandardScaler())
-    with pytest.warns(UserWarning, match="y_val lies far outside"):
-        model.fit(X, y, X_val=X, y_val=y)
-    assert model.set_params(regressor__valid_split=0.2).fit(X, y).score(X, y) > 0.9
-    net.fit(X, y, X_val=X, y_val=np.r_[1e7, y[1:]])  # one outlier is no other scale
-
-
 def test_inspection(data):
     X, y = data
     net = classifier().fit(X, y)

@@ -12,11 +12,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
 def test_settings_that_do_not_do_what_they_seem_to(blobs):
     X, y = blobs
     for fit, message in [
-        (lambda: classifier().fit(X, y, X_val=X * 50, y_val=y), "Transform X_val"),
-    ]:
-        with pytest.warns(UserWarning, match=message):
-            fit()
-    for fit, message in [
         (lambda: classifier(shuffle=False, max_batches_per_epoch=1).fit(X, y), "first rows only"),
         (lambda: classifier(scoring=mean_absolute_error).fit(X, y), "make_scorer"),
         (lambda: classifier().fit(loader(X, y, 64), loader(X, y, 64)), "X_val"),

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from netwrap import NeuralNet
-from netwrap.callbacks import Checkpoint, Freeze
+from netwrap.callbacks import Checkpoint, Freeze, WeightAveraging
 from tests.model.test_module_loss import bert, gpt, net, own_loss, plain_loop
 from tests.support import Interrupt, classifier, weights
 
@@ -57,9 +57,28 @@ def test_mixed_precision_keeps_it_too_and_a_full_precision_casts_it(blobs, path)
         fitted = classifier(with_backbone(), precision=precision).fit(*blobs)
         assert types(fitted.module_, trained=False) == {getattr(torch, dtype)}
         assert fitted.score(*blobs) > 0.9
-    fitted.save(path)  # as every file was before frozen weights kept their type
-    loaded = classifier(with_backbone()).load(path)
-    np.testing.assert_array_equal(loaded.predict_proba(blobs[0]), fitted.predict_proba(blobs[0]))
+    expected = fitted.predict_proba(blobs[0])
+    for frozen in (True, False):
+        fitted.save(path, frozen=frozen)  # as every file was before frozen weights kept their type
+        loaded = classifier(with_backbone()).load(path)
+        np.testing.assert_array_equal(loaded.predict_proba(blobs[0]), expected)
+
+
+def test_it_is_exported_in_float32(blobs, tmp_path):
+    import onnxruntime
+
+    X = blobs[0]
+    fitted = classifier(with_backbone()).fit(*blobs)
+    fitted.export(tmp_path / "net.onnx", X, "predict_proba")
+    assert types(fitted.module_, trained=False) == {torch.bfloat16}
+    session = onnxruntime.InferenceSession(tmp_path / "net.onnx")
+    (found,) = session.run(None, {session.get_inputs()[0].name: X})
+    np.testing.assert_allclose(found, fitted.predict_proba(X), atol=0.02)
+
+
+def test_weights_that_thaw_are_averaged(blobs):
+    callbacks = [Freeze("0.1.*", until_epoch=2), WeightAveraging()]
+    assert classifier(with_backbone(), callbacks=callbacks).fit(*blobs).score(*blobs) > 0.9
 
 
 def test_weights_that_thaw_train_in_float32_and_resume(blobs, tmp_path):

@@ -108,14 +108,8 @@ def test_ignored_batches_are_harmless_and_an_ignored_fit_an_error():
         net(module).fit(ids[:16], labels[:16])
 
 
-def test_a_criterion_that_disagrees_with_the_modules_loss_is_noticed():
+def test_a_module_with_a_loss_of_its_own_takes_any_criterion_that_is_aligned():
     ids = torch.randint(20, (32, 6))
-    with pytest.warns(UserWarning, match="criterion='module'"):
-        net(gpt(), criterion=None).fit(ids, ids)
-    with pytest.warns(UserWarning, match="criterion='module'"):
-        NeuralNetClassifier(gpt(), max_epochs=1).fit(ids, ids)
-    with pytest.warns(UserWarning, match="do not match y"):
-        NeuralNetClassifier(gpt(), criterion="module", max_epochs=1).fit(ids, ids)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         warnings.filterwarnings("ignore", "The training loss")
@@ -130,7 +124,7 @@ def test_a_criterion_that_disagrees_with_the_modules_loss_is_noticed():
 def test_labels_under_a_tokenizers_padding_are_noticed():
     ids = padded(sentences(16)[0], 0)
     X = {"input_ids": ids, "attention_mask": (ids > 0).long()}
-    with pytest.warns(UserWarning, match="attention_mask is 0"):
+    with pytest.raises(ValueError, match="attention_mask is 0"):
         net(gpt()).fit(X, ids)
     with warnings.catch_warnings(action="error", category=UserWarning):
         net(gpt()).fit(X, ids.masked_fill(ids == 0, -100))
@@ -157,7 +151,7 @@ def test_targets_by_name_and_lora(path):
     fitted = net(bert("DistilBertForQuestionAnswering"), device="cpu").fit(ids, y)
     assert -fitted.score(ids, y) == pytest.approx(fitted.module_(ids, **y).loss.item())
     module = get_peft_model(gpt(), LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
-    with pytest.warns(UserWarning, match="criterion='module'"):  # its forward names no argument
+    with pytest.raises(ValueError, match="criterion='module'"):  # its forward names no argument
         net(get_peft_model(gpt(), LoraConfig(fan_in_fan_out=True)), criterion=None).fit(ids, ids)
     tuned = net(module).fit(ids, ids)
     assert tuned.history_[-1, "train_loss"] < tuned.history_[0, "train_loss"]

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-from netwrap import NeuralNet
+from netwrap import NeuralNet, NeuralNetClassifier
 from netwrap.callbacks import Metric
 from tests.model.test_module_loss import bert, gpt, net
 from tests.support import weights
@@ -193,3 +193,9 @@ def test_the_problem_type_is_what_a_plain_step_leaves(y, n_labels):
     fitted = net(module, max_epochs=1).fit(IDS, y)
     assert fitted.module_.config.problem_type == trained.config.problem_type
     assert module.config.problem_type is None
+
+
+def test_a_module_that_never_gets_labels_keeps_its_problem_type_open():
+    module = bert("DistilBertForSequenceClassification", num_labels=2)
+    fitted = NeuralNetClassifier(module, max_epochs=1).fit(IDS, IDS[:, :2] % 2)
+    assert fitted.module_.config.problem_type is None

@@ -30,7 +30,7 @@ STATES = {
 
 
 @pytest.mark.parametrize(("make", "advance"), STATES.values(), ids=STATES)
-def test_a_module_keeps_only_the_first_look_and_the_steps(blobs, make, advance):
+def test_a_module_keeps_only_the_steps(blobs, make, advance):
     class Stateful(nn.Linear):
         def __init__(self):
             super().__init__(5, 3)
@@ -43,7 +43,7 @@ def test_a_module_keeps_only_the_first_look_and_the_steps(blobs, make, advance):
     net, state = classifier(Stateful, batch_size=None), make()
     for _ in range(2):
         net.partial_fit(*blobs, classes=[0, 1, 2])
-    assert advance(net.module_.state) == [advance(state) for _ in range(4)][-1]
+    assert advance(net.module_.state) == [advance(state) for _ in range(3)][-1]
 
 
 def test_a_criterion_logs_only_the_steps(blobs):
@@ -62,7 +62,7 @@ def test_a_criterion_logs_only_the_steps(blobs):
     assert net.criterion_.losses == pytest.approx(list(net.history_[:, "train_loss"]))
 
 
-def test_an_estimator_keeps_only_the_first_look_and_the_steps(blobs, tmp_path):
+def test_an_estimator_keeps_only_the_steps(blobs, tmp_path):
     class Counting(NeuralNetClassifier):
         def get_loss(self, y_pred, batch):
             self.calls += 1
@@ -72,4 +72,4 @@ def test_an_estimator_keeps_only_the_first_look_and_the_steps(blobs, tmp_path):
     net = Counting(max_epochs=2, batch_size=None, callbacks=[Checkpoint(tmp_path)], random_state=0)
     net.calls, net.sizes = 0, []
     net.fit(*blobs)
-    assert (net.calls, net.sizes) == (3, [8, len(blobs[1]), len(blobs[1])])
+    assert (net.calls, net.sizes) == (2, [len(blobs[1]), len(blobs[1])])

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_predicts_and_goes_on_as_when_it_was_written(kind, tmp_path):
+def test_predicts_and_goes_on_as_when_it_was_written(kind, tmp_path, weighing_by_batch):
     (net, data), expected = case(kind, tmp_path), np.load(FOLDER / f"{kind}.npz")
     assert net.load(FOLDER / f"{kind}.pt").n_iter_ == SAVED_EPOCHS
     np.testing.assert_allclose(outputs(net, data), expected["saved"], rtol=1e-4, atol=1e-5)

@@ -60,7 +60,9 @@ def test_fitted_pickles(folder, kind, suffix):
 
 
 @pytest.mark.parametrize("suffix", OPENERS)
-def test_an_unfitted_pickle_fits(folder, suffix):
+def test_an_unfitted_pickle_fits(folder, suffix, request):
+    if int(folder.parent.name[-1]) < 3:
+        request.getfixturevalue("weighing_by_batch")
     net, data = OPENERS[suffix](folder / f"unfitted.{suffix}"), stored.case("classifier")[1]
     then = expected(folder, "classifier")["outputs"]
     np.testing.assert_allclose(stored.outputs(net.fit(*data), data), then, 1e-3, 1e-4)

@@ -20,12 +20,12 @@ from tests.support import classifier, stack
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 
-def test_an_own_loss_that_applies_softmax_twice_warns(blobs):
+def test_an_own_loss_that_applies_softmax_twice_is_refused(blobs):
     class Direct(NeuralNetClassifier):
         def get_loss(self, y_pred, batch):
             return self.criterion_(y_pred, batch.y)
 
-    with pytest.warns(UserWarning, match="super\\(\\).get_loss"):
+    with pytest.raises(ValueError, match="super\\(\\).get_loss"):
         Direct(stack(nn.Softmax(1)), max_epochs=1).fit(*blobs)
 
 
@@ -143,7 +143,7 @@ def test_multilabel(form, blobs):
     ("last", "width"), [(nn.Softmax(0), 2), (nn.LogSoftmax(0), 2), (nn.Softmax(1), 1)]
 )
 def test_a_softmax_over_the_wrong_axis_is_refused(last, width, blobs):
-    with pytest.raises(ValueError, match="dim=1"):
+    with pytest.raises(ValueError, match="their axis as `dim`"):
         classifier(stack(last, out_features=width)).fit(blobs[0], blobs[1] == 0)
 
 

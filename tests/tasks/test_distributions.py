@@ -90,7 +90,8 @@ def test_a_gaussian_head_covers_held_out_rows_with_uneven_noise(module):
 def test_training_equals_a_plain_loop(kind):
     X, y = (torch.tensor(x).float() for x in (uneven(64)[0], np.linspace(-1, 1, 64)))
     module = Wide(3, 3 if "quantiles" in kind else 2)
-    net = regressor(module, **kind, batch_size=None, max_epochs=10, device="cpu").fit(X, y)
+    net = regressor(module, **kind, batch_size=None, max_epochs=10, device="cpu", valid_split=None)
+    net.fit(X, y)
     optimizer = torch.optim.Adam(module.parameters(), 0.01)
     for _ in range(10):
         optimizer.zero_grad()
@@ -178,7 +179,9 @@ def test_what_cannot_work_is_refused(params, message):
 )
 def test_a_fit_no_better_than_a_constant_warns(kind):
     with pytest.warns(ConvergenceWarning, match="scale_target=True"):
-        regressor(**kind).fit(*uneven(100)[:2])
+        regressor(**kind, scale_target=False).fit(*uneven(100)[:2])
+    X, y = uneven(300)[:2]
+    assert regressor(**kind).fit(X, y).target_scale_ == pytest.approx(y.std(), rel=0.1)
 
 
 def test_a_plain_regressor_names_what_it_lacks():

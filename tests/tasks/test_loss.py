@@ -1,9 +1,5 @@
-import warnings
-
 import numpy as np
 import pytest
-import torch
-from sklearn.base import clone
 from torch import nn
 from torch.nn import functional as F
 
@@ -21,7 +17,6 @@ def test_weights_that_the_loss_cannot_apply_are_refused(blobs):
     for net, message in [
         (classifier(criterion=lambda output, y: F.cross_entropy(output, y)), "one loss per row"),
         (OwnLoss(), "never reads batch.weight"),
-        (classifier(batch_size=1), "batch_size=1"),
     ]:
         with pytest.raises(ValueError, match=message):
             net.fit(*blobs, np.arange(300))
@@ -74,15 +69,6 @@ def test_a_criterion_of_ones_own_gets_every_head(blobs):
     assert net.fit(X, y).score(X, y) > 0.95
 
 
-def test_weights_too_rare_for_a_batch_warn():
-    X, rows = np.random.default_rng(0).normal(size=(10_000, 2)), np.arange(10_000)
-    net = classifier(class_weight="balanced")
-    with warnings.catch_warnings(action="error"):
-        net.set_params(max_epochs=1).fit(X + (rows < 500)[:, None], rows < 500)
-    with pytest.warns(UserWarning, match="so rare"):
-        net.fit(X + (rows < 20)[:, None], rows < 20)
-
-
 @pytest.mark.parametrize("size", [1e-50, 1e-42, 1e38, 1e100])
 def test_only_the_ratios_of_weights_count(size, blobs):
     ratios = 1.0 + blobs[1]
@@ -112,89 +98,8 @@ def test_a_criterion_of_three_arguments_names_its_remedy(criterion, blobs):
     assert losses[-1] < losses[0]
 
 
-class FromLogits(nn.BCELoss):
-    def forward(self, output, y):
-        return super().forward(output.sigmoid(), y)
-
-
-class RootOfMean(nn.MSELoss):
-    def forward(self, output, y):
-        return super().forward(output, y).sqrt()
-
-
-class Doubled(nn.CrossEntropyLoss):
-    def forward(self, output, y):
-        return 2 * super().forward(output, y)
-
-
 def own(function):
     return lambda output, y: function(output, y)
-
-
-def one(*last):
-    return stack(*last, out_features=1)
-
-
-@pytest.mark.filterwarnings("error::UserWarning", "ignore::sklearn.exceptions.ConvergenceWarning")
-@pytest.mark.parametrize(
-    ("net", "message", "remedy"),
-    [
-        (
-            classifier(stack(nn.Softmax(1), out_features=2), criterion=own(F.cross_entropy)),
-            "treats it as logits",
-            {"module": stack(out_features=2)},
-        ),
-        (
-            classifier(one(nn.Sigmoid()), criterion=own(F.binary_cross_entropy_with_logits)),
-            "treats it as logits",
-            {"module": one()},
-        ),
-        (
-            classifier(one(), criterion=FromLogits),
-            "not from nn.BCELoss",
-            {"criterion": own(FromLogits())},
-        ),
-        (
-            NeuralNetRegressor(one(), criterion=lambda out, y: (out.view(-1, 1) - y.view(-1)) ** 2),
-            "would broadcast",
-            {"criterion": lambda out, y: (out.reshape(y.shape) - y).square()},
-        ),
-        (
-            NeuralNetRegressor(one(), criterion=nn.BCEWithLogitsLoss),
-            "so are the predictions",
-            {"module": one(nn.Sigmoid()), "criterion": nn.BCELoss},
-        ),
-        (NeuralNetRegressor(one(nn.ReLU()), scale_target=True), "floor", {"module": one()}),
-        (NeuralNetRegressor(one(nn.Tanh()), scale_target=True), "floor", {"scale_target": False}),
-    ],
-)
-@pytest.mark.cpu
-def test_an_output_and_a_loss_that_do_not_go_together_warn(net, message, remedy, blobs):
-    X, y = blobs[0], blobs[1] == 0
-    net = clone(net).set_params(max_epochs=10, lr=0.03, random_state=0)
-    with pytest.warns(UserWarning, match=message):
-        net.fit(X, y)
-    assert net.set_params(**remedy).fit(X, y).score(X, y) > 0.8
-
-
-@pytest.mark.filterwarnings("error::UserWarning", "ignore::sklearn.exceptions.ConvergenceWarning")
-def test_weights_that_make_another_loss_warn(blobs):
-    (X, y), weight = blobs, 1 + blobs[1]
-    with pytest.warns(UserWarning, match="mean absolute error"):
-        NeuralNetRegressor(criterion=RootOfMean, max_epochs=1).fit(X, y, weight)
-    classifier(stack(nn.Softmax(1)), criterion=Doubled(torch.rand(3))).fit(X, y, weight)
-
-
-def test_a_cross_entropy_of_one_column_warns(blobs):
-    with pytest.warns(UserWarning, match="always 0"):
-        NeuralNet(one(), criterion=nn.CrossEntropyLoss).fit(blobs[0], blobs[1][:, None] / 2)
-
-
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_an_ignore_index_that_names_a_label_at_another_position_warns(blobs):
-    with pytest.warns(UserWarning, match="label -1 is trained"):
-        classifier(criterion__ignore_index=-1).fit(blobs[0], blobs[1] - 1)
-    classifier(criterion__ignore_index=2).fit(*blobs)
 
 
 def test_a_failing_subclass_of_torchs_loss_is_told_what_it_got(blobs):
@@ -217,8 +122,3 @@ def test_a_criterion_does_not_count_the_trials(blobs):
 
     net = classifier(criterion=Counting, max_epochs=2, batch_size=100).fit(*blobs, 1 + blobs[1])
     assert net.criterion_.calls == 6
-
-
-def test_a_softmax_over_the_rows_warns_in_a_general_net(blobs):
-    with pytest.warns(UserWarning, match="does not run over the classes"):
-        NeuralNet(stack(nn.Softmax(0)), max_epochs=1).fit(*blobs)

@@ -370,8 +370,12 @@ def test_masks_may_have_a_channel_axis():
 
 def test_255_is_not_taken_for_a_class_in_silence():
     X, y = images()
-    with pytest.warns(UserWarning, match="ignore_label=255"):
+    with pytest.raises(ValueError, match="ignore_label=255.*void_label"):
         net(Segmenter).fit(X, y)
+    assert net(Segmenter, classes=[0, 1, 2, 255]).fit(X, y).classes_[-1] == 255
+    for levels in ([0, 128, 255], [0, 255, 255], [0, 85, 255]):
+        gray = np.array(levels)[X.argmax(1)]
+        assert net(Segmenter).fit(X, gray).classes_.tolist() == sorted(set(levels))
 
 
 def test_labels_that_a_collate_function_pads_with_a_class_are_refused():
@@ -388,12 +392,20 @@ def in_front(rows):
     return pad_sequences([row[::-1] for row in rows]).flip(1)
 
 
-@pytest.mark.filterwarnings("error:The collate_fn")
-def test_a_token_that_is_added_in_front_is_warned_of():
+def test_a_token_that_is_added_in_front_is_refused_unless_the_module_drops_it():
+    class Dropping(Tagger):
+        def forward(self, tokens):
+            return super().forward(tokens)[:, 1:]
+
+    def with_start(rows):
+        return pad_sequences([[1, *row] for row in rows])
+
     X, y = sentences()
     tagger(loader__collate_fn=lambda rows: pad_sequences([[*row, 1] for row in rows])).fit(X, y)
-    with pytest.warns(UserWarning, match="adds entries"):
-        tagger(loader__collate_fn=lambda rows: pad_sequences([[1, *row] for row in rows])).fit(X, y)
+    with pytest.raises(ValueError, match="adds entries.*collate_shift"):
+        tagger(loader__collate_fn=with_start).fit(X, y)
+    dropping = net(Dropping, loader__collate_fn=with_start, max_epochs=10)
+    assert dropping.fit(X, y).score(X, y) > 0.9
 
 
 @pytest.mark.parametrize("library, name", [("polars", "Series"), ("pyarrow", "array")])
@@ -411,8 +423,6 @@ def test_labels_that_do_not_fit_are_refused():
         net(Segmenter, ignore_label=255).fit(pixels, masks[:, :5])
     with pytest.raises(ValueError, match=r"\[0, 1, 2, 255\].* set ignore_label"):
         net(Segmenter()).fit(pixels, masks)
-    with pytest.raises(ValueError, match="Remove that"):
-        net(Segmenter, criterion__ignore_index=255).fit(pixels, masks)
     with pytest.raises(ValueError, match="cannot occur"):
         net(Segmenter, ignore_label="255").fit(pixels, masks)
     with pytest.raises(ValueError, match="one label per row, drop"):

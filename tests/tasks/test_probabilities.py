@@ -81,9 +81,9 @@ def test_frozen_scripted_and_deep_modules(last, blobs):
         assert found(module, blobs) == expected
 
 
-def test_an_output_that_cannot_be_told_warns(blobs):
+def test_an_output_that_cannot_be_told_is_refused(blobs):
     module = Ending(lambda z: 0.5 + 0.001 * z[:, 0].tanh())
-    with pytest.warns(UserWarning, match="set `output`"):
+    with pytest.raises(ValueError, match="Set `output`"):
         classifier(module).initialize(blobs[0], blobs[1] == 0)
     with warnings.catch_warnings(action="error"):
         net = classifier(module, output="probabilities").initialize(blobs[0], blobs[1] == 0)
@@ -109,8 +109,8 @@ def test_the_trials_leave_no_trace(blobs):
     net.predict(X[:8])
     drawn = torch.get_rng_state()
     torch.manual_seed(0)
-    module(torch.tensor(X[:8])), module(torch.tensor(X[:8]))
-    assert torch.equal(drawn, torch.get_rng_state()) and net.module_.calls <= 2
+    module(torch.tensor(X[:8]))
+    assert torch.equal(drawn, torch.get_rng_state()) and net.module_.calls == 1
     assert torch.equal(net.module_.weight, module.weight) and net.module_.peak <= module.peak
     assert net.output_ == "probabilities" and not net.module_.training
 

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 import torch
 from sklearn.base import clone
-from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import r2_score
 from torch import nn
 
@@ -29,18 +28,6 @@ def test_targets_are_standardized_for_the_built_in_module(blobs):
     assert -0.1 < net.history_[-1, "valid_neg_mean_absolute_error"] < 0
 
 
-@pytest.mark.parametrize("criterion", [nn.MSELoss, nn.HuberLoss])
-def test_targets_that_a_named_criterion_leaves_unscaled_warn(criterion, blobs):
-    with pytest.warns(ConvergenceWarning, match="scale_target=True"):
-        NeuralNetRegressor(criterion=criterion, max_epochs=3).fit(blobs[0], 3e5 + 5e4 * blobs[1])
-
-
-def test_targets_far_outside_the_first_chunks_scale_warn(blobs):
-    X, y = blobs[0], 3e5 + 5e4 * blobs[1]
-    with pytest.warns(UserWarning, match="far outside"):
-        NeuralNetRegressor().partial_fit(X[:1], y[:1]).partial_fit(X, y)
-
-
 @pytest.mark.parametrize(
     ("last", "criterion"),
     [
@@ -55,6 +42,8 @@ def test_a_loss_for_counts_refuses_standardized_targets(last, criterion, blobs):
     net = NeuralNetRegressor(stack(last, out_features=1), criterion=criterion, lr=0.05)
     with pytest.raises(ValueError, match="scale_target=False"):
         net.set_params(scale_target=True).fit(X, y)
+    # One of these trains the logarithm of y, which another check refuses.
+    net.set_params(skip_checks=["untrained_output"])
     error = net.set_params(scale_target=False).fit(X, y).evaluate(X, y)["loss"]
     assert error < net.history_[0, "train_loss"]
 

@@ -90,10 +90,8 @@ def test_integer_masks_name_their_remedy():
         (torch.utils.data.TensorDataset(torch.tensor(IMAGES), torch.tensor(MASKS > 0)),),
     ],
 )
-def test_bool_masks_under_the_default_criterion_warn(data):
-    with pytest.warns(UserWarning, match="binary cross-entropy"):
-        NeuralNet(pixels(), **QUICK).fit(*data)
-    for criterion in (nn.BCEWithLogitsLoss, nn.MSELoss):
+def test_bool_masks_take_any_criterion(data):
+    for criterion in (None, nn.BCEWithLogitsLoss, nn.MSELoss):
         with warnings.catch_warnings(action="error"):
             NeuralNet(pixels(), criterion=criterion, **QUICK).fit(*data)
 

@@ -27,7 +27,8 @@ def test_a_model_no_better_than_a_constant_warns(blobs):
     with pytest.warns(ConvergenceWarning, match="constant"):
         classifier().fit(blobs[0] * 0, blobs[1])
     with pytest.warns(ConvergenceWarning, match="constant"):
-        NeuralNetRegressor(stack(out_features=1), max_epochs=2).fit(blobs[0], blobs[1] + 100)
+        unscaled = NeuralNetRegressor(stack(out_features=1), scale_target=False, max_epochs=2)
+        unscaled.fit(blobs[0], blobs[1] + 100)
 
 
 @pytest.mark.filterwarnings("error")
@@ -49,8 +50,8 @@ class Absolute(NeuralNetRegressor):
 @pytest.mark.parametrize(
     "net",
     [
-        NeuralNetRegressor(criterion=pinball),
-        NeuralNetRegressor(criterion=nn.MSELoss(reduction="sum")),
+        NeuralNetRegressor(criterion=pinball, scale_target=False),
+        NeuralNetRegressor(criterion=nn.MSELoss(reduction="sum"), scale_target=False),
         Absolute(scale_target=False),
     ],
 )

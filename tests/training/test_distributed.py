@@ -97,7 +97,7 @@ def test_weights_and_history_are_those_of_a_plain_loop(job):
         for x, y, w in zip(inputs.split(19), labels.split(19), weights.split(19), strict=True):
             optimizer.zero_grad()
             loss = torch.nn.functional.cross_entropy(module(x), y, reduction="none") @ w
-            (loss / w.sum()).backward()
+            (loss / (len(w) * weights.mean())).backward()
             optimizer.step()
             total += loss.item()
         losses.append(total / WEIGHTS.sum())

@@ -249,7 +249,7 @@ class CompiledStepper(Stepper):
 
     def _gather(self, updater: Updater, batch: Batch, gathered: list[Any] | None) -> None:
         """Weigh a batch's gradients by its share, and add those of the batches before it."""
-        share = self._share(batch)
+        share = self._share(updater, batch)
         updater.gathered = share if updater.gathered is None else updater.gathered + share
         for index, parameter in enumerate(updater.parameters()):
             earlier = gathered[index] if gathered else None

@@ -5,15 +5,26 @@ import pyarrow as pa
 import pytest
 import torch
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OrdinalEncoder, StandardScaler
+from sklearn.preprocessing import OrdinalEncoder
 from torch import nn
 
+from tests.checks.support import QUIET, refused
 from tests.data.support import Pairs
 from tests.support import classifier
 
-pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+pytestmark = QUIET
 
 IDS, X, Y = 10**9 + np.arange(300), np.linspace(0, 1, 300), np.arange(300) % 2
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.amount = nn.Linear(1, 2)
+        self.ids = nn.Embedding(2, 2)
+
+    def forward(self, input):
+        return self.amount(input[:, :1]) + self.ids(input[:, 1].long() % 2)
 
 
 @pytest.mark.parametrize(
@@ -31,20 +42,22 @@ IDS, X, Y = 10**9 + np.arange(300), np.linspace(0, 1, 300), np.arange(300) % 2
         Pairs(np.c_[Y, IDS]),
     ],
 )
-def test_a_cast_that_merges_integers_warns(data):
-    with pytest.warns(UserWarning, match="integers in column ('id'|1) of X.*OrdinalEncoder"):
-        classifier(nn.Linear(2, 2), max_epochs=1).fit(data, Y)
+def test_ids_that_floats_merge_are_refused_if_they_become_indices(data):
+    with refused("merged_ids", "integers in column ('id'|1) of X.*OrdinalEncoder"):
+        classifier(Mixed(), input_dtype="float", max_epochs=1).fit(data, Y)
+    assert classifier(nn.Linear(2, 2), max_epochs=1).fit(data, Y).n_iter_ == 1  # as an amount
 
 
-@pytest.mark.filterwarnings("error:As torch")
-def test_the_remedies_and_large_numbers_that_stay_apart_do_not_warn():
+def test_the_remedies_and_large_numbers_that_stay_apart_pass():
     class Hashed(nn.Embedding):
         def forward(self, x, ids):
             return super().forward(ids % 2) + 0 * x[:, None]
 
-    net = classifier(nn.Linear(2, 2), max_epochs=1)
-    for step in (OrdinalEncoder(), StandardScaler()):
-        make_pipeline(step, net).fit(np.c_[X, IDS], Y)
+    net = classifier(Mixed(), lr=0.3)
+    assert (
+        make_pipeline(OrdinalEncoder(), net).fit(np.c_[0 * X, IDS], Y).score(np.c_[0 * X, IDS], Y)
+        == 1
+    )
     for amounts in (IDS * 1000 - 999 * 10**9, IDS + X / 2):
         net.fit(np.c_[X, amounts], Y)
     net.set_params(precision="64").fit(np.c_[X, IDS], Y)

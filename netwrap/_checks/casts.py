@@ -1,32 +1,17 @@
-"""Finding the types in which a module takes whole numbers, by running it on the first rows."""
+"""Finding the types in which a module takes whole numbers, by running it on a few rows."""
 
 import itertools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch import nn
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
-
+from netwrap._checks.watching import WatchCalls
 from netwrap._data.casts import Casts, are_whole, fields, tensors
-from netwrap._data.schema import Schema
 from netwrap._utils.nested import PerRow
 
 _MOST_TRIALS = 64
 _ABOUT_TYPES = re.compile(r"type|Long|indices|not implemented for")  # in torch's messages
-
-
-def casts_for(module: nn.Module, input_dtype: str, schema: Schema) -> Casts:
-    """Resolve `input_dtype`."""
-    if input_dtype != "auto":
-        return Casts(input_dtype)
-    if schema.casts is not None:
-        return Casts(*schema.casts)
-    # The module has not run on rows, or is from a file of format 1, which holds no finding.
-    embeds = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in module.modules())
-    return Casts("index" if embeds and not schema.has_floats else "fields")
+_LOOKUPS = {"embedding", "embedding_bag"}
 
 
 def find_casts(run: Callable[[Casts], Any], X: Any, *, must_run: bool) -> Casts | None:
@@ -44,13 +29,14 @@ def find_casts(run: Callable[[Casts], Any], X: Any, *, must_run: bool) -> Casts 
             return False
         return True
 
-    with _Lookups() as lookups:
+    called: set[str] = set()
+    with WatchCalls(lambda name, args, result: called.add(name)):
         is_plain = works(Casts())
     if is_plain:  # but ids are safer as int64, which neither rounds nor overflows
         has_integers = not all(x.is_floating_point() for x in tensors(X))
-        return (
-            Casts("index") if lookups.seen and has_integers and works(Casts("index")) else Casts()
-        )
+        if called & _LOOKUPS and has_integers and works(Casts("index")):
+            return Casts("index")
+        return Casts()
     for casts in itertools.islice(_candidates(others), _MOST_TRIALS):
         if works(casts):
             for key in list(casts.by_field) if len(casts.by_field) > 1 else ():
@@ -79,18 +65,11 @@ def _other_rule(key: Any, part: Any) -> str | None:
 
 
 def _candidates(others: dict[Any, str]) -> Iterator[Casts]:
-    """Give the other type to no field, to all, to one, to all but one, and so on."""
+    """Yield the sets of fields that could get their other type, the likeliest first.
+
+    Those are no field, all fields, a single one, all but one, and so on.
+    """
     sizes = sorted(range(len(others) + 1), key=lambda size: min(size, len(others) - size))
     for size in [1] if others == {None: "codes"} else sizes:
         for chosen in itertools.combinations(others.items(), size):
             yield Casts("index", dict(chosen))
-
-
-class _Lookups(TorchFunctionMode):
-    """Notes whether the code inside it looks up embeddings."""
-
-    seen = False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen |= func in (F.embedding, F.embedding_bag, torch.embedding)
-        return func(*args, **(kwargs or {}))
