@@ -14,6 +14,7 @@ from scipy.sparse import issparse
 
 from netwrap._data.rows import Rows, map_fields
 from netwrap._estimators.base import BaseNet
+from netwrap._model.seeds import preserved_generators
 
 
 class Unpackable(Exception):
@@ -61,9 +62,11 @@ def keeping_interrupts() -> Iterator[None]:
 @contextlib.contextmanager
 def seed_source(generator_state: torch.Tensor | None) -> Iterator[None]:
     """Let an unseeded net draw its seed from `generator_state`, if there is one."""
-    with torch.random.fork_rng([], enabled=generator_state is not None):
-        if generator_state is not None:
-            torch.set_rng_state(generator_state)
+    if generator_state is None:
+        yield
+        return
+    with preserved_generators(torch.device("cpu")):
+        torch.set_rng_state(generator_state)
         yield
 
 

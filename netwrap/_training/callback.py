@@ -104,7 +104,10 @@ class Callback(Parameters):
         """Run after a validation step, with what ``valid_step`` returned."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Return what ``save`` must keep: tensors, arrays, numbers, text, lists and dicts."""
+        """Return what ``save`` must keep: tensors, arrays, numbers, text, lists and dicts.
+
+        Without an override, the attributes that changed during the fit are kept.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from sklearn.model_selection import check_cv
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, get_routing_for_object
 
 from netwrap._data.targets import ragged_rows
-from netwrap._model.seeds import draw_seed
+from netwrap._model.seeds import draw_seed, preserved_generators
 from netwrap._utils.errors import import_extra
 from netwrap.model_selection._jobs import fit_in_workers
 from netwrap.model_selection._stand_in import FirstFit
@@ -110,7 +110,9 @@ class Supply:
         """
         numbered = enumerate(candidates, self.plan[-1]["candidate"] + 1 if self.plan else 0)
         workers, in_step = effective_n_jobs(self.n_jobs), True
-        with torch.random.fork_rng([], enabled=workers == 1):  # each then draws again in its turn
+        # In one process, each fit draws its seed again in its turn.
+        rewinding = preserved_generators(torch.device("cpu"))
+        with rewinding if workers == 1 else contextlib.nullcontext():
             trials = list(list_trials(self.base, numbered, len(splits), self.watched))
         for trial in trials:
             trial.scores_training_rows = self.scores_training_rows
