@@ -287,6 +287,8 @@ def _highest_class(y: Any, ignore_label: Any) -> int:
 def without_nan(output: Any, finite: bool = False) -> torch.Tensor:
     """Return the output that predictions come from. A logit may be minus infinity."""
     values = main_output(output)
+    if values.requires_grad:  # the module has switched autograd on itself
+        values = values.detach()
     if values.shape in _SHORT_ROWS and math.isfinite(sum(values.tolist()[0])):
         return values  # a single row is quicker to check in Python
     if not (values.abs() if finite else values).max().item() < math.inf:

@@ -62,6 +62,7 @@ class Trainer:
         check_methods(model.config.params, model.config.estimator_type, self.hooks.callbacks)
         self._epochs_done, self._frozen = len(model.history), model.frozen_modes()
         self._half_layers = half_layers(model.modules.values())
+        interrupt: KeyboardInterrupt | None = None
         try:
             self.stepper.begin()
             for callback in self.hooks.callbacks:
@@ -69,7 +70,8 @@ class Trainer:
                     callback.on_train_begin(self.ctx)
                 begun.append(callback)
             yield
-        except BaseException:
+        except BaseException as error:
+            interrupt = error if isinstance(error, KeyboardInterrupt) else None
             self.fit.interrupted = True
             del model.history[self._epochs_done :]
             raise
@@ -78,6 +80,10 @@ class Trainer:
                 model.eval_optimizers()
                 for callback in begun:
                     callback.on_train_end(self.ctx)
+            except Exception as error:
+                if interrupt is None:
+                    raise
+                raise interrupt from error  # or a search would take it for a failed fit, and go on
             finally:
                 model.eval()
                 for optimizer in model.optimizers.values():

@@ -63,3 +63,13 @@ def test_a_squeezed_output_predicts_one_row(blobs):
     np.testing.assert_allclose(
         net.predict_proba(blobs[0][:1]), net.predict_proba(blobs[0])[:1], atol=1e-6
     )
+
+
+def test_a_module_that_switches_autograd_on_predicts(blobs):
+    class Differentiating(torch.nn.Linear):
+        @torch.enable_grad()
+        def forward(self, X):
+            return super().forward(X)
+
+    net = classifier(Differentiating).fit(*blobs)
+    assert (net.predict_proba(blobs[0]).argmax(1) == blobs[1]).mean() > 0.95

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from torch import nn, optim
 
-from tests.support import stack
+from netwrap.callbacks import Callback
+from tests.support import Interrupt, classifier, stack
 from tests.training.support import assert_same, plain_loop, unshuffled
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -45,3 +46,15 @@ def test_weights_clipping_groups_and_batch_norm_equal_a_plain_loop(blobs):
     optimizer = optim.SGD([*groups, {"params": biases, "lr": 0.1}], lr=0.03)
     losses = plain_loop(module, optimizer, X, y, weight * np.where(y, 1, 3), clip=0.5)
     assert_same(net, module, losses)
+
+
+def test_an_interrupt_outlasts_a_callback_that_fails_at_the_end(blobs):
+    class Failing(Callback):
+        def on_train_end(self, ctx):
+            raise OSError("disk full")
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        classifier(callbacks=[Interrupt(), Failing()]).fit(*blobs)
+    assert isinstance(caught.value.__cause__, OSError)
+    with pytest.raises(OSError, match="disk full"):
+        classifier(callbacks=[Failing()], max_epochs=1).fit(*blobs)
