@@ -30,7 +30,7 @@ def find_casts(run: Callable[[Casts], Any], X: Any, *, must_run: bool) -> Casts 
         return True
 
     called: set[str] = set()
-    with WatchCalls(lambda name, args, result: called.add(name)):
+    with WatchCalls(lambda call: called.add(call.name)):
         is_plain = works(Casts())
     if is_plain:  # but ids are safer as int64, which neither rounds nor overflows
         has_integers = not all(x.is_floating_point() for x in tensors(X))

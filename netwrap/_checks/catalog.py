@@ -31,6 +31,7 @@ OF_TRAINING: list[Check] = [
     module.batch_first,
     output.one_sided_logit,
     loss.broadcast,
+    loss.ignored_class,
     loss.double_softmax,
     loss.single_column,
     loss.shifted_labels,

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from netwrap._checks.dry_run import DryRun
-from netwrap._checks.watching import WatchCalls, tensors_in
+from netwrap._checks.watching import Call, WatchCalls, tensors_in
 from netwrap._data.casts import EXACT_UP_TO, fields
 from netwrap._data.columns import column_names, to_numpy
 from netwrap._data.inputs import Arrays
@@ -141,9 +141,10 @@ def _makes_indices(run: DryRun) -> bool:
     """Tell whether the module casts floats to integers. To an amount, rounding does no harm."""
     casts: list[torch.Tensor] = []
 
-    def note(name: str, args: tuple[Any, ...], result: Any) -> None:
-        if name in _CASTS and args[0].is_floating_point():
-            casts.extend(x for x in tensors_in(result) if x.dtype in (torch.int32, torch.int64))
+    def note(call: Call) -> None:
+        if call.name in _CASTS and call.args[0].is_floating_point():
+            results = tensors_in(call.result)
+            casts.extend(x for x in results if x.dtype in (torch.int32, torch.int64))
 
     batch = run.batch
     with run.trial(), WatchCalls(note):

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from netwrap._checks.watching import (
+    Call,
     HiddenWeights,
     WatchCalls,
     graph_behind,
@@ -72,6 +73,7 @@ class TrainingPass:
     trains_other_output: bool = False  # than the one that predictions come from
     broadcast: list[torch.Size] = field(default_factory=list)  # shapes of an output and a target
     treats_output_as_logits: bool = False
+    ignored: set[int] = field(default_factory=set)  # each `ignore_index` inside the loss
 
 
 class DryRun:
@@ -91,11 +93,13 @@ class DryRun:
         steps: LossSteps | None = None,
         *,
         trains: bool = False,
+        shows_targets: bool = False,
     ) -> None:
         self.model = model
         self.source = source
         self.steps = steps
         self.trains = trains
+        self.shows_targets = shows_targets  # whether a callback of the user's will see batches
         self.module: nn.Module = model.components["module"]
         self.heads: list[Head] = []
         self.activation_bytes = 0
@@ -158,8 +162,8 @@ class DryRun:
     def look(self) -> None:
         """Run the rows in eval mode. An error here is the module's own, and propagates."""
 
-        def count_bytes(name: str, args: tuple[Any, ...], result: Any) -> None:
-            tensors = (x for x in tensors_in(result) if type(x) is torch.Tensor)
+        def count_bytes(seen: Call) -> None:
+            tensors = (x for x in tensors_in(seen.result) if type(x) is torch.Tensor)
             self.activation_bytes += sum(x.numel() * x.element_size() for x in tensors)
 
         batch = self.batch
@@ -230,13 +234,15 @@ class DryRun:
     def _watch_loss(self, steps: LossSteps, output: Any, batch: Batch, found: TrainingPass) -> None:
         first = next(filter(torch.is_tensor, leaves(output)), None)
 
-        def note_logits(name: str, args: tuple[Any, ...], result: Any) -> None:
-            if name in _TAKE_LOGITS and args and first is not None:
-                found.treats_output_as_logits |= args[0].data_ptr() == first.data_ptr()
+        def note(seen: Call) -> None:
+            if seen.name in _TAKE_LOGITS and seen.args and first is not None:
+                found.treats_output_as_logits |= seen.args[0].data_ptr() == first.data_ptr()
+            if "ignore_index" in seen.kwargs:
+                found.ignored.add(seen.kwargs["ignore_index"])
 
         broadcasts = Broadcasts()
         loss = None
-        with ignoring_faults(), broadcasts, WatchCalls(note_logits):
+        with ignoring_faults(), broadcasts, WatchCalls(note):
             loss = as_output(steps.get_loss(output, batch))["loss"]
         target_shapes = [getattr(y, "shape", None) for y in leaves(batch.y)]
         for pair in broadcasts.found:
@@ -282,5 +288,4 @@ def _trains_other_output(loss: torch.Tensor, output: Any) -> bool:
     weights = weights_behind(main)
     if any(weights_behind(x) == weights for x in used):  # as logits beside their softmax
         return False
-    is_feature = main.grad_fn in graph_behind(loss)
-    return is_feature or not weights <= weights_behind(loss)
+    return not weights <= weights_behind(loss)

@@ -3,8 +3,9 @@
 Each test reads a bounded sample, and looks for what ordinary tables do not have by chance.
 """
 
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,9 @@ from netwrap._model.trials import ignoring_faults
 _FEWEST_ROWS = 40
 _MOST_ROWS = 4096  # in a sample
 
-_DATE = re.compile(r"(1[5-9]|20)\d\d(-[01]\d(-[0-3]\d\b|$)|Q[1-4]$)")  # as dates of any type print
+_DATE = re.compile(
+    r"(1[5-9]|20)\d\d(-[01]\d(-[0-3]\d(\b|T)|$)|Q[1-4]$)"
+)  # as dates of any type print
 _FEWEST_DATES = 10  # different ones, which are not sorted by chance
 
 _PLACES = 3  # stretches of the data in which neighbouring rows are compared
@@ -31,15 +34,18 @@ _MOST_CORRELATIONS = 2**13
 
 _FEWEST_COPIED = 8  # rows that occur several times
 _COPIED_SHARE = 0.2  # of a class's different rows
+_REPEATED_SHARE = 0.8  # of them, from which the size of the class does not matter
 _OVER_NATURAL = 8  # times the share of repeats in the class that has the fewest
 _LARGE = 0.9  # of the largest class's size
 _ROUND_PARTS = 20  # an oversampler raises a class to a whole number of twentieths of the largest
 
 _TESTED_ROWS = 8  # of which half must lie between two others
+_CONTROL_ROWS = 16  # of another class, of which none may
 _MOST_CLASSES = 10  # that are searched for such rows
 _NEAR = 8
 _NEIGHBOURS = 512
 _COLLINEAR = 1 - 1e-9  # a cosine
+_SLIGHT = 0.05  # of the largest step in any column
 _GRID_STEPS = 24
 
 
@@ -169,38 +175,44 @@ def _has_copied_class(X: Any, labels: np.ndarray, room: int) -> bool:
     sampled_share = len(rows) / len(labels)
     least_share = max(_COPIED_SHARE * sampled_share, _OVER_NATURAL * repeat_share[is_large].min())
     is_copied = n_copied >= np.maximum(_FEWEST_COPIED, least_share * n_distinct)
-    return bool((is_raised & is_copied).any())
+    is_repeated = n_copied >= _REPEATED_SHARE * sampled_share * n_distinct  # by a whole factor
+    return bool((is_copied & (is_raised | is_repeated)).any())
 
 
 def _has_interpolated_class(X: Any, labels: np.ndarray, room: int) -> bool:
     """Look for rows between two others of their class, as SMOTE and ADASYN make them."""
-    ends_in_one_class = (labels[-_TESTED_ROWS:] == labels[-1]).all()  # as an oversampler's rows do
-    if ends_in_one_class and _ends_in_interpolated(
-        X, np.flatnonzero(labels == labels[-1]), room, 2
-    ):
-        return True
-    # After a shuffle, the sign is a class that has been raised to just the size of the largest.
     sizes = np.bincount(labels)
     largest = np.flatnonzero(sizes == sizes.max())
-    is_shuffled = np.count_nonzero(np.diff(labels)) > _FEWEST_ROWS
-    if len(largest) < 2 or not is_shuffled:
+    if (labels[-_TESTED_ROWS:] == labels[-1]).all():  # where oversamplers put their rows
+        suspects = labels[-1:]
+        fewest_columns = 2
+    elif len(largest) > 1 and np.count_nonzero(np.diff(labels)) > _FEWEST_ROWS:
+        # After a shuffle, the sign is a class that has been raised to just the size of the largest.
+        suspects = largest[:_MOST_CLASSES]
+        fewest_columns = 3  # in a plane, chance alone puts a row between two others now and then
+    else:
         return False
-    # In a plane, chance alone puts a row between two others now and then.
-    classes = (np.flatnonzero(labels == label) for label in largest[:_MOST_CLASSES])
-    return any(_ends_in_interpolated(X, rows, room, 3) for rows in classes)
 
+    def are_between(label: int, *, at_end: bool) -> Iterator[bool]:
+        rows = np.flatnonzero(labels == label)
+        spread = np.unique(np.linspace(0, len(rows) - 1, _CONTROL_ROWS, dtype=int))
+        tested = rows[-_TESTED_ROWS:] if at_end else rows[spread]
+        table = sample(X, np.concatenate([tested, np.setdiff1d(rows, tested)[:room]]))
+        table = table[:, np.isfinite(table).all(0)]
+        table /= table.std(0) + 1e-30
+        others = table[len(tested) :]
+        return (_lies_between(row, others, fewest_columns) for row in table[: len(tested)])
 
-def _ends_in_interpolated(X: Any, rows: np.ndarray, room: int, fewest_columns: int) -> bool:
-    """Tell whether half of the last of these rows lie between earlier ones."""
-    table = sample(X, np.concatenate([rows[:-_TESTED_ROWS][:room], rows[-_TESTED_ROWS:]]))
-    table = table[:, np.isfinite(table).all(0)]
-    table /= table.std(0) + 1e-30
-    misses = 0
-    for row in table[-_TESTED_ROWS:]:
-        misses += not _lies_between(row, table[:-_TESTED_ROWS], fewest_columns)
-        if 2 * misses >= _TESTED_ROWS:
-            return False
-    return True
+    def is_interpolated(label: int) -> bool:
+        misses = (hit for hit in are_between(label, at_end=True) if not hit)
+        return len(list(itertools.islice(misses, _TESTED_ROWS // 2))) < _TESTED_ROWS // 2
+
+    if not any(map(is_interpolated, suspects)):
+        return False
+    # Derived columns put the rows of all classes on lines. An oversampler leaves one class alone.
+    controls = np.flatnonzero(sizes >= _LARGE * sizes.max())[:_MOST_CLASSES]
+    controls = controls if len(controls) > 1 else np.flatnonzero(sizes > 2 * _CONTROL_ROWS)
+    return any(not any(are_between(label, at_end=False)) for label in controls[:_MOST_CLASSES])
 
 
 def _lies_between(row: np.ndarray, others: np.ndarray, fewest_columns: int) -> bool:
@@ -208,7 +220,10 @@ def _lies_between(row: np.ndarray, others: np.ndarray, fewest_columns: int) -> b
     steps = others - row
     lengths = np.sqrt(np.einsum("ij,ij->i", steps, steps))
     nearest = np.argsort(lengths)[:_NEIGHBOURS]
-    nearest = nearest[np.count_nonzero(steps[nearest], axis=1) >= fewest_columns]
+    # Steps along a single column are always on a line, also with a slight drift in a row counter.
+    sizes = abs(steps[nearest])
+    n_moved = (sizes > _SLIGHT * sizes.max(1, keepdims=True, initial=0)).sum(1)
+    nearest = nearest[n_moved >= fewest_columns]
     lengths = lengths[nearest]
     directions = steps[nearest] / lengths[:, None]
     cosines = directions[:_NEAR] @ directions.T

@@ -52,13 +52,43 @@ def has_an_output_per_target(run: DryRun) -> bool:
 def broadcast(run: DryRun) -> str | None:
     """A loss that compares each row's output with the targets of all rows."""
     shapes = run.training_pass.broadcast
-    if not shapes:
+    if not shapes or (not run.model.config.overrides("get_loss") and _prefers_the_targets(run)):
         return None
     return (
         f"The loss combines shapes {tuple(shapes[0])} and {tuple(shapes[1])}, which would "
         "broadcast to a matrix over all pairs of rows. Match the output to the target, as by "
         "output.reshape(y.shape)."
     )
+
+
+def _prefers_the_targets(run: DryRun) -> bool:
+    """Tell a loss between two sets, such as an MMD, from a slip, under which a constant is best."""
+    with run.trial():
+        y = torch.linspace(0.1, 0.9, run.rows.y.numel(), dtype=run.output.dtype)
+        exact = y.reshape(run.output.shape)
+        targets = y.reshape(run.rows.y.shape)
+        constant = torch.full_like(exact, 0.5)
+        return loss_on_cpu(run, exact, targets) < 0.5 * loss_on_cpu(run, constant, targets)
+    return False
+
+
+def ignored_class(run: DryRun) -> str | None:
+    """An `ignore_index` inside a loss of one's own, which meets positions and not labels."""
+    task = run.model.task
+    if not isinstance(task, Classification) or task.multilabel or run.has_stock_loss:
+        return None
+    labels = task.classes.tolist()
+    for index in sorted(run.training_pass.ignored):
+        is_position = 0 <= index < len(labels)
+        # It skips another label by its position, or fails to skip the one that it means.
+        is_misread = labels[index] != index if is_position else index in labels
+        if is_misread and index != IGNORED:
+            return (
+                f"The loss has ignore_index={index}, but it gets positions in classes_, "
+                f"{labels[:10]}, and not labels. Take it out of the loss. Leave the rows of that "
+                "label out of X and y; for tokens or pixels, set the classifier's ignore_label."
+            )
+    return None
 
 
 def double_softmax(run: DryRun) -> str | None:

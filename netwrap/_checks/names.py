@@ -24,6 +24,7 @@ NAMES = (
     "batch_first",
     "one_sided_logit",
     "broadcast",
+    "ignored_class",
     "double_softmax",
     "single_column",
     "shifted_labels",

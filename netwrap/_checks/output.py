@@ -79,8 +79,8 @@ def output_kind(run: DryRun) -> str | None:
     is_shut = not task.all_columns(head.output).any()
     if head.traits.bounded and not (head.traits.are_probabilities or is_shut):
         return (
-            "The module's outputs lie within [0, 1] and hardly depend on its weights, so they may "
-            "be probabilities or logits. Set `output` to say which they are."
+            "The module's outputs stay within [0, 1], but do not move as a sigmoid's do, so they "
+            "may be probabilities or logits. Set `output` to say which they are."
         )
     if head.traits.are_probabilities and run.trains:
         in_training = map(task.all_columns, itertools.islice(head.trials(True), 2))

@@ -1,7 +1,8 @@
 """Noticing rows that have missed a transformation which the training rows went through.
 
 The values alone cannot tell: the later rows of a growing series differ from the earlier ones too.
-So only a fit inside a `Pipeline` or a `TransformedTargetRegressor` is looked at.
+So only a fit inside a `Pipeline` or a `TransformedTargetRegressor` is looked at, and rows count as
+untransformed only if they are much more like what that got than like what it passed on.
 """
 
 import inspect
@@ -26,9 +27,10 @@ _RARE = 0.1  # a column that is constant but for this share of rows has an unste
 
 def check_transformed(params: Mapping[str, Any], X: Any, other: Any, name: str) -> None:
     """Refuse the rows `other` if they have come past the earlier steps of a Pipeline."""
-    for pipeline in _fitting("sklearn.pipeline", "imblearn.pipeline"):
+    for arguments in _fitting("sklearn.pipeline", "imblearn.pipeline"):
+        pipeline = arguments["self"]
         is_routed = name in (getattr(pipeline, "transform_input", None) or ())
-        if len(pipeline.steps) > 1 and not is_routed and _differ(X, other):
+        if len(pipeline.steps) > 1 and not is_routed and _are_raw(other, arguments["X"], X):
             if name == "X_val":
                 remedy = "Give the Pipeline transform_input=['X_val'], and enable metadata routing."
             else:
@@ -43,7 +45,7 @@ def check_transformed(params: Mapping[str, Any], X: Any, other: Any, name: str) 
 
 def check_transformed_targets(params: Mapping[str, Any], y: Any, y_val: Any) -> None:
     """Refuse a `y_val` that has come past a `TransformedTargetRegressor`."""
-    if any(True for _ in _fitting("sklearn.compose")) and _differ(y, y_val):
+    if any(_are_raw(y_val, arguments["y"], y) for arguments in _fitting("sklearn.compose")):
         refuse(
             params,
             "untransformed_rows",
@@ -52,32 +54,42 @@ def check_transformed_targets(params: Mapping[str, Any], y: Any, y_val: Any) -> 
         )
 
 
-def _fitting(*packages: str) -> Iterator[Any]:
-    """Yield the estimators of these packages whose `fit` has led to this call."""
+def _fitting(*packages: str) -> Iterator[dict[str, Any]]:
+    """Yield the variables of each `fit` in these packages that has led to this call."""
     frame = inspect.currentframe()
     while frame is not None:
         is_theirs = frame.f_globals.get("__name__", "").startswith(packages)
         if is_theirs and frame.f_code.co_name in ("fit", "fit_transform", "fit_predict"):
-            yield frame.f_locals["self"]
+            yield dict(frame.f_locals)
         frame = frame.f_back
 
 
-def _differ(data: Any, other: Any) -> bool:
-    """Tell whether columns differ in place or spread, by far more than two samples would."""
+def _are_raw(rows: Any, raw: Any, transformed: Any) -> bool:
+    """Tell whether `rows` clearly differ from the `transformed` ones, and are like the `raw`."""
     with ignoring_faults():
-        known = _spread_sample(data)
-        new = _spread_sample(other)
-        spread = np.nanstd(known, 0)
-        varies = spread > 0
-        shift = abs(np.nanmean(new, 0) - np.nanmean(known, 0))[varies] / spread[varies]
-        shift -= 4 / np.sqrt(len(new))
-        stretch = np.nanstd(new, 0)[varies] / spread[varies]
-        is_steady = (known != np.nanmedian(known, 0)).mean(0)[varies] > _RARE
-        is_stretched = (stretch > _STRETCH) | (stretch < 1 / _STRETCH)
-        is_stretched &= is_steady & (len(new) >= _FEWEST_ROWS)
+        new = _spread_sample(rows)
+        known = _spread_sample(transformed)
+        shift, stretch = _differences(new, known)
+        is_steady = (known != np.nanmedian(known, 0)).mean(0) > _RARE
+        is_unlike = (shift > _SHIFT) | (is_steady & (stretch > np.log(_STRETCH)))
         is_gross = is_steady & (shift > _GROSS_SHIFT)
-        return bool(is_gross.any() or ((shift > _SHIFT) | is_stretched).mean() >= _SHARE_OF_COLUMNS)
+        if is_unlike.mean() < _SHARE_OF_COLUMNS and not is_gross.any():
+            return False
+        from_raw = np.add(*_differences(new, _spread_sample(raw)))
+        return bool(from_raw[is_unlike].sum() < 0.5 * (shift + stretch)[is_unlike].sum())
     return False
+
+
+def _differences(new: np.ndarray, known: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return how far each column's mean is off, in standard deviations, and its log spread."""
+    spread = np.nanstd(known, 0)
+    shift = abs(np.nanmean(new, 0) - np.nanmean(known, 0)) / spread
+    shift = np.maximum(shift - 4 / np.sqrt(len(new)), 0)
+    stretch = abs(np.log(np.nanstd(new, 0) / spread))
+    if len(new) < _FEWEST_ROWS:
+        stretch = np.zeros_like(stretch)
+    # A constant column says nothing.
+    return np.nan_to_num(shift, posinf=0), np.nan_to_num(stretch, posinf=0)
 
 
 def _spread_sample(data: Any) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Checks of a regressor's targets against what its module and its loss can take."""
 
-import itertools
 import math
 from typing import Any
 
@@ -13,9 +12,10 @@ from torch.utils.data import IterableDataset
 from netwrap._checks.dry_run import DryRun
 from netwrap._checks.loss import has_an_output_per_target, loss_on_cpu
 from netwrap._checks.output import Limits, limits_of
+from netwrap._data.casts import tensors
 from netwrap._data.columns import to_numpy
+from netwrap._model.trials import holding
 from netwrap._tasks.distributions import Distribution
-from netwrap._tasks.general import moments
 from netwrap._tasks.loss import setting_of
 from netwrap._tasks.regression import Regression
 from netwrap._tasks.scanning import scan_targets
@@ -25,11 +25,12 @@ _LARGEST = 3.0  # mean or standard deviation
 _LEAST_SPREAD = 0.1
 # How an untrained module's outputs compare with targets outside them.
 _UNTRAINED_SIZE = 2.0
-_FAR_BELOW = 0.25  # of the targets' size, for an output of untrained size
-_VERY_FAR_BELOW = 0.01  # for any output
+_LARGEST_INPUT = 10.0
+_FAR_BELOW = 0.25  # of the targets' size
 _FAR_BESIDE = 5.0  # standard deviations of the targets
 
-_STANDARD_REACH = 4.0  # that an output must have to serve standardized targets
+_LAST_LAYERS = 4  # that may be the head, in the order of their definition
+_ROUNDING = 0.02  # which covers mixed precision
 _MOST_LOST = 0.05  # of the targets' variance, that may lie beyond the output's limits
 _THRESHOLDS: dict[Any, str] = {
     nn.HuberLoss: "delta",
@@ -37,44 +38,54 @@ _THRESHOLDS: dict[Any, str] = {
     nn.SmoothL1Loss: "beta",
     F.smooth_l1_loss: "beta",
 }
+_OF_DIFFERENCES = (nn.MSELoss, F.mse_loss, nn.L1Loss, F.l1_loss, *_THRESHOLDS)
 
 
 def target_scale(run: DryRun) -> None:
-    """Repair: standardize targets that lie far from the outputs of an untrained module."""
-    config = run.model.config
+    """Repair: standardize targets that lie far from the outputs of an untrained module.
+
+    That must change nothing but how fast the module learns. So the loss must be one of torch's,
+    and the module must end in a linear layer with a bias, which can take up any mean and scale.
+    """
     task = run.model.task
-    if not isinstance(task, Regression) or config.params.get("scale_target") != "auto":
+    if not isinstance(task, Regression) or task.scaled:
         return
     task.awaits_scale = False
-    has_link = task.log_rates or task.output != "auto"
-    if task.scaled or has_link or config.overrides("get_loss", "compute_loss", "train_step"):
-        return
-    if not (isinstance(task, Distribution) or has_an_output_per_target(run)):
+    if not _may_scale(run, task):
         return
     # A dataset is read for its targets only if its first ones call for it.
     known = to_numpy(run.rows.y) if run.source.y is None else run.source.y
-    mean, variance = moments(known, None)
+    task.see(known, None)
+    assert task.seen is not None
+    _, mean, variance = task.seen
     spread = math.sqrt(variance.max())
-    if abs(mean).max() <= _LARGEST and not spread:
-        task.awaits_scale = True
+    if abs(mean).max() <= _LARGEST and (not spread or _LEAST_SPREAD <= spread <= _LARGEST):
+        task.awaits_scale = not spread or (run.source.y is not None and task.has_seen_few)
         return
-    if abs(mean).max() <= _LARGEST and _LEAST_SPREAD <= spread <= _LARGEST:
+    if not (_is_far_from_targets(run, task, spread) and _ends_in_linear_layer(run, task)):
         return
-    if not (_is_far_from_targets(run, task, spread) and _reaches_standard_values(run, task)):
-        return
-    threshold = _threshold_name(run)
-    if not (isinstance(task, Distribution) or threshold or _is_free_of_units(run)):
-        return
-    if threshold:
-        recipe = config.recipes["criterion"]
+    if threshold := _threshold_name(run):
+        recipe = run.model.config.recipes["criterion"]
         is_set = threshold in recipe.settings
         task.keeps_threshold = is_set or setting_of(recipe.spec, {}, threshold, 1.0) != 1.0
     # A scale for each pixel or time step would tie the net to one size, and to each position.
     is_spatial = len(task.row_shape) > 1 or len(run.model.schema.row_shape or ()) > 1
-    task.shares_scale = is_spatial or task.keeps_threshold or not run.has_stock_loss
+    task.shares_scale = is_spatial or task.keeps_threshold
     y, weight = _targets(run, task)
     task.scaled = True
     _learn_scale(run, task, y, weight)
+
+
+def _may_scale(run: DryRun, task: Regression) -> bool:
+    """Tell whether nothing of the user's counts on the targets' own units."""
+    config = run.model.config
+    if config.params.get("scale_target") != "auto" or config.overridden or run.shows_targets:
+        return False
+    if config.params["optimizer"] is torch.optim.SGD:  # its steps grow with the targets already
+        return False
+    if isinstance(task, Distribution):
+        return run.has_stock_loss or run.model.loss.is_torchs
+    return _function_of(run) in _OF_DIFFERENCES and has_an_output_per_target(run)
 
 
 def output_range(run: DryRun) -> str | None:
@@ -148,12 +159,16 @@ def negative_targets(run: DryRun) -> str | None:
 
 def _is_far_from_targets(run: DryRun, task: Regression, spread: float) -> bool:
     """Tell an untrained module from one whose outputs are in the units of the targets already."""
+    inputs = [to_numpy(x) for x in tensors(run.batch.X) if x.is_floating_point()]
+    if any(_size(x) > _LARGEST_INPUT for x in inputs):  # small weights give large outputs then
+        return False
     y = to_numpy(run.rows.y).astype(float).ravel()
     output = to_numpy(task.centre(run.output)).astype(float).ravel()
-    if 0 < spread < _LEAST_SPREAD:
+    if _size(output) > _UNTRAINED_SIZE:
+        return False
+    if 0 < spread < _LEAST_SPREAD and _size(y) <= _LARGEST:
         return _size(output - y) > _FAR_BESIDE * spread
-    share = _FAR_BELOW if _size(output) < _UNTRAINED_SIZE else _VERY_FAR_BELOW
-    return _size(output) < share * max(_size(y), spread)
+    return _size(output) < _FAR_BELOW * max(_size(y), spread)
 
 
 def _size(values: np.ndarray) -> float:
@@ -161,35 +176,42 @@ def _size(values: np.ndarray) -> float:
     return math.sqrt(np.square(known).mean()) if len(known) else 0.0
 
 
-def _reaches_standard_values(run: DryRun, task: Regression) -> bool:
-    """Tell whether the output can grow, as that of a last sigmoid or tanh cannot."""
-    outputs = map(task.centre, itertools.islice(run.heads[0].trials(False), 6))
-    return run.is_plain_mlp or any(values.max() > _STANDARD_REACH for values in outputs)
+def _ends_in_linear_layer(run: DryRun, task: Regression) -> bool:
+    """Tell whether doubling a layer, and adding 1 to its bias, does the same to the output."""
+    if run.is_plain_mlp:
+        return True
+    expected = 2 * task.centre(run.output) + 1
+    layers = [layer for layer in run.module.modules() if _has_trained_bias(layer)]
+    for layer in reversed(layers[-_LAST_LAYERS:]):
+        with run.trial():
+            weight = layer.get_parameter("weight")
+            bias = layer.get_parameter("bias")
+            with holding([weight, bias], [2 * weight, 2 * bias + 1]):
+                found = task.centre(run.forward(run.batch))
+            if torch.allclose(found, expected, atol=_ROUNDING):
+                return True
+    return False
+
+
+def _has_trained_bias(layer: nn.Module) -> bool:
+    own = dict(layer.named_parameters(recurse=False))
+    return all(name in own and own[name].requires_grad for name in ("weight", "bias"))
+
+
+def _function_of(run: DryRun) -> Any:
+    """Return the criterion's class, or its function."""
+    criterion = run.model.loss.criterion
+    return (
+        type(criterion)
+        if isinstance(criterion, nn.Module)
+        else getattr(criterion, "func", criterion)
+    )
 
 
 def _threshold_name(run: DryRun) -> str | None:
     """Name the argument at which a Huber loss turns from squared to absolute errors."""
-    criterion = run.model.loss.criterion
-    kind = type(criterion) if isinstance(criterion, nn.Module) else criterion
-    function = getattr(kind, "func", kind)
+    function = _function_of(run)
     return next((name for known, name in _THRESHOLDS.items() if known is function), None)
-
-
-def _is_free_of_units(run: DryRun) -> bool:
-    """Tell whether the loss ranks outputs alike in any unit, as a relative error does not."""
-    generator = torch.Generator().manual_seed(0)
-    y = 1 + torch.rand(run.rows.y.shape, generator=generator, dtype=run.rows.y.dtype)
-    errors = torch.rand(3, *y.shape, generator=generator, dtype=y.dtype) - 0.5
-
-    def ratio(unit: float, offset: float) -> float:
-        outputs = [(y + size * errors[index]) for index, size in enumerate((0.1, 1.0, 2.0))]
-        outputs = [(values * unit + offset).reshape(run.output.shape) for values in outputs]
-        small, medium, large = (loss_on_cpu(run, x, y * unit + offset) for x in outputs)
-        return (medium - small) / (large - small)
-
-    with run.trial():
-        return math.isclose(ratio(1, 0), ratio(100, -150), rel_tol=1e-3)
-    return False
 
 
 def _are_within(y: np.ndarray, limits: Limits) -> bool:

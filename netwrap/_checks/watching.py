@@ -2,26 +2,33 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
-Listener = Callable[[str, tuple[Any, ...], Any], None]  # a function's name, arguments and result
+
+class Call(NamedTuple):
+    """One call of a torch function."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
 
 
 class WatchCalls(TorchFunctionMode):
     """Tells `listener` of each torch call inside it."""
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: Callable[[Call], None]) -> None:
         super().__init__()
         self.listener = listener
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.listener(getattr(func, "__name__", ""), args, result)
+        self.listener(Call(getattr(func, "__name__", ""), args, kwargs or {}, result))
         return result
 
 
@@ -69,17 +76,17 @@ class HiddenWeights:
         self._used: list[nn.Parameter] = []
         self._results: list[weakref.ref[torch.Tensor]] = []
 
-    def __call__(self, name: str, args: tuple[Any, ...], result: Any) -> None:
+    def __call__(self, call: Call) -> None:
         was_on = self._is_on
         self._is_on = torch.is_grad_enabled() or torch.is_inference_mode_enabled()
         if self._is_on:
             self.finish()
-        elif was_on and "set_grad_enabled" not in name:  # nobody has switched it off
+        elif was_on and "set_grad_enabled" not in call.name:  # nobody has switched it off
             self._is_inside = True
-        if self._is_inside and name != "__get__":
-            weights = (x for x in tensors_in(args) if isinstance(x, nn.Parameter))
+        if self._is_inside and call.name != "__get__":
+            weights = (x for x in tensors_in(call.args) if isinstance(x, nn.Parameter))
             self._used += [weight for weight in weights if weight.requires_grad]
-            computed = (x for x in tensors_in(result) if not x.requires_grad)
+            computed = (x for x in tensors_in(call.result) if not x.requires_grad)
             self._results += map(weakref.ref, computed)
 
     def finish(self) -> None:

@@ -56,7 +56,13 @@ class Source:
         self._rows: np.ndarray | None = None
         self._grown_from: int | None = None
         self._check_aligned()
-        if y is not None and encoder and (is_counted := encoder.counted_rows(y)) is not None:
+        self.leave_out_ignored(y)
+
+    def leave_out_ignored(self, y: Any) -> None:
+        """Drop the rows whose label in `y` is ignored. In a stream, they get the weight 0."""
+        if y is None or self.encoder is None or isinstance(self.inputs, Stream):
+            return
+        if (is_counted := self.encoder.counted_rows(y)) is not None:
             self._rows = np.flatnonzero(is_counted)
 
     def encode_again(self) -> None:

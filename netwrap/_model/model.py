@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from netwrap._data.batch import Batch
-from netwrap._data.inputs import Arrays, Inputs, Reader
+from netwrap._data.inputs import Arrays, Inputs, Items, Reader
 from netwrap._data.lengths import labels_follow_rows, row_lengths
 from netwrap._data.source import Source, as_weights
 from netwrap._data.targets import Labels
@@ -18,6 +18,7 @@ from netwrap._model.means import Observer, Output, as_output, epoch_means
 from netwrap._model.module_loss import ModuleLoss
 from netwrap._model.parts import Parts
 from netwrap._model.validation import Validation, current_observers
+from netwrap._tasks.scanning import scan_targets
 from netwrap._utils.nested import map_tensors
 
 
@@ -77,6 +78,10 @@ class Model(Parts):
         if y is None and isinstance(inputs, Arrays) and self.config.requires_y:
             raise ValueError("These rows came without targets: pass y (or y_val beside X_val).")
         source = Source(inputs, self.task, y, as_weights(sample_weight))
+        if y is None and self.task.ignores_rows and isinstance(inputs, Items):
+            source.leave_out_ignored(
+                scan_targets(inputs, self.task, self.config.batch_size, None)[0]
+            )
         if type(source.y) is Labels:
             labels_follow_rows(inputs, source.y, None, must=not self.task.is_in_module)
         return source

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -58,6 +59,7 @@ class Progress:
     stopped: bool = False
     restored_epoch: int | None = None  # whose weights the modules hold, if not the last one's
     scalers: dict[str, dict[str, Any]] = field(default_factory=dict)  # loss scales, by optimizer
+    calibrated_on: float = math.inf  # a checksum of the held-out targets, if none was trained on
     splits_at_random: bool = False  # whatever the rows look like, as in formats 1 and 2
     weights_seen: tuple[float, float] = (0.0, 0.0)  # the sum and count of training weights
 

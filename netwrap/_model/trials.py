@@ -24,6 +24,7 @@ _MACHINERY = frozenset(vars(nn.Module()))
 _PERTURBATIONS = 16  # a tanh passes for a probability in each with a chance of at most a half
 _GAIN = 100.0  # by which a perturbed layer amplifies: enough to saturate any activation
 _NOISE_LENGTH = 4099  # a prime, so that the repeats do not line up with the rows of a matrix
+_MOST_ITEMS = 100  # of a container that is searched for state; a longer one is a log or a table
 _STEP_COPIES = 3  # of the trained weights that a step of Adam holds: gradients and two moments
 
 
@@ -41,7 +42,7 @@ def undisturbed(
     own_buffers = [(layer, _buffers(layer)) for layer in layers]
     buffers = [x for _, own in own_buffers for x in own.values() if not nn.parameter.is_lazy(x)]
     copies = (buffer.detach().clone() for buffer in buffers)
-    with preserved_attributes(*others), _holding(buffers, copies):
+    with preserved_attributes(*others), holding(buffers, copies):
         if any(map(nn.parameter.is_lazy, parameters)):
             yield
             return
@@ -71,7 +72,7 @@ def preserved_weights(modules: Iterable[nn.Module]) -> contextlib.AbstractContex
     trained = [weight for weight in weights if weight.requires_grad]
     if _n_bytes(weights) > _STEP_COPIES * _n_bytes(trained):
         weights = trained
-    return _holding(weights, (weight.detach().clone() for weight in weights))
+    return holding(weights, (weight.detach().clone() for weight in weights))
 
 
 @contextlib.contextmanager
@@ -116,7 +117,7 @@ def perturbed(
         fan_in = math.prod(weight.shape[1:]) or 1
         return weight.detach().add(step, alpha=gain / math.sqrt(fan_in))
 
-    return _holding(weights, map(noisy, weights, gains))
+    return holding(weights, map(noisy, weights, gains))
 
 
 def under_stress(
@@ -203,7 +204,14 @@ def _n_bytes(tensors: Iterable[torch.Tensor]) -> int:
 
 
 def _attributes(owners: Iterable[object]) -> list[Any]:
-    return [x for owner in owners for name, x in vars(owner).items() if name not in _MACHINERY]
+    """List what objects hold, also inside their small lists and dicts."""
+    found = [x for owner in owners for name, x in vars(owner).items() if name not in _MACHINERY]
+    entered = set()
+    for value in found:
+        if type(value) in (list, dict) and len(value) <= _MOST_ITEMS and id(value) not in entered:
+            entered.add(id(value))
+            found += value.values() if type(value) is dict else value
+    return found
 
 
 def _settings_of(layers: Iterable[nn.Module]) -> list[object]:
@@ -263,11 +271,11 @@ def _holding_tensors_of(owners: Sequence[object]) -> contextlib.AbstractContextM
     tensors = [x for x in _attributes(owners) if type(x) is torch.Tensor]
     tensors = [x for x in tensors if x.layout is torch.strided]
     tensors = [x for x in tensors if not (x.requires_grad or x.is_inference())]
-    return _holding(tensors, map(torch.clone, tensors))
+    return holding(tensors, map(torch.clone, tensors))
 
 
 @contextlib.contextmanager
-def _holding(tensors: Sequence[torch.Tensor], values: Iterable[torch.Tensor]) -> Iterator[None]:
+def holding(tensors: Sequence[torch.Tensor], values: Iterable[torch.Tensor]) -> Iterator[None]:
     """Swap the tensors' values. Unlike `functional_call`, this also serves a scripted module."""
     before = [tensor.data for tensor in tensors]
     try:

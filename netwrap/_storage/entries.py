@@ -31,6 +31,7 @@ _TYPES: dict[str, Any] = {
     "target_names": list | None,
     "label_mask": str | None,
     "weights_seen": tuple,
+    "calibrated_on": float,
     "constant": np.ndarray | bool,
 }
 

@@ -33,15 +33,8 @@ _FACTS = ("task", "schema", "features", "dtype", "progress", "history")
 _STATES = ("layers", "components", "optimizers", "callbacks")  # a pickle has the objects instead
 _CHUNKS = ("probed_shapes", "activation_bytes", "row_wise_outputs", "row_wise_loss")
 _SCHEMA = ("row_shape", "frame_columns", "has_floats", "casts", "is_probed", *_CHUNKS, "table")
-_PROGRESS = (
-    "seed",
-    "step",
-    "stopped",
-    "restored_epoch",
-    "scalers",
-    "weights_seen",
-    "splits_at_random",
-)
+_ROWS_SEEN = ("weights_seen", "calibrated_on", "splits_at_random")
+_PROGRESS = ("seed", "step", "stopped", "restored_epoch", "scalers", *_ROWS_SEEN)
 _LABELS = ("classes", "multilabel", "exclusive", "label_dtype", "weight_of_class")
 _ANY_TASK = ("out_features", "output", "target_names")
 _CLASSES = (*_ANY_TASK, *_LABELS, "ignore_label", "n_columns", "one_vs_rest")

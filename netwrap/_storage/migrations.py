@@ -37,7 +37,11 @@ _LACKED_BY_2: dict[str, dict[str, Any]] = {
         "spread_factor": None,
     },
     "schema": {"table": None},
-    "progress": {"weights_seen": (0.0, 0.0), "splits_at_random": True},
+    "progress": {
+        "weights_seen": (0.0, 0.0),
+        "calibrated_on": float("inf"),
+        "splits_at_random": True,
+    },
 }
 
 # Pickles and the names of checkpoint folders of format 1 spell out where these were defined.

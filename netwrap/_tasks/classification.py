@@ -177,10 +177,12 @@ class Classification(Task):
             )
         return positions.astype(np.int64, copy=False)
 
+    @property
+    def ignores_rows(self) -> bool:
+        return self.ignore_label is not None and not self.multilabel
+
     def counted_rows(self, y: Any) -> np.ndarray | None:
-        if self.ignore_label is None or self.multilabel:
-            return None
-        return self._counts(self.read(y))
+        return self._counts(self.read(y)) if self.ignores_rows else None
 
     def _counts(self, labels: np.ndarray) -> np.ndarray:
         """Mark the labels that are not ignored."""

@@ -37,7 +37,7 @@ class Distribution(Regression):
         """Measure how far standardized targets lie from the module's own distribution."""
         raise NotImplementedError
 
-    def calibrate(self, errors: np.ndarray, weight: np.ndarray | None) -> None:
+    def calibrate(self, errors: np.ndarray, weight: np.ndarray | None, may_narrow: bool) -> None:
         """Widen or narrow the predicted intervals, so that they cover held-out rows' `errors`."""
         raise NotImplementedError
 
@@ -107,13 +107,16 @@ class Quantiles(Distribution):
     def errors(self, output: Any, y: torch.Tensor) -> torch.Tensor:
         return y[..., None] - self._sorted(output)
 
-    def calibrate(self, errors: np.ndarray, weight: np.ndarray | None) -> None:
+    def calibrate(self, errors: np.ndarray, weight: np.ndarray | None, may_narrow: bool) -> None:
         offsets = np.zeros(errors.shape[1:])
         for index, level in enumerate(self.levels):
             if level > 0.5:
                 offsets[..., index] = conformal_quantile(errors[..., index], level, weight)
             elif level < 0.5:
                 offsets[..., index] = -conformal_quantile(-errors[..., index], 1 - level, weight)
+        if self.offsets is not None and not may_narrow:
+            outwards = np.sign(np.array(self.levels) - 0.5)
+            offsets = outwards * np.maximum(outwards * offsets, outwards * self.offsets)
         self.offsets = offsets
 
     def _by_level(self, output: Any) -> torch.Tensor:
@@ -190,9 +193,10 @@ class Gaussian(Distribution):
         variance = normal.variance.clamp_min(torch.finfo(normal.variance.dtype).tiny)
         return (y - normal.mean).abs() / variance.sqrt()
 
-    def calibrate(self, errors: np.ndarray, weight: np.ndarray | None) -> None:
+    def calibrate(self, errors: np.ndarray, weight: np.ndarray | None, may_narrow: bool) -> None:
         width = conformal_quantile(errors, _COVERAGE, weight)
-        self.spread_factor = np.asarray(width / _NORMAL_WIDTH)
+        least = 0 if may_narrow or self.spread_factor is None else self.spread_factor
+        self.spread_factor = np.asarray(np.maximum(width / _NORMAL_WIDTH, least))
 
     def _normal(self, output: Any) -> Normal:
         mean, spread = map(self._split, self._checked(output).chunk(2, 1))

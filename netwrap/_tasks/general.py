@@ -120,6 +120,11 @@ class Task:
             )
         return y
 
+    @property
+    def ignores_rows(self) -> bool:
+        """Whether a label takes its whole row out of training and scoring."""
+        return False
+
     def counted_rows(self, y: Any) -> np.ndarray | None:
         """Mark the rows of the user's `y` that are trained and scored, unless all are."""
         return None

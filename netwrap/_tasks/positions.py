@@ -95,15 +95,18 @@ class PositionLabels(Classification):
     def strata(self, encoded: Any) -> None:
         return None
 
-    def constant_loss(self, encoded: Any, weight: np.ndarray | None) -> float:
+    def constant_loss(self, encoded: Any, weight: np.ndarray | None) -> float | None:
+        if self.label_mask:  # only the batches know which labels count
+            return None
         totals, sizes = np.zeros(len(self.classes)), _sizes(encoded)
         for rows, codes in _blocks(np.asarray(encoded)):
             own = None if weight is None else weight[rows].repeat(sizes[rows])[codes >= 0]
             totals += np.bincount(codes[codes >= 0].astype(int), own, len(totals))
         return entropy(totals * (1 if self.weight_of_class is None else self.weight_of_class))
 
-    def counted_rows(self, y: Any) -> None:
-        return None  # single labels are ignored, not rows
+    @property
+    def ignores_rows(self) -> bool:
+        return False  # only single labels
 
     def without_padding(self, X: Mapping[str, Any], y: Any) -> Any:
         mask = X.get(self.label_mask) if self.label_mask else None

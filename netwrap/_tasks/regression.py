@@ -17,11 +17,12 @@ from netwrap._tasks.loss import Loss, in_shape_of, long_axes, main_output
 from netwrap._tasks.probabilities import Traits, for_criterion, traits_of
 from netwrap._tasks.shapes import paired, with_row_axis
 
-# A continued fit takes a new scale once all targets so far have this many times the first spread.
-# That undoes what the net has learned, so a scale from many rows gives way less easily.
+# A new scale undoes what the net has learned. So a continued fit takes one only while little has
+# been learned, or if most of its targets lie so far off that what was learned is of no use.
 _FEW_ROWS = 100
-_GROWTH_OF_FEW = 2
-_GROWTH_OF_MANY = 10
+_GROWTH = 2  # of the spread, within those rows
+_FAR = 30  # standard deviations
+_FEWEST_FAR = 10  # rows, which are no outliers
 _SPREADS_ABOVE_FLOOR = 3  # where the mean target lies, for a module that is never negative
 
 
@@ -68,26 +69,38 @@ class Regression(Task):
             self.mean, self.scale, self.constant = self._standardization(*self.seen[1:])
 
     @property
+    def has_seen_few(self) -> bool:
+        """Whether the fits so far have had too few rows to know the targets' spread."""
+        return self.seen is not None and self.seen[0] < _FEW_ROWS
+
+    @property
     def has_open_scale(self) -> bool:
         """Whether the scale rests on so few rows, or so alike ones, that it may well change."""
-        is_few = self.seen is not None and self.seen[0] < _FEW_ROWS
-        return self.scaled and (is_few or bool(np.any(self.constant)))
+        return self.scaled and (self.has_seen_few or bool(np.any(self.constant)))
 
-    def learn_more(self, y: np.ndarray, weight: np.ndarray | None) -> bool:
-        """Add the targets of a continued fit to those seen. Tell whether the scale has changed."""
-        if not self.shares_scale:
-            y = self._in_fitted_shape(y)
-        variance = np.where(self.constant, 0, np.square(self.scale))
-        count, mean, variance = self.seen or (_FEW_ROWS, self.mean, variance)
+    def see(self, y: np.ndarray, weight: np.ndarray | None) -> None:
+        """Add targets to those `seen`."""
         new_mean, new_variance = self._moments(y, weight)
+        count, mean, variance = self.seen or (0, new_mean, new_variance)
         share = len(y) / (count + len(y))
         shift = new_mean - mean
         variance = (1 - share) * (variance + share * np.square(shift)) + share * new_variance
         self.seen = (count + len(y), np.asarray(mean + share * shift), np.asarray(variance))
 
+    def learn_more(self, y: np.ndarray, weight: np.ndarray | None, steps: int) -> bool:
+        """See a continued fit's targets, after `steps` steps. Tell if the scale has changed."""
+        if not self.shares_scale:
+            y = self._in_fitted_shape(y)
+        if self.seen is None:  # stored before format 3
+            self.seen = (_FEW_ROWS, self.mean, np.where(self.constant, 0, np.square(self.scale)))
+        is_young = self.has_seen_few and steps < _FEW_ROWS
+        self.see(y, weight)
         mean, scale, constant = self._standardization(*self.seen[1:])
-        growth = _GROWTH_OF_FEW if count < _FEW_ROWS else _GROWTH_OF_MANY
-        is_outgrown = ~constant & (self.constant | (scale > growth * self.scale))
+        is_outgrown = self.constant | (is_young & (scale > _GROWTH * self.scale))
+        if len(y) >= _FEWEST_FAR:
+            is_far = abs(y - self.mean) > _FAR * self.scale
+            is_outgrown = is_outgrown | (is_far.mean(None if self.shares_scale else 0) > 0.5)
+        is_outgrown = is_outgrown & ~constant
         self.mean = np.where(is_outgrown, mean, self.mean)
         self.scale = np.where(is_outgrown, scale, self.scale)
         self.constant = np.asarray(self.constant & ~is_outgrown)

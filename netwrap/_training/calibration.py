@@ -5,6 +5,7 @@ new ones. Split conformal prediction corrects them by the errors on the validati
 """
 
 import functools
+import math
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from netwrap._training.state import FitState
 from netwrap._utils.nested import map_leaves
 
 _FEWEST_ROWS = 10  # whose errors say more than the net's own estimate
-_FEWEST_TO_SPLIT = 5 * _FEWEST_ROWS  # as a fifth is held out
+_FEWEST_TO_SPLIT = 2 * _FEWEST_ROWS
 
 
 def wants_held_out_rows(fit: FitState) -> bool:
@@ -32,6 +33,13 @@ def wants_held_out_rows(fit: FitState) -> bool:
     return isinstance(fit.source.inputs, Stream) or len(fit.source.rows()) >= _FEWEST_TO_SPLIT
 
 
+def share_to_calibrate(fit: FitState, usual: float) -> float:
+    """Return the share of rows to hold out: the `usual` one, or more if that is too few."""
+    if isinstance(fit.source.inputs, Stream):
+        return usual
+    return max(usual, _FEWEST_ROWS / len(fit.source.rows()))
+
+
 def calibrate(fit: FitState) -> None:
     """Calibrate the present weights. Each worker of a distributed fit does so by itself."""
     model = fit.model
@@ -41,6 +49,7 @@ def calibrate(fit: FitState) -> None:
     source = fit.validation.source
     errors = []
     weights = []
+    checksum = 0.0
     module = model.components["module"]
     device = model.runtime.device
     forward = functools.partial(with_gradients_if_needed, call, module)
@@ -51,6 +60,14 @@ def calibrate(fit: FitState) -> None:
             errors.append(to_numpy(task.errors(output, batch.y)))
             own = np.ones(batch.n_rows) if batch.weight is None else to_numpy(batch.weight)
             weights.append(own)
-    if sum(map(np.count_nonzero, weights)) >= _FEWEST_ROWS:
-        weight = np.concatenate(weights).astype(np.float64)
-        task.calibrate(np.concatenate(errors)[weight > 0], weight[weight > 0])
+            checksum += float(to_numpy(batch.y).sum(dtype=np.float64))
+    if sum(map(np.count_nonzero, weights)) < _FEWEST_ROWS:
+        return
+    # A continued fit that splits off other rows than before may have trained on them. Their
+    # errors are then too small, so they may widen the intervals, but not narrow them.
+    progress = model.progress
+    are_same_rows = math.isclose(checksum, progress.calibrated_on, rel_tol=1e-9, abs_tol=1e-9)
+    are_unseen = not fit.continued or fit.data.X_val is not None or are_same_rows
+    progress.calibrated_on = checksum if are_unseen else math.inf
+    weight = np.concatenate(weights).astype(np.float64)
+    task.calibrate(np.concatenate(errors)[weight > 0], weight[weight > 0], may_narrow=are_unseen)

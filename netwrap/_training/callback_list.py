@@ -12,7 +12,7 @@ from netwrap._utils.params import keywords, named_parameters, with_prefix
 
 def build_callbacks(params: Mapping[str, Any], model: Model | None = None) -> dict[str, Callback]:
     """Copy the callbacks. Those that `model` already runs go on with their state."""
-    specs = _named_callbacks(params["callbacks"])
+    specs = named_callbacks(params["callbacks"])
     settings = with_prefix(params, "callbacks")
     for key in settings:
         name, separator, _ = key.partition("__")
@@ -40,7 +40,7 @@ def build_callbacks(params: Mapping[str, Any], model: Model | None = None) -> di
 
 def given_callbacks(params: Mapping[str, Any]) -> dict[str, tuple[Callback, dict[str, Any]]]:
     """Pair each of the user's callback objects with the parameters that it has now."""
-    specs = _named_callbacks(params.get("callbacks"))
+    specs = named_callbacks(params.get("callbacks"))
     return {name: (spec, _parameters_of(spec)) for name, spec in specs.items()}
 
 
@@ -72,7 +72,7 @@ def _parameters_of(spec: Callback) -> dict[str, Any]:
     return {**{name: getattr(spec, name) for name in names}, **spec._extra_params}
 
 
-def _named_callbacks(callbacks: Any) -> dict[str, Callback]:
+def named_callbacks(callbacks: Any) -> dict[str, Callback]:
     named: dict[str, Callback] = {}
     for entry in [callbacks] if isinstance(callbacks, Callback | type) else callbacks or ():
         name, callback = entry if isinstance(entry, tuple) else (None, entry)

@@ -65,6 +65,7 @@ class OwnStepWatch:
         dropped = [name for name in is_set if is_set[name]]
         for callback in self.callbacks:
             acts_on_steps = any(overrides(callback, hook) for hook in _STEP_HOOKS)
+            acts_on_steps &= getattr(callback, "method", None) != "swa"  # which averages by epoch
             if acts_on_steps and callback.run_stage not in ("measure", "report"):
                 dropped.append(type(callback).__name__)
         return dropped

@@ -33,9 +33,9 @@ from netwrap._tasks.general import Task
 from netwrap._tasks.regression import Regression
 from netwrap._training import diagnosis
 from netwrap._training.building import explaining_items, new_model
-from netwrap._training.calibration import wants_held_out_rows
-from netwrap._training.callback import Callback
-from netwrap._training.callback_list import build_callbacks
+from netwrap._training.calibration import share_to_calibrate, wants_held_out_rows
+from netwrap._training.callback import Callback, overrides
+from netwrap._training.callback_list import build_callbacks, named_callbacks
 from netwrap._training.state import FitCall, FitState, Host
 from netwrap._training.step import Stepper
 from netwrap._training.tables import encoded_for_training
@@ -43,6 +43,7 @@ from netwrap._training.targets import learn_from_training_rows, learn_targets, w
 from netwrap._training.trainer import Trainer
 from netwrap._training.weights import mean_training_weight
 from netwrap._utils.errors import warn
+from netwrap._utils.exports import is_own
 from netwrap._utils.workers import ALONE
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -91,7 +92,9 @@ def opened(
 def prepare(trainer: Trainer, first: Batch | None, more_callbacks: Sequence[Callback]) -> None:
     """Try the steps on a few rows, complete the model, and split the rows."""
     fit, model = trainer.fit, trainer.fit.model
-    awaits_scale = isinstance(model.task, Regression) and model.task.awaits_scale
+    awaits_scale = (
+        isinstance(model.task, Regression) and model.task.awaits_scale and fit.data.partial
+    )
     if not (model.progress.step and model.schema.is_probed) or awaits_scale:
         in_eval_mode = EvalMode(model.modules.values(), model.lock)
         with in_eval_mode, explaining_items(fit.source.inputs, model.config):
@@ -119,7 +122,12 @@ def build_without_rows(config: Config, task: Task, schema: Schema, progress: Pro
 def _dry_run(fit: FitState, first: Batch | None) -> None:
     model = fit.model
     steps = fit.host.steps
-    run = DryRun(model, fit.source, first, steps, trains=fit.data.trains)
+    shows_targets = any(
+        map(_sees_batches, named_callbacks(model.config.params["callbacks"]).values())
+    )
+    run = DryRun(
+        model, fit.source, first, steps, trains=fit.data.trains, shows_targets=shows_targets
+    )
     examine(run)
     parameters = (p for part in model.modules.values() for p in part.parameters())
     with model.runtime.autocast(), torch.no_grad():
@@ -127,6 +135,11 @@ def _dry_run(fit: FitState, first: Batch | None) -> None:
             with_gradients_if_needed(steps.valid_step, run.batch)
         if check := getattr(model.components.get("distance"), "_check_critic", None):
             check(model.components["critic"], run.batch.y)
+
+
+def _sees_batches(callback: Callback) -> bool:
+    hooks = ("on_batch_begin", "on_forward_end", "on_batch_end", "on_valid_batch_end")
+    return not is_own(type(callback)) and any(overrides(callback, hook) for hook in hooks)
 
 
 def _stepper(config: Config) -> type[Stepper]:
@@ -221,7 +234,8 @@ def _split(
             "Intervals are calibrated on held-out rows, but a stream or DataLoader cannot be "
             "split. Pass X_val; or, for intervals that may be too narrow, set valid_split=None."
         )
-    how = _HELD_OUT if how == "auto" else how
+    if how == "auto":
+        how = share_to_calibrate(fit, _HELD_OUT) if wants_held_out_rows(fit) else _HELD_OUT
     strata = model.task.strata(source.all_y)
     kinship = None
     is_chosen = hasattr(how, "split") or data.groups is not None

@@ -9,7 +9,7 @@ from netwrap._data.batch import Batch
 from netwrap._data.batches import in_order
 from netwrap._data.columns import to_numpy
 from netwrap._data.graphs import is_graph
-from netwrap._data.inputs import Arrays, Inputs, Stream
+from netwrap._data.inputs import Arrays, Inputs, Items, Stream
 from netwrap._data.lengths import labels_follow_rows
 from netwrap._data.source import Source, as_weights, check_aligned
 from netwrap._data.targets import TARGET_KEYS, Labels, are_records
@@ -34,7 +34,7 @@ def learn_targets(
             task.learn_names(y)
         y = task.read(y)
         check_aligned(inputs, y, weight)
-    elif not isinstance(inputs, Arrays) and (balanced or (is_new and task.needs_all_targets)):
+    elif not isinstance(inputs, Arrays) and (balanced or _needs_scan(task, inputs, is_new)):
         y, own = scan_targets(inputs, task, size, limit)
         weight = None if isinstance(task, PositionLabels) else weight  # they have no rows any more
         weight = own if weight is None else weight if own is None else weight * own
@@ -79,7 +79,13 @@ def learn_targets(
     source = Source(inputs, task, data.y, given)
     if source.y is None and y is not None and not isinstance(task, PositionLabels):
         source.scanned_y, source.scanned = task.encode(y), (y, weight)
+        source.leave_out_ignored(y)
     return source, first
+
+
+def _needs_scan(task: Task, inputs: Inputs, is_new: bool) -> bool:
+    """Tell whether a dataset must be read for its targets before it trains."""
+    return (is_new and task.needs_all_targets) or (task.ignores_rows and isinstance(inputs, Items))
 
 
 def learn_from_training_rows(fit: FitState, train: Source, valid: Source | None) -> None:
@@ -125,7 +131,7 @@ def widen_scale(fit: FitState) -> None:
         y = task.read(first_rows(source.inputs, fit.model.config.batch_size).y)
     else:
         return
-    if task.learn_more(y, weight):
+    if task.learn_more(y, weight, fit.model.progress.step):
         source.encode_again()
 
 

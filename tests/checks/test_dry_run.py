@@ -86,12 +86,15 @@ class Restless(nn.Module):
         self.config = types.SimpleNamespace(calls=0)
         self.encoder.weight.register_hook(self.note_gradient)
         self.gradients = []
+        self.state = {"sizes": [], "total": torch.zeros(())}
 
     def note_gradient(self, gradient):
         self.gradients.append(gradient)
 
     def forward(self, X):
         self.config.calls += 1
+        self.state["sizes"].append(len(X))
+        self.state["total"].add_(len(X))
         if self.training:
             self.teacher.weight.data.lerp_(self.encoder.weight.data, 0.1)
             self.encoder.bias.data = self.encoder.bias.data + 1
@@ -103,6 +106,7 @@ def test_no_state_changes_before_the_first_step(blobs):
 
     def compare(built):
         np.testing.assert_array_equal(weights(built), weights(module))
+        assert built.state == {"sizes": [], "total": 0}
         assert built.config.calls == 0 and built.gradients == []
         assert all(parameter.grad is None for parameter in built.parameters())
 

@@ -75,6 +75,14 @@ def test_an_oversamplers_copies_stay_on_one_side(form, part, n_rows):
     assert shares == pytest.approx([0.2, 0.2], abs=0.06)
 
 
+@pytest.mark.parametrize("factor", [2, 3, 5])
+def test_so_do_rows_that_are_repeated_by_a_whole_factor(factor):
+    X, y = rare(700)
+    original = np.arange(700).repeat(np.where(y == 1, factor, 1))
+    copies = kinship(X[original], y[original], y[original]).copies
+    assert len(set(zip(copies, original, strict=True))) == len(set(copies)) == 700
+
+
 def noisy_rare(n_rows):
     X, y = datasets.make_classification(n_rows, 20, weights=[0.9], flip_y=0.2, random_state=0)
     half = n_rows // 2
@@ -189,7 +197,8 @@ def test_sorted_dates(zone):
     )
     codes = raw.assign(day=[f"2020-{n:04}" for n in raw.index])
     assert kinship(codes, None, None).time is None
-    others = (raw.astype(str), raw.assign(day=days.date), pl.from_pandas(raw), pa.table(raw))
+    iso = raw.assign(day=days.strftime("%Y-%m-%dT%H:%M"))
+    others = (iso, raw.astype(str), raw.assign(day=days.date), pl.from_pandas(raw), pa.table(raw))
     for frame in (*others, {"table": raw}):
         assert kinship(frame, None, None).time.tolist() == list(range(400))
 
@@ -231,7 +240,11 @@ def ordinary_tables():
     yield datasets.make_moons(3000, noise=0.1, random_state=0)
     yield datasets.make_blobs(3000, shuffle=False, random_state=0)
     yield datasets.make_classification(3000, 4, flip_y=0, random_state=0)
+    celsius = np.random.default_rng(0).normal(size=600)
+    kinds = np.eye(3)[np.arange(600) % 3]
+    yield np.c_[kinds, celsius, 1.8 * celsius + 32, kinds * celsius[:, None]], np.arange(600) // 300
     for package, name, target in [
+        ("carData", "Blackmore", "group"),
         ("MASS", "biopsy", "class"),
         ("carData", "TitanicSurvival", "survived"),
         ("COUNT", "titanic", "survived"),

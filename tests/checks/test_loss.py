@@ -77,6 +77,30 @@ def test_a_loss_over_all_pairs_of_rows_passes(blobs):
     assert np.corrcoef(net.predict(X), X[:, 0])[0, 1] > 0.95
 
 
+def test_a_loss_between_two_sets_passes(blobs):
+    def chamfer(output, y):
+        distances = (output.flatten()[:, None] - y.flatten()).abs()
+        return distances.amin(0).mean() + distances.amin(1).mean()
+
+    X, y = blobs[0], blobs[0][:, 0]
+    net = NeuralNetRegressor(one(), criterion=chamfer, lr=0.03, max_epochs=10).fit(X, y)
+    assert net.predict(X).std() == pytest.approx(y.std(), rel=0.3)
+
+
+@pytest.mark.parametrize(("index", "labels"), [(0, [1, 2, 3]), (-1, [-1, 0, 1]), (5, [0, 1, 5])])
+def test_an_ignore_index_inside_a_loss_of_ones_own(index, labels, blobs):
+    X, y = blobs[0], np.array(labels)[blobs[1]]
+    net = classifier(criterion=lambda output, y: F.cross_entropy(output, y, ignore_index=index))
+    with refused("ignored_class", "positions in classes_"):
+        net.fit(X, y)
+    assert net.fit(*blobs).n_iter_ == 8  # here positions are the labels
+    kept = y != index
+    assert (
+        classifier(criterion=own(F.cross_entropy)).fit(X[kept], y[kept]).score(X[kept], y[kept])
+        > 0.95
+    )
+
+
 def test_a_cross_entropy_of_one_column_is_refused(blobs):
     X, y = blobs[0], blobs[1][:, None] / 2
     with refused("single_column", "always 0"):
@@ -103,7 +127,7 @@ def of_second(output, y):
     return F.cross_entropy(output[1], y)
 
 
-@pytest.mark.parametrize("choose", [lambda z, a, b: (a, b), lambda z, a, b: (z, b)])
+@pytest.mark.parametrize("choose", [lambda z, a, b: (a, b), lambda z, a, b: [a.softmax(1), b]])
 def test_a_criterion_that_trains_another_output_than_predict_reads(choose, blobs):
     class Second(NeuralNetClassifier):
         def get_loss(self, y_pred, batch):
@@ -121,6 +145,7 @@ def test_a_criterion_that_trains_another_output_than_predict_reads(choose, blobs
     ("choose", "criterion"),
     [
         (lambda z, a, b: (a.softmax(1), a), of_second),
+        (lambda z, a, b: (a, a + 0.01 * b), of_second),  # a product of experts
         (lambda z, a, b: (a, a.log_softmax(1)), lambda output, y: F.nll_loss(output[1], y)),
         (lambda z, a, b: (a, b), lambda out, y: F.cross_entropy(out[0], y) + of_second(out, y)),
         (

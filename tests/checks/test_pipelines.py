@@ -68,11 +68,16 @@ def test_rows_that_need_no_transformation_or_have_had_it_pass(n_rows, blobs):
         assert pipeline.fit(X, y, net__X_val=rows, net__y_val=y_val)["net"].n_iter_ == 1
 
 
-def test_a_growing_series_passes_in_a_direct_call_and_when_it_is_routed():
-    X = np.exp(np.linspace(0, 6, 200))[:, None]
+def test_a_growing_series_passes_in_a_direct_call_and_in_a_pipeline():
+    X = 1000 * np.exp(np.linspace(0, 3, 200))[:, None]
     y = 1.1 * X[:, 0]
     net = NeuralNetRegressor(max_epochs=1)
     assert "valid_loss" in net.fit(X[:120], y[:120], X_val=X[120:], y_val=y[120:]).history_[0]
+    for step in (SimpleImputer(), StandardScaler()):
+        later = step.fit(X[:120]).transform(X[120:])
+        Pipeline([("step", step), ("net", net)]).fit(
+            X[:120], y[:120], net__X_val=later, net__y_val=y[120:]
+        )
     pipeline = Pipeline([("step", StandardScaler()), ("net", net)], transform_input=["X_val"])
     with sklearn.config_context(enable_metadata_routing=True):
         pipeline.fit(X[:120], y[:120], X_val=X[120:], y_val=y[120:])

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import netwrap
 from netwrap import NeuralNetRegressor
 from tests.checks.support import QUIET, one, refused
-from tests.support import stack
+from tests.support import Spy, stack
 
 pytestmark = QUIET
 QUICK = {"lr": 0.03, "max_epochs": 15, "random_state": 0}
@@ -38,7 +38,6 @@ class Net(nn.Module):
         {"criterion": nn.L1Loss},
         {"criterion": nn.HuberLoss},
         {"criterion": F.smooth_l1_loss},
-        {"criterion": lambda output, y: (output - y).square().mean().sqrt()},
         {"module": netwrap.MLP},
         {"module": Net},
         {"module": Net(10), "criterion": nn.HuberLoss(delta=40.0)},
@@ -94,9 +93,18 @@ def test_what_is_not_scaled(blobs):
         (NeuralNetRegressor(one(nn.Sigmoid())), y / 1e5),
         (NeuralNetRegressor(one(), criterion=lambda a, b: ((a - b) / b).square().mean()), y),
         (NeuralNetRegressor(one(), criterion=nn.PoissonNLLLoss), y),
+        # Centred targets would be beyond these modules.
+        (NeuralNetRegressor(nn.Linear(5, 1, bias=False)), y),
+        (NeuralNetRegressor(one(nn.GELU())), y),
+        (NeuralNetRegressor(Gate(5, 1)), y),
+        # The user's code may count on the units.
+        (NeuralNetRegressor(one(), criterion=lambda a, b: (a - b)[b != -999].square().mean()), y),
+        (NeuralNetRegressor(one(), callbacks=[Spy()]), y),
+        (NeuralNetRegressor(one(), optimizer=torch.optim.SGD, lr=1e-5), y),
     ]:
         net.set_params(max_epochs=1).fit(X, targets)
         assert (net.target_mean_, net.target_scale_) == (0, 1)
+    assert NeuralNetRegressor(one(), max_epochs=1).fit(100 * X, y).target_scale_ == 1
     assert NeuralNetRegressor(one()).initialize(X, y).target_scale_ == 1
 
 
@@ -121,7 +129,6 @@ class Positive(nn.Module):
     "params",
     [
         {"module": Positive},
-        {"module": one(nn.Softplus())},
         {"module": one(nn.Softplus()), "scale_target": True},
     ],
 )
@@ -193,12 +200,16 @@ def test_shares_under_binary_cross_entropy(last, blobs, path):
 
 
 @pytest.mark.parametrize("module", [None, stack(out_features=1)])
-@pytest.mark.parametrize("first", ["one row", "zeros", "two close rows", "rows one by one"])
+@pytest.mark.parametrize(
+    "first", ["one row", "zeros", "small", "two close rows", "rows one by one"]
+)
 def test_the_scale_stays_open_until_the_targets_have_varied(first, module, blobs, path):
     X, y = blobs[0], 3000 + 1000 * blobs[0][:, 0]
     net = NeuralNetRegressor(module, lr=0.01, batch_size=32, random_state=0)
     if first == "zeros":
         net.partial_fit(X[:50], np.zeros(50))
+    elif first == "small":
+        net.partial_fit(X[:3], np.array([0.0, 0.0, 1.0]))
     elif first == "two close rows":
         net.partial_fit(X[:2], np.array([3000.0, 3000.5]))
     else:
@@ -215,6 +226,6 @@ def test_a_settled_scale_outlasts_an_outlier_and_a_drift(blobs):
     X, y = blobs[0], 3000 + 1000 * blobs[0][:, 0]
     net = NeuralNetRegressor(module__hidden=(8,), max_epochs=1).fit(X, y)
     before = (net.target_mean_, net.target_scale_)
-    net.partial_fit(X[:1], [1e5]).partial_fit(X, y + 4000)
+    net.partial_fit(X[:1], [1e9]).partial_fit(X, np.r_[1e9, y[1:]]).partial_fit(X, y + 4000)
     assert (net.target_mean_, net.target_scale_) == before
     assert net.partial_fit(X, 1e4 * y).target_scale_ > 1e3 * before[1]

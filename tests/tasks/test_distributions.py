@@ -273,7 +273,7 @@ class SpreadFirst(nn.Linear):
 def test_the_mean_is_found_by_its_name(pack):
     X, module = uneven(20)[0], SpreadFirst(3, 2)
     module.pack = pack
-    net = NeuralNetRegressor(module, max_epochs=1, **GAUSSIAN).fit(X, X[:, 0])
+    net = NeuralNetRegressor(module, max_epochs=1, valid_split=None, **GAUSSIAN).fit(X, X[:, 0])
     raw = (
         F.linear(torch.tensor(X), net.module_.weight.cpu(), net.module_.bias.cpu()).detach().numpy()
     )

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import netwrap
 from netwrap import NeuralNet, NeuralNetClassifier, NeuralNetRegressor
+from netwrap.callbacks import Metric
 from tests.checks.support import QUIET, refused
 from tests.support import classifier, stack, weights
 from tests.tasks.test_positions import Items, Segmenter, images, padded, sentences
@@ -59,6 +60,16 @@ def test_rows_of_the_ignored_label_are_neither_trained_nor_scored(ignored, param
         for data in ((X, y), (dataset,)):
             assert each.evaluate(*data) == pytest.approx(expected.evaluate(X[kept], y[kept]), 1e-4)
     assert clone(net).set_params(max_epochs=8).fit(dataset).score(X, y) > 0.95
+
+
+def test_a_datasets_ignored_rows_reach_no_metric(blobs):
+    X, y = blobs[0], np.where(np.arange(300) % 3 == 0, -1, blobs[1])
+    dataset = TensorDataset(torch.tensor(X), torch.tensor(y))
+    hits = Metric("hits", lambda y_pred, y: (y_pred.argmax(1) == y).float().mean())
+    net = classifier(criterion__ignore_index=-1, callbacks=[hits], classes=[0, 1, 2])
+    assert net.fit(dataset, X_val=dataset).history_[-1, "valid_hits"] == pytest.approx(
+        net.score(X, y)
+    )
 
 
 def test_it_names_a_label_and_no_position(blobs):

@@ -287,6 +287,9 @@ class GradientLog(callbacks.Callback):
     def on_batch_end(self, ctx, batch, output):
         self.gradients.append(ctx.modules["module"][-1].bias.grad.tolist())
 
+    def state_dict(self):
+        return {}  # so that a resumed fit logs only its own steps
+
 
 @observation
 def gradients(net, folder):

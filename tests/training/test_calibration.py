@@ -86,6 +86,27 @@ def test_the_weights_that_early_stopping_restores_are_the_calibrated_ones(kind):
     assert coverage(net, *valid) == pytest.approx([0.905, 0.905], abs=0.011)
 
 
+@KINDS
+def test_a_warm_start_on_rows_that_were_trained_on_does_not_narrow_them(kind):
+    (X, y), test = noise(400, 0), noise(2000, 1)
+    net = overfitting(**kind, warm_start=True).fit(X[:399], y[:399])
+    before = coverage(net, *test)
+    assert (
+        coverage(net.set_params(max_epochs=1).fit(X[::-1], y[::-1]), *test) > before - 0.03
+    ).all()
+    split = overfitting(**kind, warm_start=True).set_params(max_epochs=3).fit(X, y).fit(X, y)
+    whole = overfitting(**kind).set_params(max_epochs=6).fit(X, y)
+    np.testing.assert_array_equal(interval(split, X), interval(whole, X))
+
+
+@KINDS
+def test_a_few_dozen_rows_are_calibrated_too(kind):
+    found = [
+        coverage(overfitting(**kind).fit(*noise(45, seed)), *noise(500, 9)) for seed in range(3)
+    ]
+    assert np.mean(found) > 0.75
+
+
 @pytest.mark.cpu
 def test_the_members_of_a_pack_are_calibrated():
     net = overfitting(quantiles=[0.05, 0.95]).set_params(max_epochs=5)
@@ -102,7 +123,7 @@ def test_a_loader_needs_validation_rows_and_a_few_rows_are_all_trained_on():
     with pytest.raises(ValueError, match="Pass X_val; or"):
         net.fit(loader)
     assert coverage(net.fit(loader, X_val=loader), X, y).min() > 0.85
-    assert "valid_loss" not in clone(net).fit(X[:30], y[:30]).history_[0]
+    assert "valid_loss" not in clone(net).fit(X[:15], y[:15]).history_[0]
     assert "valid_loss" not in clone(net).partial_fit(X, y).history_[0]
     assert "valid_loss" not in net.set_params(valid_split=None).fit(loader).history_[0]
 

@@ -55,6 +55,11 @@ def test_weights_that_it_never_reads(blobs):
 
 
 def test_a_step_by_hand_that_drops_nothing_equals_the_stock_one(blobs):
-    callbacks = [LRScheduler("StepLR", step_size=2), EarlyStopping(), PhaseTimer()]
+    callbacks = [
+        LRScheduler("StepLR", step_size=2),
+        WeightAveraging("swa"),
+        EarlyStopping(),
+        PhaseTimer(),
+    ]
     nets = (kind(stack(), callbacks=callbacks, **QUICK) for kind in (ByHand, NeuralNetClassifier))
     np.testing.assert_allclose(*(weights(net.fit(*blobs).module_) for net in nets), atol=1e-5)

@@ -612,7 +612,11 @@ def test_an_outer_autocast_is_reported(replayed, blobs):
 
 def test_varying_batch_sizes_are_reported(replayed, blobs):
     batches = [list(range(*bounds)) for bounds in itertools.pairwise([0, 50, 110, 180, 300])]
-    fit_both(lambda: classifier(loader__batch_sampler=batches), *blobs, warns="size varies")
+    fit_both(
+        lambda: classifier(loader__batch_sampler=batches, batch_size=128),
+        *blobs,
+        warns="size varies",
+    )
 
 
 class Halving(Callback):
