@@ -10,6 +10,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 
 from netwrap._utils.exports import is_installed
@@ -22,6 +24,7 @@ _DATA = {
     *("random", "_random", "types", "typing"),
     *("netwrap", "numpy", "pandas", "polars", "scipy", "sklearn", "torch"),
 }
+_DATA_BASES = (nn.Module, Dataset, Optimizer, LRScheduler)  # whichever library derives from them
 _PLAIN, _TABLES = {int, float, bool, str, type(None)}, {dict, set, collections.OrderedDict}
 _OPAQUE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, torch.Tensor)
 # A tensor's private tables of hooks, which no copy takes along, and how to add to each.
@@ -105,7 +108,7 @@ def is_data(value: object) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _is_data_type(kind: type) -> bool:
-    if hasattr(kind, "__sklearn_clone__") or issubclass(kind, nn.Module | Dataset):
+    if hasattr(kind, "__sklearn_clone__") or issubclass(kind, _DATA_BASES):
         return True
     if all(hasattr(kind, method) for method in ("reset", "update", "compute")):  # a metric
         return True

@@ -227,7 +227,10 @@ def _split(
     how = model.config.valid_split
     if how is None and needs:
         raise ValueError(f"{needs[0]} needs validation data. Set valid_split, or pass X_val.")
-    if how is None or (how == "auto" and not (needs or wants_held_out_rows(fit))):
+    # A resumed fit must keep its rows, and formats 1 and 2 had no more than a random split.
+    keeps_split = resumed and model.progress.splits_at_random
+    calibrates = wants_held_out_rows(fit) and not keeps_split
+    if how is None or (how == "auto" and not (needs or calibrates)):
         return source, None
     if isinstance(source.inputs, Stream) and how == "auto" and not needs:
         raise ValueError(
@@ -235,12 +238,10 @@ def _split(
             "split. Pass X_val; or, for intervals that may be too narrow, set valid_split=None."
         )
     if how == "auto":
-        how = share_to_calibrate(fit, _HELD_OUT) if wants_held_out_rows(fit) else _HELD_OUT
+        how = share_to_calibrate(fit, _HELD_OUT) if calibrates else _HELD_OUT
     strata = model.task.strata(source.all_y)
     kinship = None
-    is_chosen = hasattr(how, "split") or data.groups is not None
-    # Earlier formats always split at random, and a resumed fit must validate on the same rows.
-    is_chosen |= resumed and model.progress.splits_at_random
+    is_chosen = hasattr(how, "split") or data.groups is not None or keeps_split
     if not (is_chosen or isinstance(source.inputs, Stream)):
         kinship = kinship_of(model.config.params, data.X, data.y, strata, source.n_all())
     rng = seeds.enter_stream(model.progress.seed, seeds.SPLIT, model.runtime.device)

@@ -122,6 +122,8 @@ def test_all_three_resume_from_a_checkpoint(blobs, tmp_path):
 )
 def test_all_three_learn_under_other_settings(blobs, params):
     X, y = blobs
-    net = recipe_net(X, "mpa", max_epochs=6, **params).fit(X[:60], y[:60])
+    net = recipe_net(X, "mpa", max_epochs=10, **params)
+    net.callbacks[1].start_epoch = 7  # labels from an untrained net can lose a class for good
+    net.fit(X[:60], y[:60])
     assert net.history_[-1, "pseudo_count"] > 150
     assert net.score(X, y) > 0.95

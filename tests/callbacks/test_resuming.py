@@ -154,7 +154,8 @@ def test_streams_are_checked_too(blobs, tmp_path, install, form):
 
 
 def test_chance_that_no_seed_fixes_is_no_edit(blobs, tmp_path, install):
-    install("self.a(x)", "self.a(x) + __import__('os').urandom(1)[0] * self.training")
+    chance = "__import__('numpy').random.default_rng().uniform(0, 256)"
+    install("self.a(x)", f"self.a(x) + {chance} * self.training")
     net = hidden(Checkpoint(tmp_path, resume=True), max_epochs=1)
     assert resumed_from(net.fit(*blobs).fit(*blobs)) == "epoch-000001.pt"
     install()

@@ -20,12 +20,14 @@ OPTIMIZERS = [
 def test_every_optimizer_trains(optimizer, blobs):
     X, y = blobs
     module = nn.Linear(5, 3, bias=False)  # Muon takes matrices only
+    device = "auto"
     if optimizer in (optim.SparseAdam, optim.Adagrad):
         X, module = y, nn.Embedding(3, 3, sparse=True)
+        device = "cpu"  # the simulated device has no sparse tensors
     lr = {optim.Adadelta: 10.0, optim.LBFGS: 1.0}.get(optimizer, 0.1)  # Adadelta starts slowly
     size = None if optimizer is optim.LBFGS else 32
     net = classifier(module, optimizer=optimizer, lr=lr, batch_size=size, max_epochs=12)
-    assert net.fit(X, y).score(X, y) > 0.95
+    assert net.set_params(device=device).fit(X, y).score(X, y) > 0.95
 
 
 class Table(nn.Module):
@@ -37,6 +39,7 @@ class Table(nn.Module):
         return self.look_up(ids.long(), self.weight)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     "look_up",
     [
@@ -65,7 +68,7 @@ class Orthogonal(Callback):
 class Projected(Callback):
     def on_grad_computed(self, ctx, optimizer_name):
         weight = ctx.modules["module"][0].weight
-        weight.grad = (weight.grad.T @ torch.ones(16, 16).triu()).T
+        weight.grad = (weight.grad.T @ weight.new_ones(16, 16).triu()).T
 
 
 class Averaged(Callback):
