@@ -114,6 +114,7 @@ def test_a_table_of_ids_and_numbers_is_refused_with_a_remedy():
     assert net.score(IDS, Y) == net.score(IDS + [0, 0.01], Y) == 1
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("dtype", [int, float])
 def test_another_fault_shows_as_itself(dtype):
     with pytest.raises(IndexError, match="out of"):
@@ -125,7 +126,7 @@ def test_another_fault_shows_as_itself(dtype):
 def test_counts_reach_a_module_that_embeds_something_else():
     class Positions(Shop):
         def forward(self, X):
-            return self.linear(X) + self.table(torch.arange(2)).sum(0)
+            return self.linear(X) + self.table(torch.arange(2, device=X.device)).sum(0)
 
     nets = [classifier(Positions).fit(X, Y) for X in (IDS, IDS * 1.0)]
     np.testing.assert_array_equal(*(net.predict_proba(IDS) for net in nets))
@@ -153,7 +154,7 @@ def test_trials_leave_no_trace():
 
         def forward(self, X, ids):
             self.calls += 1
-            return self.second(self.first(X.mul_(2)) + torch.eye(6, 2)[ids])
+            return self.second(self.first(X.mul_(2)) + torch.eye(6, 2, device=X.device)[ids])
 
     nets = [classifier(Restless, input_dtype=rule) for rule in ("auto", "keep")]
     for net, dtype in zip(nets, (float, int), strict=True):

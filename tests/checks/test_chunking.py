@@ -65,7 +65,7 @@ def test_what_was_never_checked_does_not_grow(blobs, tmp_path):
 
 
 def contrastive(output, y):
-    return F.cross_entropy(output @ y.T, torch.arange(len(y)))
+    return F.cross_entropy(output @ y.T, torch.arange(len(y), device=y.device))
 
 
 class Contrastive(NeuralNet):
