@@ -29,9 +29,10 @@ def collate_order(run: DryRun) -> str | None:
 def sorted_rows(inputs: Inputs) -> str | None:
     """Notice a `collate_fn` that sorts by length: it makes the same of two rows in either order."""
     collate = collate_of(inputs)
+    if collate in (None, pad_sequences, pack_sequences):
+        return None
     given = inputs.original
-    is_stream = isinstance(getattr(given, "dataset", given), IterableDataset)
-    if collate in (None, pad_sequences, pack_sequences) or is_stream:
+    if isinstance(getattr(given, "dataset", given), IterableDataset):
         return None
     if isinstance(given, DataLoader) and given.num_workers:  # its dataset may work only in those
         return None

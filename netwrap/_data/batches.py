@@ -74,8 +74,8 @@ class Batching:
         inputs = source.inputs
 
         def set_epoch() -> None:
-            if number is not None:
-                source.sampler_epochs.set(loader_options(inputs), number)
+            if number is not None and (options := loader_options(inputs)):
+                source.sampler_epochs.set(options, number)
 
         if not isinstance(inputs, Stream):
             set_epoch()

@@ -142,7 +142,8 @@ def has_modes(optimizer: Optimizer) -> bool:
 
     Such a one steps at other weights than it evaluates at, and each call moves the module there.
     """
-    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+    train = getattr(optimizer, "train", None)
+    return callable(train) and callable(getattr(optimizer, "eval", None))
 
 
 @contextlib.contextmanager

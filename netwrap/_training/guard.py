@@ -87,6 +87,7 @@ class Guard:
         self._watched: dict[Callable[..., Any], tuple[list[Any], list[Any], list[Any]]] = {}
         self._sized: list[Any] = []
         self._empty: list[Any] = []
+        self._classes: list[Mapping[str, Any]] = []  # the attributes of each
         self._copied: list[tuple[Callable[[], Any], Any]] = []
         self._pending = [*roots, os.environ]
         # The user's functions that ran with variables of an earlier call, which no root leads to.
@@ -110,6 +111,8 @@ class Guard:
         self._empty += [container for container in self._sized if not container]
         self._sized = [container for container in self._sized if container]
         self._sizes = list(map(len, self._sized))
+        self._class_sizes = list(map(len, self._classes))
+        self._defined = list(map(self._names.intersection, self._classes))
 
     def change(self) -> str | None:
         """Name something that differs from the snapshot, if anything does."""
@@ -126,7 +129,11 @@ class Guard:
             return "a name that is deleted"
         for copy, old in self._copied:
             if copy() != old:
-                return "an array, a set or a class"
+                return "an array or a set"
+        # The size alone tells too little: copying an instance adds `__slotnames__` to its class.
+        has_grown = list(map(len, self._classes)) != self._class_sizes
+        if has_grown and list(map(self._names.intersection, self._classes)) != self._defined:
+            return "the attributes of a class"
         return None
 
     def addresses(self) -> list[int]:
@@ -177,9 +184,7 @@ class Guard:
             # torch's parametrizations make a subclass of the user's layer.
             if not all(is_library(base.__module__) for base in value.__mro__):
                 self._watch(operator.getitem, vars(value), self._named(value, vars(value)))
-                # Not its size: the first copy of an instance adds `__slotnames__` to a class.
-                defined = functools.partial(self._names.intersection, vars(value))
-                self._copied.append((defined, defined()))
+                self._classes.append(vars(value))
                 self._pending += value.__bases__
             return
         self._visit_contents(value)

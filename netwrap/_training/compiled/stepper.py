@@ -61,7 +61,8 @@ class CompiledStepper(Stepper):
         """Where no other code runs between steps, one check and one call serve a run of them."""
         hooks, config = self.hooks, self.model.config
         has_hooks = hooks.batch_begin or hooks.batch_end or hooks.grad_computed or hooks.step_end
-        has_runs = self.fit.steps_per_epoch != 1 and not self._tracks["optimizer"].abandoned
+        is_short = self.fit.steps_per_epoch in (1, 2)  # opening a run would cost more than it saves
+        has_runs = not (is_short or self._tracks["optimizer"].abandoned)
         if has_runs and not (has_hooks or config.validate_every_steps) and self._owns_the_steps():
             return self._in_runs(train_step, batches)
         return super().steps(train_step, batches)
