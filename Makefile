@@ -30,7 +30,7 @@ test-quick: $(VENV)/.with-test
 ON_DEVICE := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -p tests.simulated_device
 ON_CUDA := $(addprefix tests/,callbacks checks ensembles estimators model storage loading wrappers tabular) \
 	$(addprefix tests/,packs/test_many.py tasks/test_heads.py tasks/test_positions.py) \
-	$(addprefix tests/training/test_,calibration.py context.py step.py trainer.py update.py weights.py) \
+	$(addprefix tests/training/test_,calibration.py context.py loop.py step.py weights.py) \
 	--ignore-glob '*/test_gan.py' --ignore-glob '*/test_sklearn_checks.py' \
 	--ignore-glob '*/test_checkpoint_kill.py' --ignore-glob '*/test_loggers.py'
 

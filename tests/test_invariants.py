@@ -17,8 +17,8 @@ from netwrap import NeuralNetClassifier
 from netwrap._packs.fits import Fit
 from netwrap._packs.many import fit_many
 from tests import random_modules
+from tests.capture.test_compile import replayed  # noqa: F401
 from tests.random_modules import BLOCKS, N_CODES, Assembled
-from tests.training.compiled.test_compile import replayed  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 

@@ -1,5 +1,6 @@
 """Each private name of torch or scikit-learn that netwrap uses can go, and fits stay the same."""
 
+import collections
 import sys
 import types
 
@@ -43,7 +44,8 @@ def without_unsafe_split(patch):
 
 
 def without_dispatch_modes(patch):
-    patch.delitem(sys.modules, "netwrap._packs.recording")
+    for name in ("netwrap._capture.recorder", "netwrap._packs.recorder"):
+        patch.delitem(sys.modules, name, raising=False)
     patch.setitem(sys.modules, "torch.utils._python_dispatch", None)
 
 
@@ -91,7 +93,7 @@ def test_adam_counts_its_steps_without_foreach_add(blobs, monkeypatch):
                 raise AttributeError(name)
             return getattr(torch, name)
 
-    monkeypatch.setattr("netwrap._training.update.torch", Torch("torch"))
+    monkeypatch.setattr("netwrap._model.optimizer_rules.torch", Torch("torch"))
     assert [s["step"] for s in stepped.fit(*blobs).optimizer_.state.values()] == [10] * 4
     np.testing.assert_array_equal(weights(net().fit(*blobs).module_), expected)
 
@@ -114,9 +116,8 @@ def test_step_hooks_run_where_torch_hides_its_tables(blobs, monkeypatch):
 @pytest.mark.parametrize("module", ["torch.utils._python_dispatch", "torch._inductor.compile_fx"])
 def test_compile_falls_back_to_plain_steps(blobs, monkeypatch, module):
     expected = weights(net().fit(*blobs).module_)
-    for name in [name for name in sys.modules if name.startswith("netwrap._training.compiled")]:
-        monkeypatch.delitem(sys.modules, name)
-    monkeypatch.delattr("netwrap._training.compiled", raising=False)
+    monkeypatch.delitem(sys.modules, "netwrap._capture.recorder", raising=False)
+    monkeypatch.setattr("netwrap._capture.compiler._programs", collections.OrderedDict())
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.warns(UserWarning, match="compile=True"):
         fitted = net().set_params(compile=True).fit(*blobs)

@@ -25,7 +25,7 @@ from netwrap._model.seeds import draw_seed
 from netwrap._packs.fits import Fit
 from netwrap._packs.many import fit_many
 from netwrap._tasks.distributions import Gaussian
-from netwrap._training.callback_list import build_callbacks
+from netwrap._training.callback import build_callbacks
 from netwrap._utils.filters import no_filters_left_behind
 from netwrap._utils.nested import map_leaves
 

@@ -1,6 +1,5 @@
 """The critic: a second network that learns to tell targets from outputs."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -12,9 +11,12 @@ from netwrap._estimators.base import BaseNet
 from netwrap._model.components import Component, Infer
 from netwrap._model.config import Config
 from netwrap._model.inference import call
+from netwrap._model.means import Output
 from netwrap._model.model import Model
 from netwrap._tasks.loss import main_output
+from netwrap._training.weights import unnoticed_weight
 from netwrap._utils.params import keywords
+from netwrap._utils.types import Nested, Params, UserData
 from netwrap.distances import JensenShannon, Wasserstein
 
 _STOCK = (Wasserstein, JensenShannon)  # not their subclasses, which may override any method
@@ -59,11 +61,11 @@ class AdversarialNet(BaseNet):
 
     critic_steps: int
     adversarial_weight: float
-    critic_: Any
-    distance_: Any
+    critic_: nn.Module | None
+    distance_: Any  # the user's own need only have two of the methods
     _generates: ClassVar[bool] = False  # whether the adversarial term is the whole loss
 
-    def compute_loss(self, batch: Batch) -> dict[str, Any]:
+    def compute_loss(self, batch: Batch) -> Output:
         """Run the module and `get_loss`, and add the critic's adversarial term if there is one.
 
         An override must have no side effects.
@@ -82,17 +84,19 @@ class AdversarialNet(BaseNet):
             return output
         trainer = self._trainer
         if trainer is not None and trainer.hooks.forward_end and trainer.stepper.in_loss:
-            batch = trainer.fit.replacement or batch
-        # `optimize` watches whether the loss reads the weights. This read must not vouch for a
-        # `get_loss` that ignores them, unless the adversarial term is all that sees the rows.
-        weight = batch.weight if self._generates else object.__getattribute__(batch, "weight")
-        term = self._ask("generator_loss", batch.y, output["y_pred"], weight)
-        if not self._generates:
+            batch = trainer.fit.loss_batch(batch)
+        if self._generates:
+            weight = batch.weight
+        else:
+            # The step refuses a loss that never reads the weights. Reading them here would hide
+            # a `get_loss` that ignores them.
+            weight = unnoticed_weight(batch)
             output["task_loss"] = output["loss"]
+        term = self._ask_distance("generator_loss", batch.y, output["y_pred"], weight)
         output["loss"] = output["loss"].add(term, alpha=self.adversarial_weight)
         return {**output, "adversarial_loss": term}
 
-    def train_step(self, batch: Batch) -> dict[str, Any]:
+    def train_step(self, batch: Batch) -> Output:
         """Train on one batch: the critic's steps, then ``self.optimize(self.compute_loss, batch)``.
 
         Parameters
@@ -108,10 +112,15 @@ class AdversarialNet(BaseNet):
             return self.optimize(self.compute_loss, batch)
         for _ in range(self.critic_steps):
             judged = self.optimize(self._critic_loss, batch, optimizer="critic_optimizer")
-        output = _with_term(self.optimize(self.compute_loss, batch))
+        output = self.optimize(self.compute_loss, batch)
+        if not _has_term(output):
+            raise ValueError(
+                "The overridden compute_loss leaves out the critic's adversarial term. Override "
+                "get_loss instead, or start from super().compute_loss(batch) and keep its entries."
+            )
         return {**output, "critic_loss": judged["loss"], "distance": judged["distance"]}
 
-    def valid_step(self, batch: Batch) -> dict[str, Any]:
+    def valid_step(self, batch: Batch) -> Output:
         """Measure one batch, in eval mode and without gradients: ``self.compute_loss(batch)``.
 
         Parameters
@@ -126,39 +135,45 @@ class AdversarialNet(BaseNet):
         output = self.compute_loss(batch)
         if self.critic_ is None or not _has_term(output):
             return output
-        arguments = batch.y, output["y_pred"], batch.weight
+        arguments = (batch.y, output["y_pred"], batch.weight)
         if hasattr(self.distance_, "estimate"):
-            return {**output, "distance": self._ask("estimate", *arguments)}
+            return {**output, "distance": self._ask_distance("estimate", *arguments)}
         with torch.enable_grad():  # for a gradient penalty
-            return {**output, "distance": -self._ask("critic_loss", *arguments).detach()}
+            return {**output, "distance": -self._ask_distance("critic_loss", *arguments).detach()}
 
-    def _critic_loss(self, batch: Batch) -> dict[str, Any]:
+    def _critic_loss(self, batch: Batch) -> Output:
         with torch.no_grad():
             y_pred = call(self.module_, self._fitted().task.module_input(batch))
-        arguments = batch.y, y_pred, batch.weight
-        if type(self.distance_) in _STOCK:
-            pair = _real_and_fake(batch.y, y_pred)
-            loss, estimate = self.distance_._loss_and_estimate(self.critic_, *pair, batch.weight)
+        if type(self.distance_) in _STOCK:  # these give both from one pass of the critic
+            real, fake = _real_and_fake(batch.y, y_pred)
+            loss, estimate = self.distance_._loss_and_estimate(
+                self.critic_, real, fake, batch.weight
+            )
             return {"loss": loss, "distance": estimate}
-        loss = self._ask("critic_loss", *arguments)
+        loss = self._ask_distance("critic_loss", batch.y, y_pred, batch.weight)
         with torch.no_grad():
-            has_estimate = hasattr(self.distance_, "estimate")
-            estimate = self._ask("estimate", *arguments) if has_estimate else -loss
+            if hasattr(self.distance_, "estimate"):
+                estimate = self._ask_distance("estimate", batch.y, y_pred, batch.weight)
+            else:
+                estimate = -loss
         return {"loss": loss, "distance": estimate}
 
-    def _ask(self, name: str, y: Any, y_pred: Any, weight: torch.Tensor | None) -> torch.Tensor:
-        """Call a method of the distance."""
-        method, pair = getattr(self.distance_, name), _real_and_fake(y, y_pred)
+    def _ask_distance(
+        self, name: str, y: Nested, y_pred: Nested, weight: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Call the distance's method `name`."""
+        method = getattr(self.distance_, name)
+        real, fake = _real_and_fake(y, y_pred)
         if weight is None:
-            return method(self.critic_, *pair)
+            return method(self.critic_, real, fake)
         if type(self.distance_) in _STOCK or "weight" in keywords(method)[0]:
-            return method(self.critic_, *pair, weight=weight)
+            return method(self.critic_, real, fake, weight=weight)
         raise ValueError(
             f"Sample weights were given, but {type(self.distance_).__name__}.{name} cannot apply "
             "them. Give it the argument weight=None, and weigh its means over rows by it."
         )
 
-    def _config(self, params: Mapping[str, Any]) -> Config:
+    def _config(self, params: Params) -> Config:
         config = super()._config(params)
         if params["critic"] is None and not self._generates:
             return config
@@ -167,21 +182,17 @@ class AdversarialNet(BaseNet):
         recipes["critic"] = replace(recipes["critic"], sizes=sizes)
         if params["distance"] is None:
             recipes["distance"] = replace(recipes["distance"], spec=Wasserstein)
-        both = ("loss", *["task_loss"] * (not self._generates), "adversarial_loss", "distance")
+        losses = ("loss",) if self._generates else ("loss", "task_loss")
+        entries = (*losses, "adversarial_loss", "distance")
         return replace(
-            config, recipes=recipes, train_entries=(*both, "critic_loss"), valid_entries=both
+            config, recipes=recipes, train_entries=(*entries, "critic_loss"), valid_entries=entries
         )
 
     def _configure(self) -> Config:
         config = super()._configure()
-        params = config.params
         if config.recipes["critic"].spec is None:
-            unset = {"distance": None, "critic_steps": 1, "adversarial_weight": 1}
-            idle = [name for name, default in unset.items() if params[name] != default]
-            idle += [key for key in params if key.startswith(("distance__", "critic_optimizer__"))]
-            if idle:
-                raise ValueError(f"{idle[0]} is set, but critic is None, so it would do nothing.")
-        elif params["critic_steps"] > 1 and config.accumulate_batches > 1:
+            _refuse_settings_without_critic(config.params)
+        elif config.params["critic_steps"] > 1 and config.accumulate_batches > 1:
             raise ValueError(
                 "critic_steps repeats the critic's step on one batch, so it cannot be combined "
                 "with accumulate_batches. Set one of them to 1."
@@ -189,11 +200,20 @@ class AdversarialNet(BaseNet):
         return config
 
     def _check_model(self, model: Model) -> None:
-        if (critic := model.components.get("critic")) is not None:
+        critic = model.components.get("critic")
+        if critic is not None:
             _check_parts(critic, model.components.get("distance"), model.loss.sums)
 
 
-def _check_parts(critic: Any, distance: Any, criterion_sums: bool) -> None:
+def _refuse_settings_without_critic(params: Params) -> None:
+    defaults = {"distance": None, "critic_steps": 1, "adversarial_weight": 1}
+    idle = [name for name, default in defaults.items() if params[name] != default]
+    idle += [name for name in params if name.startswith(("distance__", "critic_optimizer__"))]
+    if idle:
+        raise ValueError(f"{idle[0]} is set, but critic is None, so it would do nothing.")
+
+
+def _check_parts(critic: object, distance: object, criterion_sums: bool) -> None:
     if not isinstance(critic, nn.Module):
         raise TypeError(
             "critic must be a torch.nn.Module, its class or a function that returns one; got "
@@ -211,25 +231,17 @@ def _check_parts(critic: Any, distance: Any, criterion_sums: bool) -> None:
         )
 
 
-def _has_term(output: Any) -> bool:
+def _has_term(output: object) -> bool:
     return isinstance(output, dict) and "adversarial_loss" in output and "y_pred" in output
 
 
-def _with_term(output: dict[str, Any]) -> dict[str, Any]:
-    if not _has_term(output):
-        raise ValueError(
-            "The overridden compute_loss leaves out the critic's adversarial term. Override "
-            "get_loss instead, or start from super().compute_loss(batch) and keep its entries."
-        )
-    return output
-
-
-def _real_and_fake(y: Any, y_pred: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def _real_and_fake(y: UserData, y_pred: Nested) -> tuple[torch.Tensor, torch.Tensor]:
     """Give targets and outputs one shape and type, so that only their values tell them apart."""
     if not isinstance(y, torch.Tensor):
         got = "None" if y is None else f"a {type(y).__name__}"
         raise ValueError(f"The critic compares outputs with one array of targets, but y is {got}.")
-    real, fake = (y if y.ndim > 1 else y[:, None]), main_output(y_pred)
+    real = y if y.ndim > 1 else y[:, None]
+    fake = main_output(y_pred)
     if fake.shape != real.shape:
         same_axes = [n for n in fake.shape if n != 1] == [n for n in real.shape if n != 1]
         if not same_axes and fake.shape != real.flatten(1).shape:
@@ -241,5 +253,6 @@ def _real_and_fake(y: Any, y_pred: Any) -> tuple[torch.Tensor, torch.Tensor]:
         fake = fake.reshape(real.shape)
     if fake.dtype != real.dtype:
         dtype = torch.promote_types(fake.dtype, torch.float32)
-        real, fake = real.to(dtype), fake.to(dtype)
+        real = real.to(dtype)
+        fake = fake.to(dtype)
     return real, fake

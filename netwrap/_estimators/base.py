@@ -1,26 +1,62 @@
-"""The public methods and the parameters that all estimators share."""
+"""The class that all nets derive from."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+import contextlib
+import contextvars
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Self, SupportsIndex, cast
 
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import Tags
 from torch import nn
 
+from netwrap._checks.catalog import before_evaluating, before_predicting
 from netwrap._checks.names import refuse
 from netwrap._checks.output import unsorted_classes
+from netwrap._data.batch import Batch
+from netwrap._data.columns import on_host
+from netwrap._data.features import FEATURES
 from netwrap._data.schema import Schema
-from netwrap._estimators.exporting import Exporting
-from netwrap._estimators.storing import Storing
+from netwrap._data.source import Source
+from netwrap._estimators import pickling
+from netwrap._estimators.parameter_errors import check_params
+from netwrap._estimators.portable import Portable
+from netwrap._estimators.reporting import reporting_callbacks, set_sklearn_callbacks
+from netwrap._estimators.views import View
 from netwrap._history.history import History
-from netwrap._model.parts import Progress
+from netwrap._model.components import Component, Recipe
+from netwrap._model.config import Config
+from netwrap._model.copying import copy_callback, copy_instance
+from netwrap._model.inference import Outputs
+from netwrap._model.means import Output
+from netwrap._model.model import Model, Progress
+from netwrap._model.position_scores import validation_for
+from netwrap._model.runtime import resolve_device
 from netwrap._model.seeds import draw_seed
-from netwrap._model.validation import build_scorers
-from netwrap._training import preparation
-from netwrap._training.state import FitCall
+from netwrap._model.validation import Scorers, build_scorers
+from netwrap._storage.absent import refuse_absent
+from netwrap._tasks.general import Task
+from netwrap._training.callback import given_callbacks
+from netwrap._training.loop import Trainer
+from netwrap._training.setup import build_without_rows, set_up_fit, trainer_outside_a_fit
+from netwrap._training.state import STEPS, FitCall, Host, LossFunction
+from netwrap._utils.filters import no_filters_left_behind
+from netwrap._utils.params import assign_params, collect_params, with_prefix
+from netwrap._utils.types import Nested, Params, State, UserData
+from netwrap._utils.workers import ALONE
 
-_ROUTED = {"X_val": True, "y_val": True, "sample_weight_val": True, "groups": True}
+# The arguments of `fit` that scikit-learn's metadata routing passes on without being asked to.
+ROUTED = {"X_val": True, "y_val": True, "sample_weight_val": True, "groups": True}
+
+# Set while pickle or `copy` asks for an estimator's state. skops asks for it directly.
+_IS_PICKLING = contextvars.ContextVar("is_pickling", default=False)
 
 
-class BaseNet(Exporting, Storing):
+class BaseNet(Portable, BaseEstimator):
     """What every netwrap estimator has. Its docstring completes theirs.
 
     Parameters
@@ -110,26 +146,50 @@ class BaseNet(Exporting, Storing):
         Set if ``X`` was a frame with text column names.
     """
 
-    scoring: Any
+    components: ClassVar[dict[str, Component]] = {"module": Component(), "criterion": Component()}
+
+    module: object
+    max_epochs: int | str
+    batch_size: int | None
+    predict_batch_size: int | str | None
+    scoring: object
+    device: str | torch.device
+    skip_checks: Sequence[str] | str | None
+    random_state: int | np.random.RandomState | None
     warm_start: bool
-    categorical_features: Any = None
-    skip_checks: Sequence[str] | str | None = None
+    verbose: int
+
     module_: nn.Module
     history_: History
 
-    __metadata_request__fit = _ROUTED
-    __metadata_request__partial_fit = _ROUTED
+    _extra_params: Params = {}
+    _model: Model | None = None
+    _trainer: Trainer | None = None  # only while `fit` runs
+    _requires_y: ClassVar[bool] = False
+
+    __metadata_request__fit = ROUTED
+    __metadata_request__partial_fit = ROUTED
+
+    def __init_subclass__(cls, **kwargs: object) -> None:
+        """Give each component and optimizer its fitted attribute, such as `module_`."""
+        super().__init_subclass__(**kwargs)
+        names = [*_parts(cls), "history", "callbacks"]
+        for attribute in [f"{name}_" for name in names] + list(FEATURES):
+            if getattr(cls, attribute, None) is None:
+                setattr(cls, attribute, View(attribute))
+
+    # Fitting and predicting
 
     def fit(
         self,
-        X: Any,
-        y: Any = None,
-        sample_weight: Any = None,
+        X: UserData,
+        y: UserData = None,
+        sample_weight: UserData = None,
         *,
-        X_val: Any = None,
-        y_val: Any = None,
-        sample_weight_val: Any = None,
-        groups: Any = None,
+        X_val: UserData = None,
+        y_val: UserData = None,
+        sample_weight_val: UserData = None,
+        groups: UserData = None,
     ) -> Self:
         """Build the components and train them. With ``warm_start``, train the last ones further.
 
@@ -151,18 +211,20 @@ class BaseNet(Exporting, Storing):
         self
         """
         data = FitCall(X, y, sample_weight, X_val, y_val, sample_weight_val, groups)
-        return self._fit(data, continued=self.warm_start)
+        with self._set_up(data, continued=self.warm_start) as trainer:
+            trainer.run()
+        return self
 
     def partial_fit(
         self,
-        X: Any,
-        y: Any = None,
-        sample_weight: Any = None,
+        X: UserData,
+        y: UserData = None,
+        sample_weight: UserData = None,
         *,
-        X_val: Any = None,
-        y_val: Any = None,
-        sample_weight_val: Any = None,
-        groups: Any = None,
+        X_val: UserData = None,
+        y_val: UserData = None,
+        sample_weight_val: UserData = None,
+        groups: UserData = None,
     ) -> Self:
         """Train for one more epoch, on these rows.
 
@@ -176,9 +238,11 @@ class BaseNet(Exporting, Storing):
         self
         """
         data = FitCall(X, y, sample_weight, X_val, y_val, sample_weight_val, groups, partial=True)
-        return self._fit(data, continued=True)
+        with self._set_up(data, continued=True) as trainer:
+            trainer.run()
+        return self
 
-    def initialize(self, X: Any = None, y: Any = None) -> Self:
+    def initialize(self, X: UserData = None, y: UserData = None) -> Self:
         """Build the components without training, as for a module that is already trained.
 
         Parameters
@@ -191,12 +255,13 @@ class BaseNet(Exporting, Storing):
         self
         """
         if X is not None:
-            with self._prepared(FitCall(X, y, trains=False), continued=False):
+            with self._set_up(FitCall(X, y, trains=False), continued=False):
                 return self
         config = self._configure()
-        task, seed = self._new_task(config.params), draw_seed(config.random_state)
+        task = self._new_task(config.params)
+        progress = Progress(draw_seed(config.random_state))
         task.learn(None if y is None else task.read(y), None)
-        model = preparation.build_without_rows(config, task, Schema(None, {}), Progress(seed))
+        model = build_without_rows(config, task, Schema(None, {}), progress)
         self._check_model(model)
         if problem := unsorted_classes(model):
             refuse(config.params, "class_order", problem)
@@ -204,7 +269,7 @@ class BaseNet(Exporting, Storing):
         self._model = model
         return self
 
-    def forward(self, X: Any, *, dropout: bool = False) -> Any:
+    def forward(self, X: UserData, *, dropout: bool = False) -> Nested:
         """Return the module's raw outputs for all rows.
 
         Parameters
@@ -221,7 +286,7 @@ class BaseNet(Exporting, Storing):
         """
         return self._outputs(X, dropout).join()
 
-    def forward_iter(self, X: Any, *, dropout: bool = False) -> Iterator[Any]:
+    def forward_iter(self, X: UserData, *, dropout: bool = False) -> Iterator[Nested]:
         """Yield the module's raw outputs batch by batch, in the order of the rows.
 
         Parameters
@@ -237,7 +302,9 @@ class BaseNet(Exporting, Storing):
         """
         return (output for output, _ in self._outputs(X, dropout).chunks)
 
-    def evaluate(self, X: Any, y: Any = None, sample_weight: Any = None) -> dict[str, float]:
+    def evaluate(
+        self, X: UserData, y: UserData = None, sample_weight: UserData = None
+    ) -> dict[str, float]:
         """Measure the loss and the ``scoring`` scores in one pass.
 
         Parameters
@@ -256,3 +323,409 @@ class BaseNet(Exporting, Storing):
     def n_iter_(self) -> int:
         """The number of epochs trained."""
         return len(self._fitted().history)
+
+    # The steps, which subclasses override
+
+    def get_loss(self, y_pred: Nested, batch: Batch) -> torch.Tensor | Output:
+        """Compute a batch's loss from the module's output. Override it for a loss of your own.
+
+        Parameters
+        ----------
+        y_pred : object
+            What the module returned.
+        batch : Batch
+
+        Returns
+        -------
+        tensor or dict
+            A scalar, or a dict with ``"loss"`` whose other entries go to the history.
+        """
+        return self._fitted().loss_of(y_pred, batch)
+
+    def compute_loss(self, batch: Batch) -> Output:
+        """Run the module and `get_loss`. An override must have no side effects.
+
+        Parameters
+        ----------
+        batch : Batch
+
+        Returns
+        -------
+        dict
+            ``"loss"``, ``"y_pred"`` and the other entries of `get_loss`.
+        """
+        model = self._fitted()
+        y_pred = model.output_for(batch)
+        if self._trainer is not None and self._trainer.hooks.forward_end:
+            batch = self._trainer.after_forward(batch, y_pred)
+        return model.step_output(self.get_loss(y_pred, batch), y_pred)
+
+    def optimize(
+        self, loss_fn: LossFunction, batch: Batch, *, optimizer: str = "optimizer"
+    ) -> Output:
+        """Take one optimizer step, with autocast, accumulation, clipping and the hooks.
+
+        Parameters
+        ----------
+        loss_fn : callable
+            ``loss_fn(batch)`` returns a loss, or a dict with ``"loss"``. Optimizers such as
+            L-BFGS call it several times.
+        batch : Batch
+        optimizer : str, default="optimizer"
+            The name of the optimizer to step. Only its parameters get gradients.
+
+        Returns
+        -------
+        dict
+            What ``loss_fn`` returned, detached.
+        """
+        return self._running().stepper.optimize(loss_fn, batch, optimizer)
+
+    def train_step(self, batch: Batch) -> Output:
+        """Train on one batch: ``self.optimize(self.compute_loss, batch)``.
+
+        Parameters
+        ----------
+        batch : Batch
+
+        Returns
+        -------
+        dict
+            As from `compute_loss`.
+        """
+        return self.optimize(self.compute_loss, batch)
+
+    def valid_step(self, batch: Batch) -> Output:
+        """Measure one batch, in eval mode and without gradients: ``self.compute_loss(batch)``.
+
+        Parameters
+        ----------
+        batch : Batch
+
+        Returns
+        -------
+        dict
+            As from `compute_loss`.
+        """
+        return self.compute_loss(batch)
+
+    def train_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """Run `train_step` and the ``on_batch_end`` hooks over one epoch.
+
+        Parameters
+        ----------
+        batches : iterable of Batch
+
+        Returns
+        -------
+        dict
+            The mean of each entry of the steps, which the history gets as ``train_<name>``.
+        """
+        return self._running().train_epoch(batches)
+
+    def valid_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """Run `valid_step` over the validation rows, and keep its outputs for the scorers.
+
+        Parameters
+        ----------
+        batches : iterable of Batch
+
+        Returns
+        -------
+        dict
+            The mean of each entry of the steps, which the history gets as ``valid_<name>``.
+        """
+        return self._fitted().valid_epoch(batches, self.valid_step)
+
+    # Parameters
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """Get the parameters, the prefixed ones included.
+
+        Parameters
+        ----------
+        deep : bool, default=True
+            Has no effect: prefixed parameters are listed once they are set.
+
+        Returns
+        -------
+        dict
+            Values by parameter name.
+        """
+        return collect_params(self)
+
+    def set_params(self, **params: object) -> Self:
+        """Store parameters. They are checked and take effect in the next fit.
+
+        Parameters
+        ----------
+        **params
+            Values by parameter name, plain or prefixed.
+
+        Returns
+        -------
+        self
+        """
+        assign_params(self, params)
+        return self
+
+    def set_callbacks(self, *callbacks: object) -> Self:
+        """Set scikit-learn callbacks, such as its ``ProgressBar``. Each epoch is one task.
+
+        Needs scikit-learn 1.9. netwrap's own callbacks go in the ``callbacks`` parameter.
+
+        Parameters
+        ----------
+        *callbacks : instances that follow ``sklearn.callback.FitCallback``
+            They replace those set before.
+
+        Returns
+        -------
+        self
+        """
+        set_sklearn_callbacks(self, callbacks)
+        return self
+
+    # What the estimators do differently
+
+    def _new_task(self, params: Params) -> Task:
+        """Return what gives this estimator's targets and outputs their meaning."""
+        return Task()
+
+    def _config(self, params: Params) -> Config:
+        """Read the parameters, without checking them."""
+        recipes = {
+            name: Recipe(params.get(name), with_prefix(params, name), component.optimizer)
+            for name, component in _components(type(self)).items()
+        }
+        return Config.of(
+            params,
+            type(self),
+            recipes=recipes,
+            overridden=self._overridden_steps(),
+            requires_y=self._requires_y,
+            given_callbacks=given_callbacks(params),
+        )
+
+    def _configure(self) -> Config:
+        """Check the parameters, and read them."""
+        params = self.get_params()
+        refuse_absent(params)
+        check_params(type(self), params, _parts(type(self)))
+        return self._config(params)
+
+    def _check_model(self, model: Model) -> None:
+        """Refuse components that do not go together."""
+
+    # The way to the engine
+
+    @contextlib.contextmanager
+    def _set_up(self, data: FitCall, *, continued: bool) -> Iterator[Trainer]:
+        """Set up a fit, and yield the trainer that runs it."""
+        with no_filters_left_behind():
+            config = self._configure()
+            earlier = self._model if continued else None
+            if earlier is not None:
+                task = earlier.task
+            elif data.classes is not None:
+                task = self._new_task({**config.params, "classes": data.classes})
+            else:
+                task = self._new_task(config.params)
+            with set_up_fit(
+                config,
+                task,
+                data,
+                earlier,
+                host=self._host(),
+                serving=self._serving,
+                more_callbacks=reporting_callbacks(self),
+            ) as trainer:
+                yield trainer
+
+    def _host(self) -> Host:
+        return Host(self, predictor=self._on, save=self.save, check_model=self._check_model)
+
+    @contextlib.contextmanager
+    def _serving(self, trainer: Trainer) -> Iterator[None]:
+        """Let the steps, and the attributes that they read, be those of a running fit.
+
+        The estimator keeps the fit's model, unless the fit fails before its first step.
+        """
+        model = trainer.model
+        with model.lock.exclusive():
+            self._trainer = trainer
+            try:
+                yield
+                self._model = model
+            finally:
+                if model.progress.step > 0:
+                    self._model = model
+                del self._trainer
+
+    def _overridden_steps(self) -> frozenset[str]:
+        """Name the steps that user code replaces."""
+        overridden = set()
+        for name in (*STEPS, "optimize"):
+            # Unlike `__module__`, a function's globals do not follow `functools.wraps`.
+            namespace = getattr(getattr(self, name), "__globals__", {})
+            if not namespace.get("__name__", "").startswith("netwrap."):
+                overridden.add(name)
+        return frozenset(overridden)
+
+    def _current(self) -> Model | None:
+        """Return the model of the running fit, or else of the last one."""
+        return self._model if self._trainer is None else self._trainer.model
+
+    def _fitted(self) -> Model:
+        """Return the `_current` model, which must be there."""
+        model = self._model if self._trainer is None else self._trainer.model
+        if model is None:
+            raise NotFittedError(
+                f"This {type(self).__name__} instance is not fitted yet. Call 'fit', 'load' or "
+                "'initialize' first."
+            )
+        return model
+
+    def _running(self) -> Trainer:
+        """Return the fit's trainer, or one for a step that the user takes outside a fit."""
+        if self._trainer is not None:
+            return self._trainer
+        return trainer_outside_a_fit(self._fitted(), self._host())
+
+    def _on(self, model: Model | None) -> Self:
+        """Return a shallow copy of the estimator, on another model."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(vars(self))
+        twin.__dict__.pop("_trainer", None)
+        twin._model = model
+        return twin
+
+    def _ready(self) -> Model:
+        """Return the model, after passing on the parameters that need no new fit."""
+        model = self._fitted()
+        config = model.config
+        if (
+            self.batch_size != config.batch_size
+            or self.predict_batch_size != config.predict_batch_size
+        ):
+            model.config = replace(
+                config, batch_size=self.batch_size, predict_batch_size=self.predict_batch_size
+            )
+        if self.skip_checks is not config.params.get("skip_checks"):
+            params = {**config.params, "skip_checks": self.skip_checks}
+            model.config = replace(model.config, params=params)
+        if self.device != config.device:
+            with model.lock.exclusive():
+                model.move(resolve_device(self.device, model.runtime.dtype))
+                model.config = replace(model.config, device=self.device)
+        return model
+
+    def _outputs(self, X: UserData, dropout: bool = False) -> Outputs:
+        """Run the module on `X`, a chunk at a time."""
+        model = self._ready()
+        if model.known is not None and not dropout:  # a scorer asks for the validation rows
+            rows, outputs = model.known
+            if X is rows:
+                return outputs
+        data = X if isinstance(X, Source) else model.read(X)
+        before_predicting(model, data.inputs if isinstance(data, Source) else data)
+        return model.outputs(data, dropout)
+
+    def _predictions(self, X: UserData) -> Nested:
+        return self._outputs(X).join(self._fitted().task.predictions)
+
+    def _evaluate(
+        self, X: UserData, y: UserData, sample_weight: UserData, scorers: Scorers
+    ) -> dict[str, float]:
+        model = self._ready()
+        source = model.source(X, y, sample_weight)
+        before_evaluating(model, source)
+        validation = validation_for(model.task, source, scorers)
+        with ALONE.active():  # a callback of one worker may call this
+            return model.evaluate(validation, self._on(model).valid_epoch, self._on)
+
+    def _score(
+        self, X: UserData, y: UserData, sample_weight: UserData, metric: Callable[..., float]
+    ) -> float:
+        """Score the predictions against `y`, or against a dataset's own targets."""
+
+        def scorer(estimator: Self, X: UserData, y: UserData, **weights: object) -> float:
+            return float(metric(y, estimator.predict(X), **weights))
+
+        if y is None:
+            return self._evaluate(X, None, sample_weight, {"score": scorer})["score"]
+        task = self._fitted().task
+        weight = on_host(sample_weight)
+        is_counted = task.counted_rows(y)
+        if is_counted is not None:  # rows with an ignored label get no weight
+            weight = is_counted * (1.0 if weight is None else np.asarray(weight))
+        return scorer(self, X, on_host(task.read(y)), sample_weight=weight)
+
+    # The protocols of scikit-learn, copy and pickle
+
+    def __sklearn_clone__(self) -> Self:
+        # scikit-learn's plain `deepcopy` would refuse or spoil modules and callbacks' settings.
+        copies = {}
+        for name, value in self.get_params().items():
+            if name.startswith("callbacks__"):
+                copies[name] = copy_callback(value)
+            elif isinstance(value, nn.Module):
+                copies[name] = copy_instance(value)
+        without_them = self._on(None).set_params(**dict.fromkeys(copies))
+        twin: Self = super(BaseNet, without_them).__sklearn_clone__()
+        return twin.set_params(**copies)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return self._current() is not None
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        recipe = Recipe(self.module, with_prefix(self.get_params(), "module"), None)
+        takes_table = recipe.asks_for_table
+        tags.input_tags.sparse = not takes_table
+        tags.input_tags.three_d_array = not takes_table
+        tags.input_tags.allow_nan = takes_table or bool(getattr(self, "allow_nan", False))
+        return tags
+
+    def __copy__(self) -> Self:
+        model = self._current()
+        return self._on(None if model is None else model.view())
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        # A plain `deepcopy` would leave a closure, as a hook often is, tied to the original.
+        twin = object.__new__(type(self))
+        memo[id(self)] = twin
+        state = cast(State, self.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[2])
+        twin.__setstate__(copy_instance(state, memo=memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
+        token = _IS_PICKLING.set(True)
+        try:
+            return super().__reduce_ex__(protocol)
+        finally:
+            _IS_PICKLING.reset(token)
+
+    def __getstate__(self) -> State:
+        return pickling.get_state(self, BaseNet, for_skops=not _IS_PICKLING.get())
+
+    def __setstate__(self, state: State) -> None:
+        pickling.set_state(self, state)
+
+
+def _components(cls: type) -> dict[str, Component]:
+    """Collect `components` along the class hierarchy."""
+    components: dict[str, Component] = {}
+    for base in reversed(cls.__mro__):
+        components.update(vars(base).get("components", {}))
+    return components
+
+
+def _parts(cls: type) -> list[str]:
+    """Name an estimator's components, and then their optimizers."""
+    components = _components(cls)
+    optimizers = [each.optimizer for each in components.values() if each.optimizer]
+    return list(dict.fromkeys([*components, *optimizers]))
+
+
+_ROUTED = ROUTED  # SHIM

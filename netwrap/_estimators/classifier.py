@@ -1,7 +1,7 @@
 """The classifier."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, cast
+from typing import Any, Self, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -10,6 +10,14 @@ from sklearn.utils import Tags
 from torch.optim import Adam
 
 from netwrap._data.targets import IGNORED
+from netwrap._estimators.arguments import (
+    Callbacks,
+    ComponentSpec,
+    OptimizerSpec,
+    RandomState,
+    Scoring,
+    Splitter,
+)
 from netwrap._estimators.base import BaseNet
 from netwrap._estimators.docstrings import documented
 from netwrap._model.validation import build_scorers
@@ -17,7 +25,11 @@ from netwrap._tasks.classification import Classification
 from netwrap._tasks.loss import kind_of, setting_of
 from netwrap._tasks.positions import PositionLabels
 from netwrap._training.state import FitCall
-from netwrap._utils.params import LATER, with_prefix
+from netwrap._utils.params import store_arguments, with_prefix
+from netwrap._utils.types import Params, UserData
+
+# One array, or a list with one for each sequence of its own length.
+Predictions: TypeAlias = np.ndarray | list[np.ndarray]
 
 
 @documented
@@ -64,60 +76,58 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
     ['setosa', 'virginica']
     """
 
-    _traits = {"fixed": ("output", "classes"), "requires_y": True}
-    ignore_label: Any = None
-    class_axis: int | str = LATER["class_axis"]
+    _requires_y = True
 
     def __init__(
         self,
-        module: Any = None,
+        module: ComponentSpec = None,
         *,
-        criterion: Any = None,
-        optimizer: Any = Adam,
+        criterion: ComponentSpec = None,
+        optimizer: OptimizerSpec = Adam,
         lr: float | None = None,
-        class_weight: dict[Any, float] | str | None = None,
+        class_weight: Mapping[Any, float] | str | None = None,
         output: str = "auto",
-        classes: Any = None,
-        ignore_label: Any = None,
+        classes: UserData = None,
+        ignore_label: int | str | None = None,
         class_axis: int | str = "auto",
-        param_groups: Sequence[tuple[str, dict[str, Any]]] | None = None,
+        param_groups: Sequence[tuple[str, Params]] | None = None,
         max_epochs: int | str = "auto",
         batch_size: int | None = 128,
         shuffle: bool = True,
         predict_batch_size: int | str | None = "auto",
         max_batches_per_epoch: int | None = None,
-        valid_split: Any = "auto",
+        valid_split: float | str | Splitter | None = "auto",
         validate_every_steps: int | None = None,
-        scoring: Any = None,
-        callbacks: Sequence[Any] | None = None,
+        scoring: Scoring = None,
+        callbacks: Callbacks = None,
         accumulate_batches: int = 1,
         clip_grad_norm: float | None = None,
         device: str | torch.device = "auto",
         precision: str = "auto",
         input_dtype: str = "auto",
-        categorical_features: Any = None,
+        categorical_features: Sequence[str | int] | np.ndarray | None = None,
         allow_nan: bool = False,
         skip_checks: Sequence[str] | str | None = None,
         compile: bool = False,
         distributed: bool = False,
-        random_state: Any = None,
+        random_state: RandomState = None,
         warm_start: bool = False,
         verbose: int = 0,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
-        self._store(locals())
+        store_arguments(self, locals())
 
     def partial_fit(  # type: ignore[override]
         self,
-        X: Any,
-        y: Any = None,
-        classes: Any = None,
-        sample_weight: Any = None,
+        X: UserData,
+        y: UserData = None,
+        classes: UserData = None,
+        sample_weight: UserData = None,
         *,
-        X_val: Any = None,
-        y_val: Any = None,
-        sample_weight_val: Any = None,
-        groups: Any = None,
+        X_val: UserData = None,
+        y_val: UserData = None,
+        sample_weight_val: UserData = None,
+        groups: UserData = None,
     ) -> Self:
         """Train for one more epoch, on these rows.
 
@@ -134,16 +144,21 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         -------
         self
         """
+        is_fitted = self._model is not None
         if (
-            classes is not None
-            and self._model
+            is_fitted
+            and classes is not None
             and not np.array_equal(np.unique(classes), self.classes_)
         ):
             raise ValueError(f"classes={classes} differs from the first fit's: {self.classes_}.")
-        data = FitCall(X, y, sample_weight, X_val, y_val, sample_weight_val, groups, classes, True)
-        return self._fit(data, continued=True)
+        data = FitCall(
+            X, y, sample_weight, X_val, y_val, sample_weight_val, groups, classes, partial=True
+        )
+        with self._set_up(data, continued=True) as trainer:
+            trainer.run()
+        return self
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: UserData) -> Predictions:
         """Predict labels.
 
         Parameters
@@ -158,7 +173,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         """
         return self._predictions(X)
 
-    def predict_proba(self, X: Any) -> Any:
+    def predict_proba(self, X: UserData) -> Predictions:
         """Predict class probabilities.
 
         Parameters
@@ -175,7 +190,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         shares = self._outputs(X).join(lambda output: convert(output).numpy())
         return shares if isinstance(shares, list) else np.ascontiguousarray(shares)
 
-    def predict_log_proba(self, X: Any) -> Any:
+    def predict_log_proba(self, X: UserData) -> Predictions:
         """Predict the logarithms of the class probabilities.
 
         Parameters
@@ -191,7 +206,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         convert = self._task.log_probabilities
         return self._outputs(X).join(lambda output: convert(output).numpy())
 
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+    def score(self, X: UserData, y: UserData = None, sample_weight: UserData = None) -> float:
         """Return the accuracy: of whole rows if they are multilabel, and of tokens or pixels.
 
         Parameters
@@ -223,18 +238,26 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
     def _task(self) -> Classification:
         return cast(Classification, self._fitted().task)
 
-    def _new_task(self, params: Mapping[str, Any]) -> Classification:
-        ignored, axis = (self._later_value(params, name) for name in ("ignore_label", "class_axis"))
-        has_positions = ignored is not None or axis != "auto"  # else y will tell
-        criterion = params["criterion"]
-        if ignored is None and (criterion is None or kind_of(criterion)):
-            index = setting_of(criterion, with_prefix(params, "criterion"), "ignore_index", IGNORED)
-            ignored = None if index == IGNORED else index
+    def _new_task(self, params: Params) -> Classification:
+        ignore_label = params.get("ignore_label")
+        class_axis = params.get("class_axis", "auto")
+        has_positions = ignore_label is not None or class_axis != "auto"  # else y will tell
+        if ignore_label is None:
+            ignore_label = _ignored_by_criterion(params)
         if has_positions:
-            return PositionLabels(params["output"], params["classes"], ignored, axis)
-        return Classification(params["output"], params["classes"], ignored)
+            return PositionLabels(params["output"], params["classes"], ignore_label, class_axis)
+        return Classification(params["output"], params["classes"], ignore_label)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
+
+
+def _ignored_by_criterion(params: Params) -> int | None:
+    """Return the `ignore_index` of one of torch's criteria, unless it is the usual one."""
+    criterion = params["criterion"]
+    if criterion is not None and not kind_of(criterion):
+        return None
+    index = setting_of(criterion, with_prefix(params, "criterion"), "ignore_index", IGNORED)
+    return None if index == IGNORED else index

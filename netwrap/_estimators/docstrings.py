@@ -14,23 +14,34 @@ def documented(cls: _T) -> _T:
     if cls.__doc__ is None:  # python -OO
         return cls
     bases = [base for base in reversed(cls.__mro__) if hasattr(base, "components")]
-    summary, *_ = parts = _split(cls)
-    sections = dict(zip(parts[1::2], parts[2::2], strict=True))
-    parameters, attributes = (_entries(bases, title) for title in ("Parameters", "Attributes"))
-    listed = [parameters[name] for name in (*named_parameters(cls), "**kwargs")]
-    merged = {"Parameters": "\n".join(listed), "Attributes": "\n".join(attributes.values())}
-    merged |= {title: text for title, text in sections.items() if title not in merged}
-    texts = (f"{title}\n{'-' * len(title)}\n{text}" for title, text in merged.items())
+    summary, own_sections = _parse(cls)
+    parameters = _entries(bases, "Parameters")
+    attributes = _entries(bases, "Attributes")
+    names = (*named_parameters(cls), "**kwargs")
+    sections = {
+        "Parameters": "\n".join(parameters[name] for name in names),
+        "Attributes": "\n".join(attributes.values()),
+    }
+    for title, text in own_sections.items():
+        sections.setdefault(title, text)
+    texts = [f"{title}\n{'-' * len(title)}\n{text}" for title, text in sections.items()]
     cls.__doc__ = "\n\n".join([summary, *texts])
     return cls
 
 
-def _split(cls: type) -> list[str]:
-    """Return the summary, then each section's title and text."""
-    return re.split(r"\n\n(\w+)\n-+\n", inspect.cleandoc(vars(cls).get("__doc__") or ""))
+def _parse(cls: type) -> tuple[str, dict[str, str]]:
+    """Return the summary of a class's own docstring, and its sections by title."""
+    docstring = inspect.cleandoc(vars(cls).get("__doc__") or "")
+    summary, *rest = re.split(r"\n\n(\w+)\n-+\n", docstring)
+    return summary, dict(zip(rest[::2], rest[1::2], strict=True))
 
 
 def _entries(classes: list[type], title: str) -> dict[str, str]:
     """Collect one section's entries by name; a later class has the last word."""
-    texts = [parts[parts.index(title) + 1] for parts in map(_split, classes) if title in parts]
-    return {entry.split()[0]: entry for text in texts for entry in re.split(r"\n(?=\S)", text)}
+    entries = {}
+    for cls in classes:
+        _, sections = _parse(cls)
+        if title in sections:
+            for entry in re.split(r"\n(?=\S)", sections[title]):  # each starts unindented
+                entries[entry.split()[0]] = entry
+    return entries

@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from netwrap._checks.names import refuse
 from netwrap._data.targets import objects
-from netwrap._estimators.bridge import Bridge
 from netwrap._export import file
 from netwrap._export.predictor import Predictor, is_container
 from netwrap._model.copying import copy_instance
@@ -167,7 +166,7 @@ class Exports:
         raise NotImplementedError
 
 
-class Exporting(Exports, Bridge):
+class Exporting(Exports):
     """A single net's part."""
 
     def _first(self) -> Self:

@@ -1,8 +1,9 @@
 """The generative adversarial network."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -16,25 +17,38 @@ from netwrap._data.inputs import Arrays
 from netwrap._data.rows import Rows
 from netwrap._data.source import Source
 from netwrap._estimators.adversarial import AdversarialNet
-from netwrap._estimators.checks import COUNT, check_value
+from netwrap._estimators.arguments import (
+    Callbacks,
+    ComponentSpec,
+    OptimizerSpec,
+    RandomState,
+    Scoring,
+    Splitter,
+)
 from netwrap._estimators.docstrings import documented
 from netwrap._model import seeds
 from netwrap._model.config import Config
 from netwrap._model.inference import Outputs
+from netwrap._model.parameters import COUNT
 from netwrap._modules.mlp import MLP
 from netwrap._tasks.generation import Generation, SlicedWasserstein
+from netwrap._training.loop import Trainer
 from netwrap._training.state import FitCall
+from netwrap._utils.params import store_arguments
+from netwrap._utils.types import Params, UserData
 from netwrap._utils.workers import current_workers
 from netwrap.distances import JensenShannon
 
 # A generator of tanh units and a penalized critic both keep early training from collapsing.
-_DEFAULTS: dict[str, tuple[type, dict[str, Any]]] = {
+_DEFAULTS: dict[str, tuple[type, Params]] = {
     "module": (MLP, {"hidden": (128, 128), "activation": "tanh"}),
     "critic": (MLP, {"hidden": (128, 128)}),
     "distance": (JensenShannon, {"penalty_weight": 0.3}),
 }
 _DEFAULT_BETAS = (0.0, 0.99)  # momentum makes the two networks circle each other
+_MIN_STEPS = 3000  # for max_epochs="auto"; two networks settle more slowly than one
 _SCORED_SAMPLES = 4096
+_ROWS_READ_AT_ONCE = 1024  # by `score`
 
 
 @documented
@@ -73,33 +87,32 @@ class NeuralNetGAN(AdversarialNet):
     (100, 4)
     """
 
-    _traits = {"fixed": ("latent_dim",), "min_steps": 3000}
     _generates = True
     _exported = ("sample",)
 
     def __init__(
         self,
-        module: Any = None,
+        module: ComponentSpec = None,
         *,
-        critic: Any = None,
+        critic: ComponentSpec = None,
         latent_dim: int = 16,
-        distance: Any = None,
-        criterion: Any = None,
-        optimizer: Any = None,
+        distance: ComponentSpec = None,
+        criterion: ComponentSpec = None,
+        optimizer: OptimizerSpec | None = None,
         lr: float | None = None,
-        critic_optimizer: Any = None,
+        critic_optimizer: OptimizerSpec | None = None,
         critic_steps: int = 1,
         adversarial_weight: float = 1.0,
-        param_groups: Sequence[tuple[str, dict[str, Any]]] | None = None,
+        param_groups: Sequence[tuple[str, Params]] | None = None,
         max_epochs: int | str = "auto",
         batch_size: int | None = 128,
         shuffle: bool = True,
         predict_batch_size: int | str | None = "auto",
         max_batches_per_epoch: int | None = None,
-        valid_split: Any = "auto",
+        valid_split: float | str | Splitter | None = "auto",
         validate_every_steps: int | None = None,
-        scoring: Any = None,
-        callbacks: Sequence[Any] | None = None,
+        scoring: Scoring = None,
+        callbacks: Callbacks = None,
         accumulate_batches: int = 1,
         clip_grad_norm: float | None = None,
         device: str | torch.device = "auto",
@@ -109,14 +122,14 @@ class NeuralNetGAN(AdversarialNet):
         skip_checks: Sequence[str] | str | None = None,
         compile: bool = False,
         distributed: bool = False,
-        random_state: Any = None,
+        random_state: RandomState = None,
         warm_start: bool = False,
         verbose: int = 0,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
-        self._store(locals())
+        store_arguments(self, locals())
 
-    def initialize(self, X: Any = None, y: Any = None) -> Self:
+    def initialize(self, X: UserData = None, y: UserData = None) -> Self:
         """Build the components without training, as for a generator that is already trained.
 
         Parameters
@@ -130,7 +143,9 @@ class NeuralNetGAN(AdversarialNet):
         """
         return super().initialize(X, _targets(X))
 
-    def evaluate(self, X: Any, y: Any = None, sample_weight: Any = None) -> dict[str, float]:
+    def evaluate(
+        self, X: UserData, y: UserData = None, sample_weight: UserData = None
+    ) -> dict[str, float]:
         """Measure the losses, the critic's distance and the ``scoring`` scores, on fixed noise.
 
         Parameters
@@ -144,7 +159,7 @@ class NeuralNetGAN(AdversarialNet):
         """
         return super().evaluate(X, _targets(X), sample_weight)
 
-    def sample(self, n_samples: int = 1, *, random_state: Any = None) -> np.ndarray:
+    def sample(self, n_samples: int = 1, *, random_state: RandomState = None) -> np.ndarray:
         """Draw new rows.
 
         Parameters
@@ -158,10 +173,10 @@ class NeuralNetGAN(AdversarialNet):
         ndarray
             In the row shape and the units of ``X``.
         """
-        check_value("n_samples", n_samples, COUNT)
+        COUNT.check("n_samples", n_samples)
         return self._generate(n_samples, random_state, lambda rows: rows)
 
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+    def score(self, X: UserData, y: UserData = None, sample_weight: UserData = None) -> float:
         """Return minus the sliced Wasserstein distance between ``X`` and samples; 0 is best.
 
         It needs no critic and draws fixed noise, so it compares any two GANs on the same ``X``.
@@ -177,10 +192,15 @@ class NeuralNetGAN(AdversarialNet):
         float
         """
         model = self._fitted()
-        X = X if isinstance(X, Source) else model.source(X, _targets(X), sample_weight)
-        real, weights = zip(*((b.y, b.weight) for b in in_order(X, 1024, lambda b: b)), strict=True)
-        weight = None if weights[0] is None else to_numpy(torch.cat(weights))
-        sliced = SlicedWasserstein(model.task.decode(torch.cat(real)), weight)
+        source = X if isinstance(X, Source) else model.source(X, _targets(X), sample_weight)
+        rows = []
+        weights = []
+        for batch in in_order(source, _ROWS_READ_AT_ONCE, lambda batch: batch):
+            rows.append(batch.y)
+            if batch.weight is not None:
+                weights.append(batch.weight)
+        weight = to_numpy(torch.cat(weights)) if weights else None
+        sliced = SlicedWasserstein(model.task.decode(torch.cat(rows)), weight)
         return -sliced.distance(self._generate(_SCORED_SAMPLES, 0, sliced.project))
 
     def valid_epoch(self, batches: Iterable[Batch]) -> dict[str, float]:
@@ -200,24 +220,31 @@ class NeuralNetGAN(AdversarialNet):
             seeds.seed_globals(current_workers().rank, device)
             return super().valid_epoch(batches)
 
-    def _fit(self, data: FitCall, *, continued: bool) -> Self:
+    @contextlib.contextmanager
+    def _set_up(self, data: FitCall, *, continued: bool) -> Iterator[Trainer]:
         data = replace(data, y=_targets(data.X), y_val=_targets(data.X_val))
-        return super()._fit(data, continued=continued)
+        with super()._set_up(data, continued=continued) as trainer:
+            yield trainer
 
-    def _generate(self, n_rows: int, random_state: Any, convert: Callable[[Any], Any]) -> Any:
-        model, generator = self._fitted(), torch.Generator()
+    def _generate(
+        self, n_rows: int, random_state: RandomState, convert: Callable[[np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        """Draw rows, and `convert` them a chunk at a time."""
+        model = self._fitted()
+        generator = torch.Generator()
         generator.manual_seed(seeds.draw_seed(random_state))
-        shape = n_rows, model.config.params["latent_dim"]
+        shape = (n_rows, model.config.params["latent_dim"])
         noise = torch.randn(shape, generator=generator, dtype=model.runtime.dtype, device="cpu")
         return self._outputs(noise).join(lambda out: convert(model.task.predictions(out)))
 
-    def _expected(self, method: str, X: Any) -> Any:
+    def _expected(self, method: str, X: UserData) -> np.ndarray:
         return self._predictions(X)
 
-    def _outputs(self, X: Any, dropout: bool = False) -> Outputs:
+    def _outputs(self, X: UserData, dropout: bool = False) -> Outputs:
         """Run the generator on noise, which is what `forward` takes here."""
         model = self._ready()
-        noise, width = model.reader.read(X), model.config.params["latent_dim"]
+        noise = model.reader.read(X)
+        width = model.config.params["latent_dim"]
         if not isinstance(noise, Arrays) or noise.row_shapes != [(width,)]:
             raise ValueError(
                 f"A GAN's forward takes an array of noise, of shape (n, latent_dim={width}). "
@@ -228,10 +255,10 @@ class NeuralNetGAN(AdversarialNet):
         size = schema.chunk_rows(noise, self.predict_batch_size, self.batch_size)
         return model.run(noise, size, dropout)
 
-    def _new_task(self, params: Mapping[str, Any]) -> Generation:
+    def _new_task(self, params: Params) -> Generation:
         return Generation(params["module"] is None, params["latent_dim"])
 
-    def _config(self, params: Mapping[str, Any]) -> Config:
+    def _config(self, params: Params) -> Config:
         for name in ("optimizer", "critic_optimizer"):
             if params[name] is None:
                 params = {f"{name}__betas": _DEFAULT_BETAS, **params, name: Adam}
@@ -242,10 +269,10 @@ class NeuralNetGAN(AdversarialNet):
             if params[name] is None:
                 settings = {**settings, **recipes[name].settings}
                 recipes[name] = replace(recipes[name], spec=spec, settings=settings)
-        return replace(config, recipes=recipes)
+        return replace(config, recipes=recipes, min_steps=_MIN_STEPS)
 
 
-def _targets(X: Any) -> Any:
+def _targets(X: UserData) -> UserData:
     """Return the rows of `X` as targets; a dataset gives them batch by batch instead."""
     data = X.data if isinstance(X, Rows) else X
     if isinstance(data, Mapping | tuple):

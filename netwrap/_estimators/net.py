@@ -2,16 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import Adam
 
 from netwrap._estimators.adversarial import AdversarialNet
+from netwrap._estimators.arguments import (
+    Callbacks,
+    ComponentSpec,
+    OptimizerSpec,
+    RandomState,
+    Scoring,
+    Splitter,
+)
 from netwrap._estimators.docstrings import documented
 from netwrap._model.config import Config
 from netwrap._tasks.general import Task
 from netwrap._tasks.heads import Heads, are_heads
+from netwrap._utils.params import store_arguments
+from netwrap._utils.types import Nested, Params, UserData
 
 
 @documented
@@ -36,49 +46,47 @@ class NeuralNet(AdversarialNet):
     (200, 5)
     """
 
-    loss_weights: Mapping[str, float] | None = None
-
     def __init__(
         self,
-        module: Any = None,
+        module: ComponentSpec = None,
         *,
-        criterion: Any = None,
+        criterion: ComponentSpec = None,
         loss_weights: Mapping[str, float] | None = None,
-        optimizer: Any = Adam,
+        optimizer: OptimizerSpec = Adam,
         lr: float | None = None,
-        critic: Any = None,
-        distance: Any = None,
-        critic_optimizer: Any = Adam,
+        critic: ComponentSpec = None,
+        distance: ComponentSpec = None,
+        critic_optimizer: OptimizerSpec = Adam,
         critic_steps: int = 1,
         adversarial_weight: float = 1.0,
-        param_groups: Sequence[tuple[str, dict[str, Any]]] | None = None,
+        param_groups: Sequence[tuple[str, Params]] | None = None,
         max_epochs: int | str = "auto",
         batch_size: int | None = 128,
         shuffle: bool = True,
         predict_batch_size: int | str | None = "auto",
         max_batches_per_epoch: int | None = None,
-        valid_split: Any = "auto",
+        valid_split: float | str | Splitter | None = "auto",
         validate_every_steps: int | None = None,
-        scoring: Any = None,
-        callbacks: Sequence[Any] | None = None,
+        scoring: Scoring = None,
+        callbacks: Callbacks = None,
         accumulate_batches: int = 1,
         clip_grad_norm: float | None = None,
         device: str | torch.device = "auto",
         precision: str = "auto",
         input_dtype: str = "auto",
-        categorical_features: Any = None,
+        categorical_features: Sequence[str | int] | np.ndarray | None = None,
         allow_nan: bool = False,
         skip_checks: Sequence[str] | str | None = None,
         compile: bool = False,
         distributed: bool = False,
-        random_state: Any = None,
+        random_state: RandomState = None,
         warm_start: bool = False,
         verbose: int = 0,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
-        self._store(locals())
+        store_arguments(self, locals())
 
-    def predict(self, X: Any) -> Any:
+    def predict(self, X: UserData) -> Nested:
         """Return the module's outputs as NumPy arrays.
 
         Parameters
@@ -91,7 +99,7 @@ class NeuralNet(AdversarialNet):
         """
         return self._predictions(X)
 
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+    def score(self, X: UserData, y: UserData = None, sample_weight: UserData = None) -> float:
         """Return minus the loss, so that higher is better.
 
         A critic's adversarial term is left out, as it cannot be compared between fits.
@@ -106,29 +114,38 @@ class NeuralNet(AdversarialNet):
         float
         """
         means = self._evaluate(X, y, sample_weight, {})
-        return -(means["loss"] if self.critic_ is None else means.get("task_loss", means["loss"]))
+        if self.critic_ is not None and "task_loss" in means:
+            return -means["task_loss"]
+        return -means["loss"]
 
-    def _config(self, params: Mapping[str, Any]) -> Config:
-        config, criterion = super()._config(params), params["criterion"]
-        heads = list(criterion) if are_heads(criterion) else []
-        for name in (name for name in config.later["loss_weights"] or () if name not in heads):
-            raise ValueError(f"loss_weights has {name!r}, but the criterion has no such head.")
+    def _config(self, params: Params) -> Config:
+        config = super()._config(params)
+        heads = list(params["criterion"]) if are_heads(params["criterion"]) else []
+        for name in config.loss_weights or ():
+            if name not in heads:
+                raise ValueError(f"loss_weights has {name!r}, but the criterion has no such head.")
+        if not heads:
+            return config
         entries = tuple(f"{name}_loss" for name in heads)
-        both = {k: getattr(config, k) + entries for k in ("train_entries", "valid_entries")}
-        return replace(config, **both) if heads else config
+        return replace(
+            config,
+            train_entries=config.train_entries + entries,
+            valid_entries=config.valid_entries + entries,
+        )
 
-    def _new_task(self, params: Mapping[str, Any]) -> Task:
-        config, criterion = self._config(params), params["criterion"]
-        is_stock = not config.overrides("get_loss", "compute_loss", "train_step")
+    def _new_task(self, params: Params) -> Task:
+        config = self._config(params)
+        criterion = params["criterion"]
         settings = config.recipes["criterion"].settings
         if are_heads(criterion):
-            if params["module"] is None and is_stock:
+            if params["module"] is None and config.has_stock_loss:
                 raise ValueError(f"Heads need a module that returns a dict of {list(criterion)}.")
-            return Heads(criterion, settings, is_stock)
+            return Heads(criterion, settings, config.has_stock_loss)
         task = Task()
         task.takes_objects = True
-        if is_stock:
+        if config.has_stock_loss:
             task.expect(criterion, settings)
-        if isinstance(criterion, str):
-            task.is_in_module = task.skips_padding = True
+        if isinstance(criterion, str):  # "module"
+            task.is_in_module = True
+            task.skips_padding = True
         return task

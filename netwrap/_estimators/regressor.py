@@ -1,7 +1,7 @@
 """The regressor."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -9,24 +9,21 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 from torch.optim import Adam
 
+from netwrap._estimators.arguments import (
+    Callbacks,
+    ComponentSpec,
+    OptimizerSpec,
+    RandomState,
+    Scoring,
+    Splitter,
+)
 from netwrap._estimators.base import BaseNet
 from netwrap._estimators.docstrings import documented
 from netwrap._tasks.distributions import Gaussian, Quantiles
 from netwrap._tasks.loss import is_gaussian
 from netwrap._tasks.regression import Regression
-
-
-class _Standardization:
-    """A part of the targets' scale. Unlike a property, it gives way to a subclass's attribute."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def __get__(self, owner: BaseNet | None, kind: type | None = None) -> Any:
-        if owner is None:
-            return self
-        task = cast(Regression, owner._fitted().task)
-        return np.array(np.broadcast_to(getattr(task, self.name), task.row_shape))[()]
+from netwrap._utils.params import store_arguments
+from netwrap._utils.types import Params, UserData
 
 
 @documented
@@ -63,47 +60,47 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
     True
     """
 
-    _traits = {"fixed": ("scale_target",), "requires_y": True}
-    quantiles: Sequence[float] | None = None
-    target_mean_, target_scale_ = _Standardization("mean"), _Standardization("scale")
+    _requires_y = True
 
     def __init__(
         self,
-        module: Any = None,
+        module: ComponentSpec = None,
         *,
-        criterion: Any = None,
-        optimizer: Any = Adam,
+        criterion: ComponentSpec = None,
+        optimizer: OptimizerSpec = Adam,
         lr: float | None = None,
         quantiles: Sequence[float] | None = None,
         scale_target: bool | str = "auto",
-        param_groups: Sequence[tuple[str, dict[str, Any]]] | None = None,
+        param_groups: Sequence[tuple[str, Params]] | None = None,
         max_epochs: int | str = "auto",
         batch_size: int | None = 128,
         shuffle: bool = True,
         predict_batch_size: int | str | None = "auto",
         max_batches_per_epoch: int | None = None,
-        valid_split: Any = "auto",
+        valid_split: float | str | Splitter | None = "auto",
         validate_every_steps: int | None = None,
-        scoring: Any = None,
-        callbacks: Sequence[Any] | None = None,
+        scoring: Scoring = None,
+        callbacks: Callbacks = None,
         accumulate_batches: int = 1,
         clip_grad_norm: float | None = None,
         device: str | torch.device = "auto",
         precision: str = "auto",
         input_dtype: str = "auto",
-        categorical_features: Any = None,
+        categorical_features: Sequence[str | int] | np.ndarray | None = None,
         allow_nan: bool = False,
         skip_checks: Sequence[str] | str | None = None,
         compile: bool = False,
         distributed: bool = False,
-        random_state: Any = None,
+        random_state: RandomState = None,
         warm_start: bool = False,
         verbose: int = 0,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
-        self._store(locals())
+        store_arguments(self, locals())
 
-    def predict(self, X: Any, return_std: bool = False) -> Any:
+    def predict(
+        self, X: UserData, return_std: bool = False
+    ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
         """Predict targets; with ``quantiles``, their medians.
 
         Parameters
@@ -121,14 +118,15 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
         """
         if not return_std:
             return self._predictions(X)
-        if not isinstance(task := self._fitted().task, Gaussian):
+        task = self._fitted().task
+        if not isinstance(task, Gaussian):
             raise ValueError(
                 "return_std needs a net that has learned its spread. Fit with "
                 "criterion=torch.nn.GaussianNLLLoss, or use a NeuralNetEnsemble."
             )
         return self._outputs(X).join(task.mean_and_std)
 
-    def predict_quantiles(self, X: Any) -> np.ndarray:
+    def predict_quantiles(self, X: UserData) -> np.ndarray:
         """Predict the ``quantiles`` of the targets. They never cross.
 
         Parameters
@@ -140,14 +138,15 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
         ndarray of shape (n_samples, n_quantiles) or (n_samples, n_targets, n_quantiles)
             In the units of ``y``.
         """
-        if not isinstance(task := self._fitted().task, Quantiles):
+        task = self._fitted().task
+        if not isinstance(task, Quantiles):
             raise ValueError(
                 "This net has learned no quantiles. Fit NeuralNetRegressor(quantiles=[...]); "
                 "for a raw table, with module=TabularMLP."
             )
         return self._outputs(X).join(task.predict_quantiles)
 
-    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+    def score(self, X: UserData, y: UserData = None, sample_weight: UserData = None) -> float:
         """Return the coefficient of determination, R².
 
         Parameters
@@ -163,24 +162,46 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
 
         return self._score(X, y, sample_weight, r2_score)
 
-    def _new_task(self, params: Mapping[str, Any]) -> Regression:
-        quantiles, config = self._later_value(params, "quantiles"), self._config(params)
+    @property
+    def target_mean_(self) -> np.ndarray:
+        """What standardization subtracts from the targets."""
+        task = cast(Regression, self._fitted().task)
+        return _in_row_shape(task.mean, task)
+
+    @property
+    def target_scale_(self) -> np.ndarray:
+        """What standardization divides the targets by."""
+        task = cast(Regression, self._fitted().task)
+        return _in_row_shape(task.scale, task)
+
+    def _new_task(self, params: Params) -> Regression:
+        config = self._config(params)
+        criterion = params["criterion"]
         # A loss that the user's own step calls has outputs of the user's own meaning.
-        is_own = config.overrides("get_loss", "compute_loss", "train_step")
-        gaussian = (
-            is_gaussian(params["criterion"], config.recipes["criterion"].settings) and not is_own
+        learns_spread = config.has_stock_loss and is_gaussian(
+            criterion, config.recipes["criterion"].settings
         )
-        scaled = params["scale_target"]
-        if scaled == "auto":
-            is_new = params["module"] is None or config.recipes["module"].asks_for_table
-            scaled = is_new and (gaussian or params["criterion"] is None)
-        if quantiles is None:
-            return (Gaussian if gaussian else Regression)(bool(scaled))
-        if params["criterion"] is not None:
-            raise ValueError("quantiles are learned by the pinball loss, so leave criterion unset.")
-        return Quantiles(bool(scaled), quantiles)
+        if params["scale_target"] == "auto":
+            # For other modules and losses, the dry run decides.
+            is_untrained = params["module"] is None or config.recipes["module"].asks_for_table
+            scaled = is_untrained and (learns_spread or criterion is None)
+        else:
+            scaled = bool(params["scale_target"])
+
+        if params.get("quantiles") is not None:
+            if criterion is not None:
+                raise ValueError(
+                    "quantiles are learned by the pinball loss, so leave criterion unset."
+                )
+            return Quantiles(scaled, params["quantiles"])
+        return Gaussian(scaled) if learns_spread else Regression(scaled)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
+
+
+def _in_row_shape(values: np.ndarray | float, task: Regression) -> np.ndarray:
+    """Return a copy in the shape of a row of `y`; for a single target, a NumPy scalar."""
+    return np.array(np.broadcast_to(values, task.row_shape))[()]

@@ -6,19 +6,18 @@ from typing import Any, BinaryIO, Self
 
 from torch import nn
 
-from netwrap._estimators.bridge import Bridge
 from netwrap._model.components import build_all
 from netwrap._model.config import Config
 from netwrap._model.model import Model
 from netwrap._model.optimizers import match_parameters
 from netwrap._storage import absent, entries, file, form, limits, plain
 from netwrap._storage.form import State
-from netwrap._training import preparation
-from netwrap._training.callback_list import build_callbacks
+from netwrap._training.callback import build_callbacks
+from netwrap._training.setup import build_without_rows
 from netwrap.callbacks import Freeze
 
 
-class Storing(Bridge):
+class Storing:
     """The methods that write and read a net's file."""
 
     def save(
@@ -125,7 +124,7 @@ class Storing(Bridge):
             schema.in_features(flattened=True)  # reads a table's encoding
 
         def load() -> Model:
-            model = preparation.build_without_rows(config, copy.copy(task), schema, progress)
+            model = build_without_rows(config, copy.copy(task), schema, progress)
             self._check_model(model)
             form.restore(model, state, path)
             return model

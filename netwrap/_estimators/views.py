@@ -3,6 +3,7 @@
 from typing import Any, Protocol
 
 from netwrap._data.features import FEATURES
+from netwrap._history.history import History
 from netwrap._model.model import Model
 
 
@@ -15,15 +16,17 @@ class View:
     """`name_`: a component, an optimizer, the history, the callbacks or a fact of the features."""
 
     def __init__(self, attribute: str) -> None:
-        self.attribute, self.name = attribute, attribute[:-1]
+        self.attribute = attribute
+        self.name = attribute.removesuffix("_")
 
     def __get__(self, owner: _Owner | None, kind: type | None = None) -> Any:
         if owner is None:
             return self
         model = owner._current()
-        if model is None and self.attribute in vars(owner):  # set before any fit
-            return vars(owner)[self.attribute]
-        model = model or owner._fitted()
+        if model is None:
+            if self.attribute in vars(owner):  # set before any fit
+                return vars(owner)[self.attribute]
+            model = owner._fitted()  # which raises
         if self.name in model.components:
             return model.components[self.name]
         if self.name in ("history", "callbacks"):
@@ -40,9 +43,10 @@ class View:
             vars(owner)[self.attribute] = value
         elif self.attribute in FEATURES:
             model.features.known[self.attribute] = value
-        elif self.name in ("history", "callbacks"):
-            kind = type(getattr(model, self.name))
-            setattr(model, self.name, value if isinstance(value, kind) else kind(value or ()))
+        elif self.name == "history":
+            model.history = value if isinstance(value, History) else History(value or ())
+        elif self.name == "callbacks":
+            model.callbacks = value if isinstance(value, dict) else dict(value or ())
         elif value is not self.__get__(owner):
             model.replace(self.name, value)
 

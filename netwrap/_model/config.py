@@ -9,28 +9,30 @@ import numpy as np
 import torch
 
 from netwrap._model.components import Recipe
-from netwrap._utils.params import LATER, with_prefix
+from netwrap._model.parameters import describe_parameter
+from netwrap._utils.params import stock_defaults, with_prefix
+from netwrap._utils.types import Params
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """All that the engine knows of an estimator. The fields from `lr` on are its parameters."""
+    """All that the engine knows of an estimator."""
 
+    # The kind of estimator
     estimator_type: type
-    params: Mapping[str, Any]  # all of them, the prefixed ones too
     recipes: Mapping[str, Recipe]  # by component
     overridden: frozenset[str] = frozenset()  # the steps that user code replaces
-    fixed: tuple[str, ...] = ()  # further parameters that a continued fit cannot change
     requires_y: bool = False
     min_steps: int = 200  # for max_epochs="auto"
     train_entries: tuple[str, ...] = ("loss",)  # of the stock training step
     valid_entries: tuple[str, ...] = ("loss",)
-    later: Mapping[str, Any] = dataclasses.field(default_factory=LATER.copy)  # netwrap's own
     # The user's callback objects by name, each with its parameters as the fit's copy got them.
     given_callbacks: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
+    # All parameters, the prefixed ones too. A field that is named as a parameter holds its value.
+    params: Params
     lr: float | None
-    param_groups: Sequence[tuple[str, Mapping[str, Any]]] | None
+    param_groups: Sequence[tuple[str, Params]] | None
     max_epochs: int | str
     batch_size: int | None
     shuffle: bool
@@ -38,7 +40,7 @@ class Config:
     max_batches_per_epoch: int | None
     valid_split: Any
     validate_every_steps: int | None
-    scoring: Any
+    scoring: object
     accumulate_batches: int
     clip_grad_norm: float | None
     device: str | torch.device
@@ -48,48 +50,70 @@ class Config:
     compile: bool
     distributed: bool
     random_state: int | np.random.RandomState | None
-    class_weight: Mapping[Any, float] | str | None = None
+
+    # Only some estimators have these.
+    class_weight: Mapping[object, float] | str | None = None
+    loss_weights: Mapping[str, float] | None = None
+    categorical_features: Sequence[str | int] | np.ndarray | None = None
 
     @classmethod
-    def of(cls, params: Mapping[str, Any], **traits: Any) -> Self:
-        """Read `params`; `traits` are the fields that describe the kind of estimator."""
-        if missing := [name for name in _PARAMETERS[:-1] if name not in params]:
-            raise TypeError(
-                f"{traits['estimator_type'].__name__}.__init__ must take **kwargs and pass them to "
-                f"super().__init__, or else it hides parameters such as {missing[0]}."
-            )
-        return cls(params=params, **{k: params[k] for k in _PARAMETERS if k in params}, **traits)
+    def of(cls, params: Params, estimator_type: type, **kind: Any) -> Self:
+        """Read `params`. `kind` has the other fields that describe the kind of estimator."""
+        stock = stock_defaults(estimator_type)
+        values = {}
+        for field in dataclasses.fields(cls):
+            if field.name not in stock:
+                continue
+            if field.name in params:
+                values[field.name] = params[field.name]
+            elif field.default is dataclasses.MISSING:
+                raise TypeError(
+                    f"{estimator_type.__name__}.__init__ must take **kwargs and pass them to "
+                    f"super().__init__, or else it hides parameters such as {field.name}."
+                )
+        return cls(estimator_type=estimator_type, params=params, **values, **kind)
 
     def overrides(self, *steps: str) -> bool:
         """Tell whether user code replaces any of `steps`."""
         return not self.overridden.isdisjoint(steps)
 
+    @property
+    def has_stock_loss(self) -> bool:
+        """Whether netwrap's own code leads from the module's output to the training loss."""
+        return not self.overrides("get_loss", "compute_loss", "train_step")
+
     def optimizer_settings(self, name: str) -> dict[str, Any]:
         """Return an optimizer's arguments; `lr` serves each one that has no rate of its own."""
-        return ({} if self.lr is None else {"lr": self.lr}) | with_prefix(self.params, name)
+        settings = with_prefix(self.params, name)
+        if self.lr is None:
+            return settings
+        return {"lr": self.lr, **settings}
 
     def refused_changes(self, earlier: "Config") -> list[str]:
         """Name the changed parameters that a continued fit cannot take over."""
-        optimizers = (recipe.optimizer for recipe in self.recipes.values())
-        fixed = {*optimizers, "param_groups", "input_dtype", *self.fixed}
         changed = differences(earlier.params, self.params)
-        refused = [key for key in changed if key in fixed or key.partition("__")[0] in self.recipes]
-        later = differences(earlier.later, self.later)
-        return refused + [key for key in later if key not in ("loss_weights", "skip_checks")]
+        return [name for name in changed if not self._may_change(name)]
+
+    def _may_change(self, name: str) -> bool:
+        # The table does not know the components and optimizers that a subclass declares.
+        is_optimizer = any(recipe.optimizer == name for recipe in self.recipes.values())
+        if is_optimizer or name.partition("__")[0] in self.recipes:
+            return False
+        return describe_parameter(self.estimator_type, name).may_change
 
 
-_FIELDS = [field.name for field in dataclasses.fields(Config)]
-_PARAMETERS = _FIELDS[_FIELDS.index("lr") :]
-
-
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+def differences(before: Params, now: Params) -> list[str]:
     """List the keys whose values differ."""
-    return [key for key in {**before, **now} if not _same(before.get(key), now.get(key))]
+    return [key for key in {**before, **now} if not same_value(before.get(key), now.get(key))]
 
 
-def _same(a: Any, b: Any) -> bool:
+def same_value(a: object, b: object) -> bool:
+    """Tell whether two values of a parameter are equal, also if they are arrays."""
     if a is b:
         return True
-    if isinstance(a, np.ndarray | torch.Tensor) or isinstance(b, np.ndarray | torch.Tensor):
+    arrays = np.ndarray | torch.Tensor
+    if isinstance(a, arrays) and isinstance(b, arrays):
         return type(a) is type(b) and a.shape == b.shape and bool((a == b).all())
+    if isinstance(a, arrays) or isinstance(b, arrays):
+        return False
     return bool(a == b)

@@ -1,7 +1,7 @@
 """One epoch's bookkeeping: from the outputs of its steps to their means."""
 
 import collections
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,9 @@ from netwrap._data.batch import Batch
 from netwrap._tasks.loss import Loss
 from netwrap._utils.accumulators import WeightedMean, per_weight
 
+Scalar = torch.Tensor | float
 Output = dict[str, Any]  # of a step: "loss", perhaps "y_pred", and further numbers
+StepResult = torch.Tensor | Output  # what a step may return: a bare loss will do
 Observer = Callable[[Batch, Output], None]
 
 _NOTHING_COUNTS = (
@@ -20,7 +22,7 @@ _NOTHING_COUNTS = (
 )
 
 
-def as_output(result: Any) -> Output:
+def as_output(result: object) -> Output:
     """Accept a loss, or a dict that holds one."""
     output = result if isinstance(result, dict) else {"loss": result}
     loss = output.get("loss")
@@ -32,7 +34,7 @@ def as_output(result: Any) -> Output:
     return output
 
 
-def batch_means(output: Output, loss: Loss, weight: Any) -> dict[str, Any]:
+def batch_means(output: Output, loss: Loss, weight: Scalar) -> dict[str, Scalar]:
     """Return a step's entries as means over a batch of this total `weight`."""
     means = {name: _scalar(name, value) for name, value in output.items() if name != "y_pred"}
     if loss.sums:
@@ -40,45 +42,54 @@ def batch_means(output: Output, loss: Loss, weight: Any) -> dict[str, Any]:
     return means
 
 
-def epoch_means(
-    steps: Iterable[tuple[Batch, Any]],
-    loss: Loss,
-    weight_of: Callable[[Batch], Any],
-    observers: Sequence[Observer],
-    may_be_empty: bool = False,
-) -> dict[str, float]:
-    """Take batches with their results. Return each entry's mean, by weight and over all workers."""
-    means: dict[str, WeightedMean] = collections.defaultdict(WeightedMean, loss=WeightedMean())
-    factors: dict[str, float] = {}
-    for batch, result in steps:
-        output, weight = as_output(result), weight_of(batch)
-        values = batch_means(output, loss, weight)
-        for name, factor, own_weight in loss.terms(batch):  # each head counts its own labels
+class EpochMeans:
+    """The mean of each entry of an epoch's steps, by weight and over all workers."""
+
+    def __init__(self, loss: Loss) -> None:
+        self._loss = loss
+        self._means: dict[str, WeightedMean] = collections.defaultdict(WeightedMean)
+        self._means["loss"] = WeightedMean()
+        self._head_factors: dict[str, float] = {}
+
+    def add(self, batch: Batch, output: Output, weight: Scalar) -> None:
+        """Take one step's output, and the total weight of its batch."""
+        values = batch_means(output, self._loss, weight)
+        # Each head counts its own labels. So its term is taken out of the loss, averaged by its
+        # own weight, and added again in `compute`.
+        for name, factor, head_weight in self._loss.terms(batch):
             if name in values:
-                means[name].update(values[name], own_weight)
-                values["loss"], factors[name] = values["loss"] - factor * values.pop(name), factor
+                term = values.pop(name)
+                self._means[name].update(term, head_weight)
+                self._head_factors[name] = factor
+                values["loss"] = values["loss"] - factor * term
         for name, value in values.items():
-            means[name].update(value, weight)
-        for observe in observers:
-            observe(batch, output)
-    results = {name: mean.compute() for name, mean in means.items()}
-    results["loss"] += sum(factor * results[name] for name, factor in factors.items())
-    if not (means["loss"].weight or may_be_empty):
-        raise ValueError(_NOTHING_COUNTS)
-    return results
+            self._means[name].update(value, weight)
+
+    def compute(self, *, may_be_empty: bool = False) -> dict[str, float]:
+        """Return the means by name."""
+        results = {name: mean.compute() for name, mean in self._means.items()}
+        heads = self._head_factors.items()
+        results["loss"] += sum(factor * results[name] for name, factor in heads)
+        if not (self._means["loss"].weight or may_be_empty):
+            raise ValueError(_NOTHING_COUNTS)
+        return results
 
 
 def epoch_losses(loss: Loss, values: torch.Tensor, weights: torch.Tensor) -> list[float]:
-    """Return what `epoch_means` would for many fits, from matrices of steps by fits."""
-    values, weights = values.cpu().double(), weights.cpu().double()
+    """Return what `EpochMeans` would for many fits, from matrices of steps by fits."""
+    values = values.cpu().double()
+    weights = weights.cpu().double()
     if not weights.any(0).all():
         raise ValueError(_NOTHING_COUNTS)
-    return per_weight((values if loss.sums else values * weights).sum(0), weights.sum(0)).tolist()
+    totals = values if loss.sums else values * weights
+    return per_weight(totals.sum(0), weights.sum(0)).tolist()
 
 
-def _scalar(name: str, value: Any) -> torch.Tensor | float:
+def _scalar(name: str, value: object) -> Scalar:
     if isinstance(value, torch.Tensor):
-        value = value.float().mean() if value.ndim else value
+        if value.ndim:
+            value = value.float().mean()
+        # On an accelerator, reading the value would wait for the step to end.
         return value.item() if value.is_cpu else value.detach()
     if not isinstance(value, int | float | np.number):
         raise TypeError(f"A step's {name!r} goes to the history, so it must be a number.")

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
+from netwrap._capture.guard import Guard
+from netwrap._capture.observer import Observer
 from netwrap._data.batch import Batch
 from netwrap._model.model import Model
-from netwrap._model.seeds import preserved_generators
+from netwrap._model.snapshot import Snapshot
 from netwrap._packs.changes import guard_shared_state
 from netwrap._packs.dropout import make_global
 from netwrap._packs.fits import Unpackable
-from netwrap._training.guard import Guard
-from netwrap._training.observer import Observer
 
 # In single precision, rounding can tip a ReLU or a maximum and so change one row's gradient.
 _TOLERANCE = {torch.float32: 0.05, torch.float64: 1e-6}
@@ -24,16 +24,14 @@ class Audit:
         module = model.components["module"]
         observer = Observer()
         self.tensors = [*module.parameters(), *module.buffers()]
-        before = [tensor.detach().clone() for tensor in self.tensors]
-        with preserved_generators(generator.device):
+        with Snapshot() as before:
+            before.keep_values(self.tensors)
+            before.keep_generators(generator.device)
             make_global(generator)
             with observer.active():
                 loss = model.compute_loss(batch)["loss"]
             loss.backward()
-        self.expected = self._results(loss)
-        with torch.no_grad():
-            for tensor, old in zip(self.tensors, before, strict=True):
-                tensor.copy_(old)
+            self.expected = self._results(loss)
         # All members would share what the code changes outside their tensors.
         self.guard = Guard(model.components.values(), observer.code)
         self.shared_state = guard_shared_state(model.components.values(), observer.code)

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from netwrap._capture.guard import Guard
+from netwrap._capture.observer import Observer, is_library
 from netwrap._packs.fits import params_key
-from netwrap._training.guard import Guard
-from netwrap._training.observer import Observer, is_library
 from netwrap._utils.exports import is_installed
 
 _MAX_ITEMS = 1000  # a larger container is data, such as a vocabulary, and holds no settings

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from netwrap._capture.guard import Guard, same
+from netwrap._capture.observer import is_library
 from netwrap._model.modes import layers_of
-from netwrap._training.guard import Guard, same
-from netwrap._training.observer import is_library
 
 
 class ModuleSnapshot:

@@ -17,21 +17,23 @@ from torch.utils.data import DataLoader
 from netwrap._data.inputs import Arrays
 from netwrap._data.rows import Rows, is_dataset
 from netwrap._estimators.base import BaseNet
-from netwrap._estimators.watching import own_callbacks
+from netwrap._estimators.reporting import reporting_callbacks
+from netwrap._model.config import same_value
 from netwrap._model.copying import hooks_of
+from netwrap._model.parameters import describe_parameter
+from netwrap._model.update import has_step_hooks
 from netwrap._packs.differences import is_number
 from netwrap._packs.fits import Unpackable
-from netwrap._training.callback_list import build_callbacks
-from netwrap._training.trainer import Trainer
-from netwrap._training.update import has_step_hooks
-from netwrap._utils.params import with_prefix
+from netwrap._training.callback import build_callbacks
+from netwrap._training.loop import Trainer
+from netwrap._utils.params import stock_defaults
+from netwrap._utils.types import Params
 from netwrap.callbacks import EarlyStopping, LRScheduler
 
 # A CPU gains from a pack only while one step's tensors stay in its cache.
 _CACHE_BYTES = 12 * 2**20
 # Below this size a pack's own overhead is more than it saves.
 FEWEST_MEMBERS = 3
-_NEEDS = {"compile": False, "distributed": False, "accumulate_batches": 1}
 _LOSS_SETTINGS = (
     "out_features",
     "output",
@@ -59,27 +61,35 @@ def obstacle(net: BaseNet) -> str | None:
     """Return what in its class or its parameters keeps `net` out of packs."""
     params = net.get_params()
     config = net._config(params)
-    for method in sorted(config.overridden):
-        return f"{method} is overridden"
+    if config.overridden:
+        return f"{min(config.overridden)} is overridden"
     for name, recipe in config.recipes.items():
         if recipe.spec is not None and name not in ("module", "criterion"):
             return f"the net has a {name}"
     if isinstance(params["criterion"], str | dict):
         return "the module computes the loss, or has a criterion per head"
-    for name, needed in _NEEDS.items():
-        if params[name] != needed:
-            return f"{name}={params[name]!r}"
-    if params["validate_every_steps"] is not None:
-        return "validate_every_steps is set"
     if "mixed" in str(params["precision"]):
         return f"precision={params['precision']!r}"
-    for name in with_prefix(params, "loader").keys() - {"drop_last"}:
-        return f"loader__{name} is set"
-    if own_callbacks(net, net.verbose):
+    if reporting_callbacks(net):
         return "verbose prints each fit's epochs"
+    if setting := _unpackable_setting(type(net), params):
+        return setting
     for callback in build_callbacks(params).values():
         if type(callback) not in (EarlyStopping, LRScheduler) and not _wants_pack(callback):
             return f"the callback {type(callback).__name__} needs fits of its own"
+    return None
+
+
+def _unpackable_setting(estimator_type: type, params: Params) -> str | None:
+    """Name a parameter that is set, and of which the table does not say that it packs."""
+    defaults = stock_defaults(estimator_type)
+    for name, value in params.items():
+        if describe_parameter(estimator_type, name).packs:
+            continue
+        if name not in defaults:
+            return f"{name} is set"
+        if not same_value(value, defaults[name]):
+            return f"{name} is set" if defaults[name] is None else f"{name}={value!r}"
     return None
 
 

@@ -9,10 +9,9 @@ import torch
 
 from netwrap._estimators.base import BaseNet
 from netwrap._packs.fits import Fit, keeping_interrupts, seed_source
-from netwrap._training.calibration import calibrate
 from netwrap._training.context import Context
-from netwrap._training.diagnosis import check_result
-from netwrap._training.gpu_errors import explaining_gpu_errors
+from netwrap._training.diagnosis import explaining_gpu_errors
+from netwrap._training.loop import finish_fit
 from netwrap._training.state import FitCall, FitState
 from netwrap._utils.nested import leaves
 from netwrap.callbacks import LRScheduler
@@ -27,7 +26,7 @@ class Member:
 
     def __init__(self, fits: list[Fit], call: FitCall) -> None:
         self.fits, self.data, self.net = fits, fits[-1].data, fits[-1].net
-        preparing = self.net._prepared(call, continued=False)
+        preparing = self.net._set_up(call, continued=False)
         with seed_source(fits[-1].generator_state), preparing as trainer:
             self.trainer = trainer
         self.model = trainer.model
@@ -107,9 +106,7 @@ class Member:
             try:
                 with keeping_interrupts():
                     if fit.error is None:
-                        finished = self._finished(fit.net)
-                        check_result(finished)
-                        calibrate(finished)
+                        finish_fit(self._finished(fit.net))
                     elif fit.net is self.net:  # the callbacks learn that training has failed
                         self._running.__exit__(type(fit.error), fit.error, None)
             except Exception as error:

@@ -12,9 +12,11 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
+from netwrap._capture.guard import Guard
 from netwrap._data.batch import Batch
 from netwrap._model.means import epoch_losses
 from netwrap._model.seeds import enter_stream, preserved_generators
+from netwrap._model.update import clip_factor
 from netwrap._packs import eligibility
 from netwrap._packs.audit import Audit
 from netwrap._packs.changes import ModuleSnapshot
@@ -27,8 +29,6 @@ from netwrap._packs.losses import batched_loss, relative_weights
 from netwrap._packs.member import Member
 from netwrap._packs.replay import Outside, Replayed
 from netwrap._packs.updates import Update, scatter, take_steps
-from netwrap._training.guard import Guard
-from netwrap._training.update import clip_factor
 from netwrap._utils.errors import filtering_warnings
 from netwrap._utils.nested import concatenate, map_tensors
 
@@ -52,7 +52,8 @@ def train(members: Sequence[Member]) -> None:
             elif members:
                 trainer = members[0].trainer
                 with members[0].on_its_own():
-                    trainer.end_epoch(trainer.train(trainer.begin_epoch()))
+                    rng = trainer.begin_epoch()
+                    trainer.end_epoch(trainer.train_epoch(trainer.batches(rng)))
             else:
                 return
 

@@ -2,6 +2,7 @@
 
 import torch
 
+from netwrap._capture.observer import is_library
 from netwrap._model.copying import copy_instance
 from netwrap._model.modes import layers_of
 from netwrap._model.seeds import preserved_generators
@@ -9,7 +10,6 @@ from netwrap._packs.changes import ModuleSnapshot
 from netwrap._packs.fits import Unpackable
 from netwrap._packs.forward import batched_forward
 from netwrap._packs.member import Member
-from netwrap._training.observer import is_library
 from netwrap._utils.nested import map_tensors
 
 

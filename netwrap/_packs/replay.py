@@ -6,12 +6,14 @@ which is all that a pack admits.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from netwrap._training.observer import RECORDING
+from netwrap._capture import passes
+from netwrap._capture.observer import RECORDING
+from netwrap._capture.tape import Program, Ref
+from netwrap._packs.fits import Unpackable
 
 Outside = Callable[[Callable[[], Tensor]], Tensor]  # calls what a replay must call as a whole
 Step = Callable[[Tensor, Outside], list[Tensor]]
@@ -24,27 +26,41 @@ class Replayed:
     """
 
     def __init__(self, step: Step, at_once: bool = False) -> None:
-        self.step, self.calls = step, int(at_once)
-        self.replay: Callable[[Tensor], list[Tensor]] | None = None
+        self.step = step
+        self.replay: Program | None = None
+        self._n_calls = 0
+        self._recorded_call = 1 if at_once else 2
 
     def __call__(self, rows: Tensor) -> list[Tensor]:
         rows = rows.clone(memory_format=torch.contiguous_format)  # one layout for all calls
         if self.replay is not None:
-            with torch.inference_mode():
-                return self.replay(rows)
-        self.calls += 1
-        recorder = _recorder(rows) if self.calls == 2 else None
-        if recorder is None:
-            return self.step(rows, lambda make: make())
+            try:
+                with torch.inference_mode():
+                    return self.replay([rows])
+            except passes.LayoutError as error:
+                raise Unpackable(str(error)) from error
+        self._n_calls += 1
+        if self._n_calls == self._recorded_call:
+            return self._record(rows)
+        return self.step(rows, _call)
+
+    def _record(self, rows: Tensor) -> list[Tensor]:
+        try:
+            from netwrap._packs.recorder import PackRecorder
+        except ImportError:  # each step then runs the module's code
+            return self.step(rows, _call)
+
+        recorder = PackRecorder()
+        recorder.refer(rows)  # the first input, and the only one that changes
         with RECORDING, recorder:
             results = self.step(rows, recorder.outside)
-        self.replay = recorder.function(results)
+        tape = recorder.tape
+        tape.outputs = recorder.refer(results)
+        if recorder.problem is None and passes.can_fold_views(tape):
+            fixed = {Ref(True, index): x for index, x in enumerate(recorder.inputs) if index > 0}
+            self.replay = passes.work_in_place(passes.fold_views(tape, fixed)).program()
         return results
 
 
-def _recorder(rows: Tensor) -> Any:
-    try:
-        from netwrap._packs.recording import Recorder
-    except ImportError:  # each step then runs the module's code
-        return None
-    return Recorder(rows)
+def _call(make: Callable[[], Tensor]) -> Tensor:
+    return make()

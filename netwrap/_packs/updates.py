@@ -1,22 +1,13 @@
 """Each member's optimizer step, on its row of a pack's weights and gradients."""
 
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
-from torch.optim.sgd import sgd
+from torch.optim import Optimizer
 
-from netwrap._training.update import Group, is_plain_adam, step_adam
-
-_ADAM_OPTIONS = ("lr", "betas", "eps", "weight_decay", "decoupled_weight_decay", "maximize")
-_SGD_OPTIONS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
-_adam_options, _sgd_options = (
-    operator.itemgetter(*_ADAM_OPTIONS),
-    operator.itemgetter(*_SGD_OPTIONS),
-)
+from netwrap._model.optimizer_rules import RULES, Group, OptimizerRule
 
 
 def scatter(row: Tensor, sizes: Sequence[int], like: Sequence[Tensor]) -> list[Tensor]:
@@ -28,25 +19,30 @@ def scatter(row: Tensor, sizes: Sequence[int], like: Sequence[Tensor]) -> list[T
 class Update:
     """One member's optimizer, whose parameters and gradients are views of `weights` and `grads`.
 
-    The optimizer's own `step` is always right. After the first, which creates the state, a plain
-    Adam or SGD has that state laid out in rows too, so that it updates one tensor instead of many.
+    The optimizer's own `step` is always right. After the first, which creates the state, one whose
+    rule has a kernel gets that state laid out in rows too. It then updates one tensor, not many.
     """
 
     def __init__(
         self,
         optimizer: Optimizer,
-        parameters: list[Any],
-        weights: Any,
-        grads: Any,
+        parameters: list[Tensor],
+        weights: Tensor,
+        grads: Tensor,
         sizes: list[int],
     ) -> None:
-        self.optimizer, self.parameters = optimizer, parameters
-        self.weights, self.grads, self.sizes = weights, grads, sizes
+        self.optimizer = optimizer
+        self.parameters = parameters
+        self.weights = weights
+        self.grads = grads
+        self.sizes = sizes
         self.options = optimizer.param_groups[0]
-        self.is_sgd = type(optimizer) is SGD
-        self.state: dict[str, Tensor] | None = None
-        is_adam = type(optimizer) in (Adam, AdamW) and is_plain_adam(self.options)
-        self._fits_in_rows = len(optimizer.param_groups) == 1 and (is_adam or self.is_sgd)
+        self.state: dict[str, Tensor] | None = None  # in rows
+        self.rule: OptimizerRule | None = None
+        rule = RULES.get(type(optimizer))
+        if rule is not None and len(optimizer.param_groups) == 1 and rule.has_kernel(self.options):
+            self.rule = rule
+            self.kernel_options = operator.itemgetter(*rule.kernel_options)
         if all(map(optimizer.state.get, parameters)):  # from an earlier pack
             self._lay_out_state()
 
@@ -56,13 +52,14 @@ class Update:
         self._lay_out_state()
 
     def _lay_out_state(self) -> None:
-        if not self._fits_in_rows:
+        if self.rule is None:
             return
         states = [self.optimizer.state.get(parameter, {}) for parameter in self.parameters]
         self.state = {}
         for name, value in states[0].items():
-            if name == "step":
-                row, views = value, [value] * len(states)
+            if name == "step":  # one count serves all parameters
+                row = value
+                views = [value] * len(states)
             else:
                 row = torch.zeros_like(self.weights)
                 views = scatter(row, self.sizes, self.parameters)
@@ -72,25 +69,33 @@ class Update:
 
     def release(self) -> None:
         """Give the optimizer tensors of its own again."""
-        for state in self.optimizer.state.values() if self.state else ():
-            state.update({name: value.clone() for name, value in state.items()})
+        if self.state:
+            for state in self.optimizer.state.values():
+                state.update({name: value.clone() for name, value in state.items()})
 
 
 def take_steps(updates: Sequence[Update]) -> None:
     """Step all, in one call for those that have the same options now."""
-    adams: dict[Any, Group] = {}
-    sgds: dict[Any, Group] = {}
+    groups: dict[OptimizerRule, dict[Hashable, Group]] = {}
     for update in updates:
+        rule = update.rule
+        state = update.state
         options = update.options
-        if update.state is None or (options.get("momentum") and not update.state):
+        # A schedule may switch SGD's momentum on, whose state only the optimizer can make.
+        if (
+            rule is None
+            or state is None
+            or (not state and rule.state_names(rule.switches(options)))
+        ):
             update.step_alone()
             continue
-        groups, key = (sgds, _sgd_options) if update.is_sgd else (adams, _adam_options)
-        weights, grads, states, _ = groups.setdefault(key(options), ([], [], [], options))
-        weights.append(update.weights)
-        grads.append(update.grads)
-        states.append(update.state)
-    step_adam(list(adams.values()))
-    for values, (weights, grads, states, _) in sgds.items():
-        buffers = [state.get("momentum_buffer") for state in states]
-        sgd(weights, grads, buffers, **dict(zip(_SGD_OPTIONS, values, strict=True)))
+        by_options = groups.setdefault(rule, {})
+        key = update.kernel_options(options)
+        if key not in by_options:
+            by_options[key] = Group([], [], [], options)
+        group = by_options[key]
+        group.weights.append(update.weights)
+        group.grads.append(update.grads)
+        group.states.append(state)
+    for rule, by_options in groups.items():
+        rule.kernel(list(by_options.values()))

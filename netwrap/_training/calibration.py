@@ -56,10 +56,11 @@ def calibrate(fit: FitState) -> None:
     with preserved_generators(device), model.evaluating(), model.runtime.autocast():
         for batch in in_order(source, model.chunk_rows(source.inputs), model.runtime.place):
             output = IN_PREDICTION.run(module, forward, batch.X, device, model.config.params)
-            output = map_leaves(with_row_axis, output) if batch.n_rows == 1 else output
+            if batch.n_rows == 1:
+                output = map_leaves(with_row_axis, output)
             errors.append(to_numpy(task.errors(output, batch.y)))
-            own = np.ones(batch.n_rows) if batch.weight is None else to_numpy(batch.weight)
-            weights.append(own)
+            weight = np.ones(batch.n_rows) if batch.weight is None else to_numpy(batch.weight)
+            weights.append(weight)
             checksum += float(to_numpy(batch.y).sum(dtype=np.float64))
     if sum(map(np.count_nonzero, weights)) < _FEWEST_ROWS:
         return

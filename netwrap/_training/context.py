@@ -1,4 +1,4 @@
-"""What a callback sees of a fit. The stock callbacks use nothing else."""
+"""What a callback sees of a fit."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from netwrap._data.batch import Batch
 from netwrap._history.history import History
 from netwrap._model.attributes import load_state
-from netwrap._model.means import batch_means
+from netwrap._model.means import Output, batch_means
 from netwrap._model.module_loss import ModuleLoss
 from netwrap._model.optimizers import at_eval_weights
 from netwrap._storage import form
@@ -24,6 +24,7 @@ from netwrap._training.calibration import calibrate
 from netwrap._training.extra_rows import ExtraRows
 from netwrap._training.probe import Probe
 from netwrap._training.state import STEPS, FitState
+from netwrap._utils.types import Nested, Params, State, UserData
 
 _T = TypeVar("_T")
 
@@ -40,7 +41,8 @@ class Context:
     """The running fit, as callbacks get it. Only ``fit`` makes one."""
 
     def __init__(self, fit: FitState) -> None:
-        self._fit, self._model = fit, fit.model
+        self._fit = fit
+        self._model = fit.model
         self._extra: ExtraRows | None = None
         self._probe: Probe | None = None
 
@@ -98,12 +100,12 @@ class Context:
         return self._model.config.estimator_type
 
     @property
-    def params(self) -> Mapping[str, Any]:
+    def params(self) -> Params:
         """The estimator's parameters, read-only."""
         return MappingProxyType(self._model.config.params)
 
     @property
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self) -> dict[str, UserData]:
         """``X``, ``y`` and the other arguments of ``fit`` or ``partial_fit``, as they came."""
         return {k: v for k, v in vars(self._fit.data).items() if k not in ("partial", "trains")}
 
@@ -166,7 +168,8 @@ class Context:
         task = self._model.task
         if not (isinstance(task, Regression) and task.scaled):
             return None
-        mean, scale = (torch.tensor(x, dtype=self.dtype) for x in (task.mean, task.scale))
+        mean = torch.tensor(task.mean, dtype=self.dtype)
+        scale = torch.tensor(task.scale, dtype=self.dtype)
         return mean.to(self.device), scale.to(self.device)
 
     @property
@@ -189,7 +192,7 @@ class Context:
         """
         return self._model.trained_by(optimizer_name)
 
-    def restore(self, weights: Mapping[str, Mapping[str, Any]], epoch: int | None) -> None:
+    def restore(self, weights: Mapping[str, State], epoch: int | None) -> None:
         """Give the modules the weights of an earlier epoch, to end the fit with.
 
         Parameters
@@ -223,7 +226,7 @@ class Context:
         """
         form.restore(self._model, form.read(path), path)
 
-    def probe(self, path: str | os.PathLike[str] | None = None, seed: int = 0) -> dict[str, Any]:
+    def probe(self, path: str | os.PathLike[str] | None = None, seed: int = 0) -> State:
         """Run a copy of the model on the first few rows. All workers must call it.
 
         Parameters
@@ -240,12 +243,13 @@ class Context:
             and its gradients, as far as they can be computed. They depend on ``"rows"`` (a hash)
             and ``"device"`` (its type).
         """
-        self._probe = self._probe or Probe(self._fit)
+        if self._probe is None:
+            self._probe = Probe(self._fit)
         return self._probe.run(path, seed)
 
     # Outputs
 
-    def forward(self, X: Any) -> Any:
+    def forward(self, X: UserData) -> Nested:
         """Return the module's outputs in eval mode, as the estimator's ``forward`` does.
 
         Parameters
@@ -259,7 +263,7 @@ class Context:
         with self._predictor() as predictor:
             return predictor.forward(X)
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: UserData) -> np.ndarray:
         """Return a classifier's probabilities in eval mode, as its ``predict_proba`` does.
 
         Parameters
@@ -273,7 +277,7 @@ class Context:
         with self._predictor() as predictor:
             return predictor.predict_proba(X)
 
-    def logits(self, y_pred: Any) -> torch.Tensor:
+    def logits(self, y_pred: Nested) -> torch.Tensor:
         """Turn a classifier's output, whatever its form, into one logit for each of `classes`.
 
         Parameters
@@ -289,7 +293,7 @@ class Context:
             raise ValueError("Only a NeuralNetClassifier has logits.")
         return self._model.task.logits(y_pred)
 
-    def in_target_units(self, y_pred: Any, y: Any) -> tuple[Any, Any]:
+    def in_target_units(self, y_pred: Nested, y: Nested) -> tuple[Nested, Nested]:
         """Undo a regressor's standardization, and match a spare axis of the output to ``y``.
 
         Of tokens and pixels it keeps those that count; a causal model's it shifts to their labels.
@@ -303,7 +307,8 @@ class Context:
         -------
         y_pred, y
         """
-        loss, task = self._model.loss, self._model.task
+        loss = self._model.loss
+        task = self._model.task
         if isinstance(loss, ModuleLoss) and task.is_in_module:
             return loss.aligned(y_pred, y)
         return task.in_target_units(y_pred, y)
@@ -321,9 +326,9 @@ class Context:
         -------
         Batch
         """
-        return self._fit.replacement or batch
+        return self._fit.loss_batch(batch)
 
-    def batch_means(self, batch: Batch, output: dict[str, Any]) -> tuple[dict[str, float], float]:
+    def batch_means(self, batch: Batch, output: Output) -> tuple[dict[str, float], float]:
         """Return what a training step adds to the epoch's means. It waits for the device.
 
         Parameters
@@ -342,7 +347,9 @@ class Context:
         means = batch_means(output, self._model.loss, weight)
         return {name: float(value) for name, value in means.items()}, weight
 
-    def set_extra_rows(self, X: Any, y: Any, rows: Any = None, *, name: str = "X") -> np.ndarray:
+    def set_extra_rows(
+        self, X: UserData, y: UserData, rows: UserData = None, *, name: str = "X"
+    ) -> np.ndarray:
         """Train on further rows, in place of those set before. Call it between epochs.
 
         Each weighs as much as the mean training row. Copies of validation rows are left out.
@@ -387,13 +394,18 @@ class Context:
 
         ``"name_*"`` beside ``"name"`` says that several values may come in its place.
         """
-        config, validation = self._model.config, self._fit.validation
+        config = self._model.config
+        validation = self._fit.validation
         added = [callback.history_entries(self) for callback in self._model.callbacks.values()]
         if config.overrides(*STEPS) or None in added or self._model.loss.criterion == "module":
             return None
-        valid = [*config.valid_entries, *validation.scorers] if validation else []
-        own = [f"train_{name}" for name in config.train_entries] + [f"valid_{k}" for k in valid]
-        return ["epoch", *own, *(name for names in added for name in names), "lr", "dur"]
+        entries = ["epoch"]
+        entries += [f"train_{name}" for name in config.train_entries]
+        if validation is not None:
+            entries += [f"valid_{name}" for name in (*config.valid_entries, *validation.scorers)]
+        for names in added:
+            entries += names
+        return [*entries, "lr", "dur"]
 
     def mode_of(self, name: str) -> str | None:
         """Tell which way an entry of the history is better.
@@ -451,4 +463,4 @@ class Context:
     @contextlib.contextmanager
     def _predictor(self) -> Iterator[Any]:
         with self._model.evaluating():
-            yield self._fit.host.predictor(self._model.lent())
+            yield self._fit.host.predictor(self._model.unlocked_view())

@@ -1,62 +1,76 @@
-"""Noticing a fit that cannot give, or has not given, a useful model."""
+"""Saying why a fit has failed, and noticing one that has not given a useful model."""
 
+import contextlib
 import itertools
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
 
-from netwrap._checks.names import refuse
 from netwrap._data.batch import Batch
-from netwrap._data.batches import Batching, cut, in_order
+from netwrap._data.batches import cut, in_order
 from netwrap._data.columns import to_numpy
 from netwrap._data.inputs import Stream
-from netwrap._data.source import Source
-from netwrap._model.config import Config
 from netwrap._model.inference import call
 from netwrap._model.means import as_output
+from netwrap._model.model import Model
 from netwrap._model.module_loss import ModuleLoss
-from netwrap._model.trials import ignoring_faults, undisturbed
+from netwrap._model.snapshot import ignoring_errors, preserved_state
 from netwrap._model.validation import Validation
 from netwrap._tasks.regression import Regression
 from netwrap._training.state import FitState
 from netwrap._utils.errors import NonFiniteLossError, warn
 from netwrap._utils.nested import leaves, map_tensors
+from netwrap._utils.types import Nested
 from netwrap._utils.workers import ALONE
 
 _MOST_BATCHES = 64  # that a diagnosis reads
+_MOST_TARGETS = 2**18  # numbers, from which the best constant is found
+_CLEAR_GAIN = 0.01  # over a constant's loss, from which an epoch's mean needs no second look
+_CLEAR_GAIN_ON_SAMPLE = 0.02  # the same for a few batches, whose mean is less sure
+_LEAST_GAIN = 0.001  # below which the model is no better than a constant
+# Only torch's allocator raises `torch.OutOfMemoryError`. The driver, cuBLAS and cuDNN report a full
+# GPU as another `RuntimeError`, in these words.
+_LACK_OF_MEMORY = ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED")
 
 
-def check_batching(source: Source, batching: Batching, config: Config) -> None:
-    """Refuse batch settings that would do nothing, or leave rows out for good."""
-    if names := batching.overruled(source):
-        refuse(
-            config.params,
-            "batch_settings",
-            f"{' and '.join(names)} would have no effect on training: a DataLoader or a batch "
-            "sampler makes its own batches. Set that there and not on the net, or pass the dataset "
-            "alone. predict_batch_size sets the batches of validation and prediction.",
-        )
-    options = source.inputs.reader.loader
-    in_order = not (batching.shuffle or {"sampler", "batch_sampler"} & options.keys())
-    if not (in_order and batching.limit and batching.size) or isinstance(source.inputs, Stream):
-        return
-    if len(source.rows()) > batching.limit * batching.size + 1:
-        raise ValueError(
-            "With shuffle=False, max_batches_per_epoch would train on the first rows only. "
-            "Shuffle, or pass a DataLoader, which goes on where the last epoch ended."
-        )
+class _Losses(NamedTuple):
+    of_model: float
+    of_constant: float  # of the best output that is the same for all rows
+
+
+@contextlib.contextmanager
+def explaining_gpu_errors(model: Model) -> Iterator[None]:
+    """Add a remedy to a lack of memory, and to a first step that fails where "auto" has put it."""
+    steps_before = model.progress.step
+    try:
+        yield
+    except (RuntimeError, TypeError) as error:
+        if model.runtime.device.type == "cpu":
+            raise
+        if any(words in str(error) for words in _LACK_OF_MEMORY):
+            error.add_note(
+                "The GPU is out of memory. Lower batch_size and raise accumulate_batches to match, "
+                "set precision='bf16-mixed', or set device='cpu'."
+            )
+        elif model.config.device == "auto" and model.progress.step == steps_before:
+            error.add_note(
+                "device='auto' took the GPU. If the module works only on the CPU, set device='cpu'."
+            )
+        raise
 
 
 def remedy_for_nan(fit: FitState, usual: str) -> str:
     """Name the NaN in the data as the cause of a NaN in training; if there is none, the `usual`."""
-    sources = [fit.source, *([fit.validation.source] if fit.validation else [])]
-    for source in sources if fit.model.config.allow_nan else ():
+    if not fit.model.config.allow_nan:
+        return usual
+    for source in fit.sources():
         batches = in_order(source, fit.batching.size, lambda batch: batch)
-        is_stream = isinstance(source.inputs, Stream)
-        with ignoring_faults():
-            for batch in itertools.islice(batches, _MOST_BATCHES if is_stream else None):
+        limit = _MOST_BATCHES if isinstance(source.inputs, Stream) else None
+        with ignoring_errors():
+            for batch in itertools.islice(batches, limit):
                 if _has_nan(batch.X):
                     return (
                         "With allow_nan=True, NaN in X reached the module, which must replace it "
@@ -71,91 +85,118 @@ def remedy_for_nan(fit: FitState, usual: str) -> str:
     return usual
 
 
-def _has_nan(data: Any) -> bool:
+def _has_nan(data: Nested) -> bool:
     return any(isinstance(x, torch.Tensor) and bool(x.isnan().any()) for x in leaves(data))
 
 
 def check_result(fit: FitState) -> None:
     """Refuse weights that the last step broke, and warn of a model that learned nothing."""
-    model, config = fit.model, fit.model.config
+    model = fit.model
     parameters = (p for module in model.modules.values() for p in module.parameters())
     if any(parameter.detach().sum().isnan() for parameter in parameters):
         remedy = remedy_for_nan(fit, "Lower lr, or scale the data.")
         raise NonFiniteLossError(f"The last step made the weights NaN. {remedy}")
-    has_terms = len(config.train_entries) > 1 or isinstance(model.loss, ModuleLoss)
-    if fit.data.partial or has_terms or config.overrides("compute_loss", "train_step"):
+
+    # A constant is a baseline only for a loss that compares one output with the targets.
+    has_terms = len(model.config.train_entries) > 1 or isinstance(model.loss, ModuleLoss)
+    if fit.data.partial or has_terms or model.config.overrides("compute_loss", "train_step"):
         return
-    recipe = config.recipes["criterion"]
-    is_default = recipe.spec in (None, model.task.default_criterion()) and not recipe.settings
-    is_default = is_default and model.loss.criterion is not None
-    is_known = is_default and not config.overrides("get_loss") and fit.own_rows.all_y is not None
     with ALONE.active():
-        losses = _beaten_by_formula(fit) if is_known else _beaten_in_trial(fit)
-    if losses:
-        unscaled = isinstance(model.task, Regression) and not model.task.scaled
-        warn(
-            f"The training loss ended at {losses[0]:.4g}, no better than predicting a constant "
-            f"({losses[1]:.4g}). Scale the inputs, {'set scale_target=True, ' * unscaled}change lr "
-            "or raise max_epochs.",
-            ConvergenceWarning,
-        )
+        if _has_default_loss(model) and fit.own_rows.all_y is not None:
+            losses = _no_better_by_formula(fit)
+        else:
+            losses = _no_better_when_measured(fit)
+    if losses is None:
+        return
+    remedies = ["Scale the inputs"]
+    if isinstance(model.task, Regression) and not model.task.scaled:
+        remedies.append("set scale_target=True")
+    warn(
+        f"The training loss ended at {losses.of_model:.4g}, no better than predicting a constant "
+        f"({losses.of_constant:.4g}). {', '.join(remedies)}, change lr or raise max_epochs.",
+        ConvergenceWarning,
+    )
 
 
-def _beaten_by_formula(fit: FitState) -> tuple[float, float] | None:
-    """Return the default criterion's loss and the best constant's, unless the first is lower."""
-    model, source = fit.model, fit.own_rows
+def _has_default_loss(model: Model) -> bool:
+    recipe = model.config.recipes["criterion"]
+    return (
+        recipe.spec in (None, model.task.default_criterion())
+        and not recipe.settings
+        and model.loss.criterion is not None
+        and not model.config.overrides("get_loss")
+    )
+
+
+def _no_better_by_formula(fit: FitState) -> _Losses | None:
+    """Return the default criterion's losses, unless the model beats the constant."""
+    model = fit.model
+    source = fit.own_rows
     y = to_numpy(source.all_y) if isinstance(source.all_y, torch.Tensor) else source.all_y
     weight = model.task.class_weights(y) if source.weight is None else to_numpy(source.weight)
     is_stream = isinstance(source.inputs, Stream)
     if not is_stream and hasattr(y, "shape") and len(source.rows()) < y.shape[0]:
-        weight = np.bincount(source.rows(), minlength=y.shape[0]) * (
-            1.0 if weight is None else weight
-        )
-    constant, loss = model.task.constant_loss(y, weight), model.history[-1]["train_loss"]
-    if not constant or loss < 0.99 * constant:
+        counts = np.bincount(source.rows(), minlength=y.shape[0])  # 0 for held-out rows
+        weight = counts * (1.0 if weight is None else weight)
+    constant = model.task.constant_loss(y, weight)
+    loss = model.history[-1]["train_loss"]
+    if not constant or loss < (1 - _CLEAR_GAIN) * constant:
         return None
     if not is_stream:  # the epoch's mean lags behind the final weights, so measure those
         loss = model.evaluate(Validation(model.task, source), fit.host.steps.valid_epoch)["loss"]
-    return (loss, constant) if loss >= 0.999 * constant else None
+    return _Losses(loss, constant) if loss >= (1 - _LEAST_GAIN) * constant else None
 
 
-def _beaten_in_trial(fit: FitState) -> tuple[float, float] | None:
-    """Return any loss beside that of a constant output, unless the first is lower."""
-    model, source, runtime = fit.model, fit.own_rows, fit.model.runtime
+def _no_better_when_measured(fit: FitState) -> _Losses | None:
+    """Return any criterion's losses on some batches, unless the model beats the constant."""
+    model = fit.model
+    source = fit.own_rows
+    runtime = model.runtime
     if isinstance(source.inputs, Stream):
         return None
-    rows, module = np.random.default_rng(0).permutation(source.rows()), model.components["module"]
+    rows = np.random.default_rng(0).permutation(source.rows())
     size = fit.batching.size or len(rows)
     # A loss of unknown meaning may hold a large term that no output changes.
-    margin = 1e-3 if model.loss.kind and not model.config.overrides("get_loss") else 0
+    is_known = model.loss.kind and not model.config.overrides("get_loss")
+    least_gain = _LEAST_GAIN if is_known else 0
 
-    def measure(batch: Batch) -> list[float]:
-        output = call(module, batch.X)
-        main = model.task.main_output(output)
-        row = model.task.constant_output(y, main)
-        fits = row.numel() == main[0].numel()
-        same = (row.reshape(main.shape[1:]) if fits else row).to(main).expand_as(main).contiguous()
-        is_part = any(x is main for x in leaves(output))  # else it is joined from several
-        outputs = (
-            output,
-            map_tensors(lambda x: same if x is main else x, output) if is_part else same,
-        )
-        return [float(as_output(fit.host.steps.get_loss(x, batch))["loss"]) for x in outputs]
-
-    with ignoring_faults(), undisturbed(model.modules.values(), runtime.device, fit.host.steps):
+    with ignoring_errors(), preserved_state(model.modules.values(), runtime.device, fit.host.steps):
         batches = (runtime.place(source.take(some)) for some in cut(rows, size))
         first = next(batches)
-        y, totals = first.y, np.zeros(3)
+        y = first.y
         if source.y is not None:
-            enough = rows[: max(size, 2**18 // y[0].numel())]
+            enough = rows[: max(size, _MOST_TARGETS // y[0].numel())]
             y = source.take_from(source.y, enough).to(y.device)
+        totals = np.zeros(2)
+        total_weight = 0.0
         for batch in itertools.islice(itertools.chain([first], batches), _MOST_BATCHES):
             with model.evaluating(), runtime.autocast():
-                totals += float(model.total_weight(batch)) * np.array([*measure(batch), 1])
-            loss, constant = totals[:2] / totals[2]
+                weight = float(model.total_weight(batch))
+                totals += weight * np.array(_batch_losses(fit, batch, y))
+            total_weight += weight
+            loss, constant = totals / total_weight
             # More rows decide only where the first do not speak for the module.
-            if loss < constant - 0.02 * abs(constant):
+            if loss < constant - _CLEAR_GAIN_ON_SAMPLE * abs(constant):
                 return None
-        if constant and loss > constant - margin * abs(constant):
-            return loss, constant
+        if constant and loss > constant - least_gain * abs(constant):
+            return _Losses(loss, constant)
     return None
+
+
+def _batch_losses(fit: FitState, batch: Batch, y: Nested) -> _Losses:
+    """Measure a batch with the module's output, and with the best constant for the targets `y`."""
+    task = fit.model.task
+    output = call(fit.model.components["module"], batch.X)
+    main = task.main_output(output)
+    row = task.constant_output(y, main)
+    if row.numel() == main[0].numel():
+        row = row.reshape(main.shape[1:])
+    constant: Nested = row.to(main).expand_as(main).contiguous()
+    if any(part is main for part in leaves(output)):  # else it is joined from several
+        in_its_place = constant
+        constant = map_tensors(lambda part: in_its_place if part is main else part, output)
+
+    def loss_of(y_pred: Nested) -> float:
+        return float(as_output(fit.host.steps.get_loss(y_pred, batch))["loss"])
+
+    return _Losses(loss_of(output), loss_of(constant))

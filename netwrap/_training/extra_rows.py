@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,16 +14,18 @@ from netwrap._data.source import Source
 from netwrap._model.model import Model
 from netwrap._model.validation import Validation
 from netwrap._utils.nested import leaves
+from netwrap._utils.types import UserData
 
 _LARGEST_RATIO = 4  # between the sizes of the values in the fit's own rows and in those added
 _SAMPLE_SIZE = 2**18  # numbers
+_ROWS_READ_AT_ONCE = 256
 
 
 class ExtraRows:
     """`X`, read once, beside the fit's `own` training rows."""
 
     def __init__(
-        self, model: Model, own: Source, validation: Validation | None, X: Any, name: str
+        self, model: Model, own: Source, validation: Validation | None, X: UserData, name: str
     ) -> None:
         if isinstance(own.inputs, Stream):
             raise ValueError("One cannot add rows to a stream or DataLoader. Pass a Dataset as X.")
@@ -34,31 +35,40 @@ class ExtraRows:
                     f"loader__{option} draws from X alone, so further rows would never be used. "
                     "Drop it; class_weight can balance the classes."
                 )
-        self.X, self.own, self.task, self.inputs = X, own, model.task, model.reader.read(X)
+        self.X = X
+        self.own = own
+        self.task = model.task
+        self.inputs = model.reader.read(X)
         if isinstance(self.inputs, Stream) or not len(self.inputs):
             raise ValueError(f"{name} needs rows to index: at least one, and not in a stream.")
         # One batch of both kinds shows now what would otherwise fail in a late epoch.
-        added, one_of_each = Source(self.inputs), np.array([own.rows()[0], ~0])
+        added = Source(self.inputs)
+        one_of_each = np.array([own.rows()[0], ~0])  # `Joined` numbers the added rows ~0, ~1, ...
         Joined(Source(own.inputs), added).take(one_of_each)
         _check_scale(model, own, added, name)
         self._held_out = _copies(validation.source, added) if validation else []
 
-    def joined(self, y: Any, rows: Any) -> tuple[Source, np.ndarray]:
+    def joined(self, y: UserData, rows: UserData) -> tuple[Source, np.ndarray]:
         """Return all training rows, and those of `X` that are among them."""
-        given, everything = self.own.sample_weight, Source(self.inputs).rows()
-        rows = np.setdiff1d(everything if rows is None else everything[rows], self._held_out)
-        if not len(rows):
-            return self.own, rows
-        # The mean, so that the scale of sample_weight has no effect, as everywhere else.
-        weight = None if given is None else given[self.own.rows()].mean().repeat(len(everything))
-        return Joined(self.own, Source(self.inputs, self.task, y, weight).subset(rows)), rows
+        everything = Source(self.inputs).rows()
+        wanted = everything if rows is None else everything[rows]
+        used = np.setdiff1d(wanted, self._held_out)
+        if not len(used):
+            return self.own, used
+        weight = None
+        if self.own.sample_weight is not None:
+            # The mean, so that the scale of sample_weight has no effect, as everywhere else.
+            weight = self.own.sample_weight[self.own.rows()].mean().repeat(len(everything))
+        added = Source(self.inputs, self.task, y, weight).subset(used)
+        return Joined(self.own, added), used
 
 
 def _check_scale(model: Model, own: Source, added: Source, name: str) -> None:
     """Refuse added rows that have missed the scaling of the others, if both are plain arrays."""
     if not (own.row_size and added.row_size):
         return
-    usual, found = _typical_size(own), _typical_size(added)
+    usual = _typical_size(own)
+    found = _typical_size(added)
     if 0 < _LARGEST_RATIO * min(usual, found) < max(usual, found):
         refuse(
             model.config.params,
@@ -86,7 +96,7 @@ def _copies(valid: Source, added: Source) -> list[int]:
 
 
 def _fingerprints(source: Source) -> Iterator[int]:
-    for batch in in_order(source, 256, lambda batch: batch):
+    for batch in in_order(source, _ROWS_READ_AT_ONCE, lambda batch: batch):
         fields = [x.cpu().double().numpy() for x in leaves(batch.X)]
         for row in zip(*fields, strict=True):
             yield sum(hash(field.tobytes()) for field in row)  # a dict's order does not count

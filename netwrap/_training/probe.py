@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,12 +17,13 @@ from netwrap._model import probing, seeds
 from netwrap._model.copying import copy_callback, copy_instance
 from netwrap._model.inference import call
 from netwrap._model.model import Model
-from netwrap._model.trials import preserved_attributes
+from netwrap._model.snapshot import preserved_attributes
 from netwrap._storage import form
 from netwrap._storage.file import PathLike
 from netwrap._storage.fingerprint import fingerprint
 from netwrap._training.state import FitState
 from netwrap._utils.nested import leaves, map_tensors
+from netwrap._utils.types import Nested, State
 
 _KEPT = 256  # numbers of each result
 
@@ -32,26 +32,27 @@ class Probe:
     """Runs copies of a fit's components, so that nothing of the fit changes."""
 
     def __init__(self, fit: FitState) -> None:
-        self.fit, self.batch = fit, _fixed_rows(fit)
+        self.fit = fit
+        self.batch = _fixed_rows(fit)
         self.rows = fingerprint(self.batch)
 
-    def run(self, path: PathLike | None, seed: int) -> dict[str, Any]:
+    def run(self, path: PathLike | None, seed: int) -> State:
         """Return the results of the model, or of the one stored at `path`."""
         results: dict[str, list[float]] = {}
         device = self.fit.model.runtime.device
         with seeds.preserved_generators(device), torch.enable_grad():
             model = _copy(self.fit.model, path)
-            for mode in ("eval", "train") if model and self.batch else ():
-                assert model is not None
-                seeds.seed_globals(seed, device)
-                # The user's own train_step may be all that knows how to call the module.
-                with contextlib.suppress(Exception), _out_of_reach(self.fit.model):
-                    self._record(model, mode, results)
+            if model is not None and self.batch is not None:
+                for mode in ("eval", "train"):
+                    seeds.seed_globals(seed, device)
+                    # The user's own train_step may be all that knows how to call the module.
+                    with contextlib.suppress(Exception), _out_of_reach(self.fit.model):
+                        self._record(model, mode, results)
         gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
         return {"rows": self.rows, "device": device.type, "gpu": gpu, "results": results}
 
     def _record(self, model: Model, mode: str, results: dict[str, list[float]]) -> None:
-        def fresh_rows() -> Any:
+        def fresh_rows() -> Batch:
             return map_tensors(torch.clone, self.batch)
 
         model.eval()
@@ -74,17 +75,17 @@ class Probe:
 
 
 def _fixed_rows(fit: FitState) -> Batch | None:
-    source, size, first = fit.whole, fit.model.config.batch_size, None
+    source = fit.whole
+    size = fit.model.config.batch_size
+    first = None
     with seeds.preserved_generators(fit.model.runtime.device):
         seeds.seed_globals(0, fit.model.runtime.device)
         if isinstance(source.inputs, Stream):
             data = source.inputs.original
-            once = isinstance(getattr(data, "dataset", data), IterableDataset)
-            first = (
-                fit.first
-                if once
-                else next(iter(source.inputs.in_order(size, any_order=True)), None)
-            )
+            if isinstance(getattr(data, "dataset", data), IterableDataset):
+                first = fit.first  # reading it again might take rows from the fit
+            else:
+                first = next(iter(source.inputs.in_order(size, any_order=True)), None)
             if first is None:
                 return None
         batch: Batch = map_tensors(torch.clone, probing.first_batch(source, size, first))
@@ -99,7 +100,9 @@ def _copy(model: Model, path: PathLike | None) -> Model | None:
         return None
     twin = dataclasses.replace(model, components=parts, callbacks=callbacks)
     if path:
-        twin.task, twin.optimizers, twin.history = copy.copy(model.task), {}, History()
+        twin.task = copy.copy(model.task)
+        twin.optimizers = {}
+        twin.history = History()
         form.restore(twin, form.read(path), path, compares=False)
     return twin
 
@@ -108,14 +111,21 @@ def _out_of_reach(model: Model) -> RemovableHandle:
     """Keep the model's layers from running, as a closure in its copy may still lead to them."""
     layers = {id(layer) for part in model.modules.values() for layer in part.modules()}
 
-    def refuse(layer: nn.Module, inputs: Any) -> None:
+    def refuse(layer: nn.Module, inputs: object) -> None:
         if id(layer) in layers:
             raise RuntimeError("The copy calls the original.")
 
     return nn.modules.module.register_module_forward_pre_hook(refuse)
 
 
-def _numbers(result: Any) -> list[float]:
-    flat = [x.detach().flatten() for x in leaves(result) if isinstance(x, torch.Tensor)]
-    picked = (x[np.linspace(0, len(x) - 1, min(len(x), _KEPT), dtype=int)] for x in flat)
-    return [float(abs(n) if isinstance(n, complex) else n) for x in picked for n in x.tolist()]
+def _numbers(result: Nested) -> list[float]:
+    """Pick evenly spaced values from each tensor."""
+    numbers = []
+    for tensor in leaves(result):
+        if not isinstance(tensor, torch.Tensor):
+            continue
+        flat = tensor.detach().flatten()
+        positions = np.linspace(0, len(flat) - 1, min(len(flat), _KEPT), dtype=int)
+        for number in flat[positions].tolist():
+            numbers.append(float(abs(number) if isinstance(number, complex) else number))
+    return numbers

@@ -5,25 +5,31 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
+
 from netwrap._data.arguments import check_arguments
 from netwrap._data.batch import Batch
 from netwrap._data.batches import Batching
 from netwrap._data.source import Source
+from netwrap._model.means import Output, StepResult
 from netwrap._model.model import Model
 from netwrap._model.validation import Validation
 from netwrap._storage.file import PathLike
+from netwrap._utils.types import Nested, UserData
 from netwrap._utils.workers import ALONE, Workers
 
 STEPS = ("get_loss", "compute_loss", "train_step", "valid_step", "train_epoch", "valid_epoch")
+
+LossFunction = Callable[[Batch], StepResult]
 
 
 class Steps(Protocol):
     """The methods that users override, from the innermost out."""
 
-    def get_loss(self, y_pred: Any, batch: Batch) -> Any: ...
-    def compute_loss(self, batch: Batch) -> dict[str, Any]: ...
-    def train_step(self, batch: Batch) -> dict[str, Any]: ...
-    def valid_step(self, batch: Batch) -> dict[str, Any]: ...
+    def get_loss(self, y_pred: Nested, batch: Batch) -> StepResult: ...
+    def compute_loss(self, batch: Batch) -> Output: ...
+    def train_step(self, batch: Batch) -> Output: ...
+    def valid_step(self, batch: Batch) -> Output: ...
     def train_epoch(self, batches: Iterable[Batch]) -> dict[str, float]: ...
     def valid_epoch(self, batches: Iterable[Batch]) -> dict[str, float]: ...
 
@@ -35,22 +41,23 @@ class Host:
     steps: Steps
     predictor: Callable[[Model], Any]  # makes what scorers and callbacks predict with
     save: Callable[[PathLike], None]
+    check_model: Callable[[Model], None]  # refuses components that do not go together
 
 
 @dataclass(frozen=True)
 class FitCall:
     """The arguments of `fit`, `partial_fit` or `initialize`."""
 
-    X: Any
-    y: Any = None
-    sample_weight: Any = None
-    X_val: Any = None
-    y_val: Any = None
-    sample_weight_val: Any = None
-    groups: Any = None
-    classes: Any = None
-    partial: bool = False
-    trains: bool = True
+    X: UserData
+    y: UserData = None
+    sample_weight: UserData = None
+    X_val: UserData = None
+    y_val: UserData = None
+    sample_weight_val: UserData = None
+    groups: UserData = None
+    classes: UserData = None
+    partial: bool = False  # whether it is `partial_fit`
+    trains: bool = True  # false for `initialize`
 
     def __post_init__(self) -> None:
         check_arguments(self.X, self.y)
@@ -78,22 +85,41 @@ class FitState:
     replacement: Batch | None = None  # the batch that the loss got from `on_forward_end`
 
     def __init__(self, model: Model, host: Host, data: FitCall, workers: Workers = ALONE) -> None:
-        self.model, self.host, self.data, self.workers = model, host, data, workers
+        self.model = model
+        self.host = host
+        self.data = data
+        self.workers = workers
 
     def train_on(self, source: Source) -> None:
         """Take the rows of the next epochs from `source`."""
-        n_batches, per_step = self.batching.count(source), self.model.config.accumulate_batches
-        self.source, self.steps_per_epoch = source, n_batches and math.ceil(n_batches / per_step)
+        self.source = source
+        n_batches = self.batching.count(source)
+        if n_batches is None:
+            self.steps_per_epoch = None
+        else:
+            self.steps_per_epoch = math.ceil(n_batches / self.model.config.accumulate_batches)
 
-    def total_weight(self, batch: Batch) -> Any:
+    def sources(self) -> list[Source]:
+        """List the training rows, and the validation rows if there are any."""
+        if self.validation is None:
+            return [self.source]
+        return [self.source, self.validation.source]
+
+    def loss_batch(self, batch: Batch) -> Batch:
+        """Return the current training batch as the loss got it."""
+        return batch if self.replacement is None else self.replacement
+
+    def total_weight(self, batch: Batch) -> torch.Tensor | float:
         """Return the share of the current training batch among others."""
         model = self.model
-        weight: Any = model.task.total_weight(model.loss, self.replacement or batch)
-        return weight if type(weight) is int else weight.to(model.runtime.dtype)
+        weight = model.task.total_weight(model.loss, self.replacement or batch)
+        return weight if isinstance(weight, (int, float)) else weight.to(model.runtime.dtype)
 
-    def expected_weight(self, batch: Batch) -> Any:
+    def expected_weight(self, batch: Batch) -> torch.Tensor | float:
         """Return the `total_weight` that the batch would have, if each row had the mean weight."""
+        assert self.mean_weight is not None
         model = self.model
-        total: Any = model.task.unweighted_total(model.loss, self.replacement or batch)
-        total = total if type(total) is int else total.to(model.runtime.dtype)
+        total = model.task.unweighted_total(model.loss, self.loss_batch(batch))
+        if isinstance(total, torch.Tensor):
+            total = total.to(model.runtime.dtype)
         return total * self.mean_weight

@@ -1,62 +1,84 @@
 """The one impure call: backward, accumulation, clipping and the update."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
+from netwrap._capture.captured_step import CapturedStep
+from netwrap._capture.guard import Unwatched
+from netwrap._capture.recording import Run
 from netwrap._data.batch import Batch
-from netwrap._model.means import as_output
-from netwrap._model.model import Model
+from netwrap._model import update
+from netwrap._model.means import Output, Scalar, as_output
+from netwrap._model.optimizer_rules import GradientStep
 from netwrap._model.recurrent import rnns_on_cuda, with_backward
-from netwrap._training import update
+from netwrap._model.runtime import Runtime
+from netwrap._training import capturing
 from netwrap._training.callback import Hooks
-from netwrap._training.layout import ChannelsLast, channels_last_for
-from netwrap._training.state import FitState
-from netwrap._training.weights import is_weighted_mean
+from netwrap._training.channels_last import ChannelsLast, channels_last_for
+from netwrap._training.parallel import Parallel
+from netwrap._training.state import FitState, LossFunction
+from netwrap._training.weights import WatchedBatch, needs_rescaling, rescaled
 from netwrap._utils.accumulators import per_weight
 from netwrap._utils.errors import did_you_mean
 from netwrap._utils.nested import map_tensors
 from netwrap._utils.params import signature
 
-LossFunction = Callable[[Batch], Any]
-
 
 class Updater:
-    """One optimizer, and the gradients gathered for its next step."""
+    """One optimizer, and what a fit keeps between its steps."""
 
-    def __init__(self, name: str, optimizer: Optimizer, model: Model) -> None:
-        self.name, self.optimizer = name, optimizer
+    def __init__(self, name: str, optimizer: Optimizer, runtime: Runtime) -> None:
+        self.name = name
+        self.optimizer = optimizer
         self.update = update.fast_step(optimizer)
         closure = signature(optimizer.step).parameters.get("closure")
-        self.needs_closure = closure is not None and closure.default is closure.empty
+        self.needs_closure = closure is not None and closure.default is closure.empty  # as L-BFGS
         self.scaler = None
-        if model.runtime.mixed_dtype == torch.float16:
-            self.scaler = torch.amp.GradScaler(model.runtime.device.type)
-        self.gathered: Any = None  # the weight of the batches so far; `None` between steps
-        self.weights_checked = False
+        if runtime.mixed_dtype == torch.float16:
+            self.scaler = torch.amp.GradScaler(runtime.device.type)
+        self.captured: CapturedStep | None = None
+        self.gathered: Scalar | None = None  # the share of the batches so far, within a step
+        self.weights_checked = False  # whether the loss has been seen to read the rows' weights
         self.rescales: bool | None = None  # its gradients, as `weights.py` says; `None` if unknown
 
-    def parameters(self) -> list[torch.Tensor]:
+    def parameters(self) -> list[Tensor]:
         """List what the optimizer trains."""
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
 
-class Stepper:
-    """Runs `optimize`. Subclasses compile it, or spread it over workers."""
+Backward = Callable[[Updater, LossFunction, Batch], Output]
 
-    def __init__(self, fit: FitState, hooks: Hooks) -> None:
-        self.fit, self.model, self.hooks, self.workers = fit, fit.model, hooks, fit.workers
-        model, config = fit.model, fit.model.config
-        self.updaters = {name: Updater(name, opt, model) for name, opt in model.optimizers.items()}
+
+class Stepper(Unwatched):
+    """Runs `optimize`: in Python or as a captured step, alone or on several workers."""
+
+    def __init__(self, fit: FitState, hooks: Hooks, parallel: Parallel | None) -> None:
+        model = fit.model
+        config = model.config
+        self.fit = fit
+        self.model = model
+        self.hooks = hooks
+        self.parallel = parallel
+        self.updaters = {
+            name: Updater(name, optimizer, model.runtime)
+            for name, optimizer in model.optimizers.items()
+        }
         self.clip = config.clip_grad_norm
+        # Whether one step combines the gradients of several batches, or of several workers.
         self.combines = config.accumulate_batches > 1 or fit.workers.count > 1
         self.in_loss: Updater | None = None  # whose training loss is being computed
-        self._watched: Any = None
-        self._layout: ChannelsLast | None = None
+        self._watched: WatchedBatch | None = None
+        self._channels_last: ChannelsLast | None = None
         self._rnns = rnns_on_cuda(model.modules.values(), model.runtime.device)
         self._unit = config.batch_size or 1  # keeps scaled losses near their own size
+        self._is_updated = False  # whether compiled code has clipped and updated in this step
+        self._may_repeat = False
+        self._run: Run | None = None
         for updater in self.updaters.values():
             if updater.needs_closure and (config.accumulate_batches > 1 or updater.scaler):
                 raise ValueError(
@@ -66,38 +88,47 @@ class Stepper:
 
     def begin(self) -> None:
         """Run before training, once the rows are split and a checkpoint is resumed."""
-        self._layout = channels_last_for(self.fit)
+        self._channels_last = channels_last_for(self.fit)
         for name, updater in self.updaters.items():
             if updater.scaler is not None and name in self.model.progress.scalers:
                 updater.scaler.load_state_dict(self.model.progress.scalers[name])
+        if self.parallel is not None:
+            self.parallel.begin()
+        if self.model.config.compile:
+            for name, captured in capturing.compiled_steps(self.fit, self.hooks).items():
+                self.updaters[name].captured = captured
+        elif self._channels_last is None and not self.updaters["optimizer"].needs_closure:
+            self.updaters["optimizer"].captured = capturing.replayed_step(self.fit, self.hooks)
 
-    def optimize(self, loss_fn: LossFunction, batch: Batch, name: str) -> dict[str, Any]:
+    def optimize(self, loss_fn: LossFunction, batch: Batch, name: str) -> Output:
         """Take a step of the optimizer `name`, or gather gradients for one."""
         if name not in self.updaters:
             raise ValueError(f"There is no optimizer {name!r}.{did_you_mean(name, self.updaters)}")
         updater = self.updaters[name]
         if updater.rescales is None:
-            updater.rescales = self._should_rescale(updater, loss_fn, batch)
+            # A line search needs the gradient of the very loss that it sees.
+            updater.rescales = not updater.needs_closure and needs_rescaling(
+                self.fit, loss_fn, batch
+            )
+
         if updater.needs_closure:
             output = self._step_with_closure(updater, loss_fn, batch)
         else:
-            output = self._backward(updater, loss_fn, batch)
+            self._is_updated = False
+            forward_backward = self._way_to_gradients(updater, batch)
+            output = forward_backward(updater, loss_fn, batch)
             if self.fit.accumulating:
                 return output
-            self._finish_gradients(updater)
-            self._update(updater)
+            if not self._is_updated:
+                self._finish_gradients(updater)
+                self._update(updater)
         self.count_step(name)
         return output
 
-    def steps(
-        self, train_step: LossFunction, batches: Iterable[Batch]
-    ) -> Iterator[tuple[Batch, Any]]:
-        """Take an epoch's steps, and yield each batch with its output."""
-        return ((batch, train_step(batch)) for batch in batches)
-
     def count_step(self, name: str) -> None:
         """Record that the optimizer `name` has stepped."""
-        self.model.progress.step += name == "optimizer"
+        if name == "optimizer":
+            self.model.progress.step += 1
         for hook in self.hooks.step_end:
             hook(name)
 
@@ -106,6 +137,89 @@ class Stepper:
         for name, updater in self.updaters.items():
             if updater.scaler is not None:
                 self.model.progress.scalers[name] = updater.scaler.state_dict()
+        if self.parallel is not None:
+            self.parallel.synchronize()
+
+    # From a batch to its gradients
+
+    def _way_to_gradients(self, updater: Updater, batch: Batch) -> Backward:
+        if updater.captured is not None and updater.captured.takes(batch):
+            return self._captured_forward_backward
+        if self.parallel is not None:
+            return self._parallel_forward_backward
+        return self._forward_backward
+
+    def _forward_backward(
+        self, updater: Updater, loss_fn: LossFunction, batch: Batch, alone: bool = False
+    ) -> Output:
+        """Compute the loss and its gradients. With `alone`, they are not added to any others."""
+        combines = self.combines and not alone
+        if not combines or updater.gathered is None:
+            for group in updater.optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+
+        self.in_loss = updater
+        self._watched = None
+        try:
+            # Channels-last is never used together with mixed precision.
+            with self._channels_last or self.model.runtime.autocast(), with_backward(self._rnns):
+                output = as_output(loss_fn(batch if batch.weight is None else self.watched(batch)))
+        finally:
+            self.in_loss = None
+        if self._watched is not None:
+            updater.weights_checked = True
+            self._watched.require_read()
+        if updater.rescales:
+            output = {**output, "loss": rescaled(output["loss"], self.fit, batch)}
+        for hook in self.hooks.loss_computed:
+            hook()
+
+        loss = output["loss"]
+        if not loss.requires_grad:
+            raise ValueError(
+                "The loss depends on no trainable parameter: all are frozen or unused."
+            )
+        if combines:
+            loss = loss * self._gather_share(updater, batch)
+        self._backward(updater, loss)
+        return {key: map_tensors(Tensor.detach, value) for key, value in output.items()}
+
+    def _backward(self, updater: Updater, loss: Tensor) -> None:
+        if updater.scaler is not None:
+            loss = updater.scaler.scale(loss)
+        if len(self.updaters) == 1:
+            update.backward(loss, None)
+        else:
+            # One optimizer's loss must leave no gradient on another's parameters.
+            trained = [parameter for parameter in updater.parameters() if parameter.requires_grad]
+            if trained:
+                update.backward(loss, trained)
+        if self._channels_last is not None:
+            self._channels_last.restore()
+
+    def _parallel_forward_backward(
+        self, updater: Updater, loss_fn: LossFunction, batch: Batch
+    ) -> Output:
+        assert self.parallel is not None
+        with self.parallel.exchanging(updater.name, loss_fn) as wrapped:
+            return self._forward_backward(updater, wrapped, batch)
+
+    def _captured_forward_backward(
+        self, updater: Updater, loss_fn: LossFunction, batch: Batch
+    ) -> Output:
+        captured = updater.captured
+        assert captured is not None
+        parameters = updater.parameters()
+        earlier = None if updater.gathered is None else [p.grad for p in parameters]
+        in_python = functools.partial(self._forward_backward, updater, loss_fn, batch, True)
+        output = captured.step(in_python, loss_fn, batch, parameters)
+        self._is_updated = captured.has_updated
+        if self.combines:
+            _add_gradients(parameters, self._gather_share(updater, batch), earlier)
+        elif self._may_repeat:
+            self._run = captured.open_run(batch, self._step_for_run)
+        return output
 
     def watched(self, batch: Batch) -> Batch:
         """Return `batch` for the loss, so that ignoring its weights is noticed once."""
@@ -114,83 +228,29 @@ class Stepper:
         self._watched = WatchedBatch(batch.X, batch.y, batch.weight, batch.n_rows)
         return self._watched
 
-    def _evaluate(self, updater: Updater, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
-        self.in_loss, self._watched = updater, None
-        try:
-            with self._layout or self.model.runtime.autocast(), with_backward(self._rnns):
-                output = as_output(loss_fn(batch if batch.weight is None else self.watched(batch)))
-        finally:
-            self.in_loss = None
-        if self._watched is not None:
-            updater.weights_checked = True
-            if not self._watched.weights_read:
-                raise ValueError(
-                    "The rows have weights (from sample_weight, class_weight or a callback), but "
-                    "the loss never reads batch.weight. Apply it in your get_loss, as in "
-                    "(losses * batch.weight).sum() / batch.weight.sum().clamp_min(1e-12)."
-                )
-        if updater.rescales:
-            loss = output["loss"]
-            factor = self._relative_weight(batch)
-            # This has the value of the loss, and its gradient times the factor.
-            output = {**output, "loss": torch.lerp(loss.detach(), loss, factor.to(loss))}
-        return output
-
-    def _should_rescale(self, updater: Updater, loss_fn: LossFunction, batch: Batch) -> bool:
-        # A line search needs the gradient of the very loss that it sees.
-        if self.fit.mean_weight is None or updater.needs_closure:
-            return False
-        is_own = self.model.config.overrides("get_loss", "compute_loss", "train_step", "optimize")
-        return not is_own or is_weighted_mean(self.fit, loss_fn, batch)
-
-    def _relative_weight(self, batch: Batch) -> torch.Tensor:
-        """Return a batch's weight, over what its rows would have at the mean training weight."""
-        weight = torch.as_tensor(self.fit.total_weight(batch))
-        return per_weight(weight, self.fit.expected_weight(batch))
-
-    def _backward(self, updater: Updater, loss_fn: LossFunction, batch: Batch) -> dict[str, Any]:
-        if updater.gathered is None:
-            updater.gathered = 0
-            for group in updater.optimizer.param_groups:
-                for parameter in group["params"]:
-                    parameter.grad = None
-        output = self._evaluate(updater, loss_fn, batch)
-        for hook in self.hooks.loss_computed:
-            hook()
-        loss = output["loss"]
-        if not loss.requires_grad:
-            raise ValueError(
-                "The loss depends on no trainable parameter: all are frozen or unused."
-            )
-        if self.combines:
-            share = self._share(updater, batch)
-            loss, updater.gathered = loss * share, updater.gathered + share
-        if updater.scaler is not None:
-            loss = updater.scaler.scale(loss)
-        # With several optimizers, one's loss must leave no gradient on another's parameters.
-        if len(self.updaters) == 1:
-            update.backward(loss, None)
-        elif own := [parameter for parameter in updater.parameters() if parameter.requires_grad]:
-            update.backward(loss, own)
-        if self._layout:
-            self._layout.restore()
-        return {key: map_tensors(torch.Tensor.detach, value) for key, value in output.items()}
-
-    def _share(self, updater: Updater, batch: Batch) -> Any:
-        """Return the factor of a batch's gradients among those that one step combines."""
+    def _gather_share(self, updater: Updater, batch: Batch) -> Scalar:
+        """Note and return the factor of a batch's gradients, among those that one step combines."""
+        share: Scalar
         if self.model.loss.sums:
-            return min(batch.n_rows, 1)
-        if updater.rescales:  # the gradients carry the batch's own weight already
-            return self.fit.expected_weight(batch) / self._unit
-        return self.fit.total_weight(batch) / self._unit
+            share = min(batch.n_rows, 1)  # a worker may have got no row
+        elif updater.rescales:  # the gradients carry the batch's own weight already
+            share = self.fit.expected_weight(batch) / self._unit
+        else:
+            share = self.fit.total_weight(batch) / self._unit
+        updater.gathered = share if updater.gathered is None else updater.gathered + share
+        return share
+
+    # From the gradients to new weights
 
     def _finish_gradients(self, updater: Updater) -> None:
-        gathered, updater.gathered = updater.gathered, None
+        if self.parallel is not None:
+            self.parallel.finish_gradients(updater.parameters())
         if updater.scaler is not None:
             updater.scaler.unscale_(updater.optimizer)
         if self.combines:
-            total = 1 if self.model.loss.sums else self.workers.total(gathered)
-            factor = per_weight(self.workers.count, total)  # DDP has divided by the count
+            # The exchange has already divided by the number of workers.
+            factor = per_weight(self.fit.workers.count, self._total_share(updater.gathered))
+            updater.gathered = None
             for parameter in updater.parameters():
                 if parameter.grad is not None:
                     parameter.grad.mul_(factor)
@@ -199,6 +259,10 @@ class Stepper:
         if self.clip is not None:
             update.clip(updater.parameters(), self.clip)
 
+    def _total_share(self, share: Scalar | None) -> Scalar:
+        """Return what the combined gradients are divided by."""
+        return 1 if self.model.loss.sums else self.fit.workers.total(share)
+
     def _update(self, updater: Updater) -> None:
         if updater.scaler is None:
             updater.update()
@@ -206,31 +270,83 @@ class Stepper:
             updater.scaler.step(updater.optimizer)
             updater.scaler.update()
 
-    def _step_with_closure(
-        self, updater: Updater, loss_fn: LossFunction, batch: Batch
-    ) -> dict[str, Any]:
+    def _step_with_closure(self, updater: Updater, loss_fn: LossFunction, batch: Batch) -> Output:
         outputs = []
 
-        def closure() -> Any:
-            outputs.append(self._backward(updater, loss_fn, batch))
-            loss, share = outputs[-1]["loss"], updater.gathered
+        def closure() -> Tensor:
+            forward_backward = self._way_to_gradients(updater, batch)
+            outputs.append(forward_backward(updater, loss_fn, batch))
+            loss = outputs[-1]["loss"]
+            share = updater.gathered
             self._finish_gradients(updater)
             if not self.combines:
                 return loss
             # A line search must see the same loss on every worker.
-            total = 1 if self.model.loss.sums else self.workers.total(share)
-            return torch.as_tensor(self.workers.total(loss * share) / total)
+            total = self._total_share(share)
+            return torch.as_tensor(self.fit.workers.total(loss * share) / total)
 
-        updater.optimizer.step(closure)
+        updater.optimizer.step(closure)  # type: ignore[arg-type]
         return outputs[0]
 
+    # Runs: one check of a captured step serves all the like batches that follow it.
 
-class WatchedBatch(Batch):
-    """A batch that notes whether a loss looks at its weights."""
+    @contextlib.contextmanager
+    def repeating(self) -> Iterator[None]:
+        """Let `repeat` take steps during one epoch, where that is safe."""
+        updater = self.updaters["optimizer"]
+        self._may_repeat = (
+            updater.captured is not None
+            and not updater.needs_closure
+            and capturing.allows_runs(self.fit, self.hooks)
+        )
+        try:
+            yield
+        finally:
+            self._may_repeat = False
+            self._close_run()
 
-    weights_read = False
+    def repeat(self, batch: Batch) -> Output | None:
+        """Take the last step again on `batch`, unchecked. Return `None` if that is not possible."""
+        if self._run is None:
+            return None
+        output = self._run.step(batch)
+        if output is None:
+            self._close_run()
+        else:
+            self.model.progress.step += 1
+        return output
 
-    def __getattribute__(self, name: str) -> Any:
-        if name == "weight":
-            object.__setattr__(self, "weights_read", True)
-        return super().__getattribute__(name)
+    def _close_run(self) -> None:
+        if self._run is not None:
+            self._run.close()
+            self._run = None
+
+    def _step_for_run(self, trained: list[Tensor]) -> GradientStep:
+        """Return what takes the gradients of `trained`, and updates the weights."""
+        updater = self.updaters["optimizer"]
+        if self.clip is None:
+            direct = update.step_on_gradients(updater.optimizer, trained)
+            if direct is not None:
+                return direct
+
+        def step(gradients: Sequence[Tensor]) -> None:
+            for parameter, gradient in zip(trained, gradients, strict=True):
+                parameter.grad = gradient
+            self._finish_gradients(updater)
+            self._update(updater)
+
+        return step
+
+
+def _add_gradients(
+    parameters: list[Tensor], share: Scalar, earlier: list[Tensor | None] | None
+) -> None:
+    """Weigh a batch's gradients by its share, and add those of the batches before it."""
+    for index, parameter in enumerate(parameters):
+        before = None if earlier is None else earlier[index]
+        if parameter.grad is None:
+            parameter.grad = before
+        elif before is None:
+            parameter.grad = parameter.grad * share
+        else:
+            parameter.grad = before.add_(parameter.grad * share)

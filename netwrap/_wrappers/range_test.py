@@ -12,8 +12,7 @@ from sklearn.base import clone
 from netwrap._data.batch import Batch
 from netwrap._estimators.base import BaseNet
 from netwrap._model.seeds import preserved_generators
-from netwrap._training.callback import Callback
-from netwrap._training.callback_list import build_callbacks
+from netwrap._training.callback import Callback, build_callbacks
 from netwrap._training.context import Context
 from netwrap._utils.errors import import_extra, warn
 from netwrap.callbacks import Augment, Freeze, Mixup

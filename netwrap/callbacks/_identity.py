@@ -7,17 +7,15 @@ import numpy as np
 import torch
 from torch import nn
 
+from netwrap._model.parameters import describe_parameter
 from netwrap._storage.fingerprint import Known, fingerprint
 from netwrap._storage.form import OTHER_ARCHITECTURE
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
-from netwrap._utils.params import LATER, users_parameters
+from netwrap._utils.params import stock_defaults
 
-# These change how long, where and how visibly a fit runs, but not which fit it is.
-_NOT_IN_KEY = (
-    *("max_epochs", "device", "verbose", "compile", "distributed", "warm_start"),
-    *("loader__pin_memory", "loader__prefetch_factor", "loader__timeout", "skip_checks"),
-)
+# The parameters that came after format 1. At their defaults, they are in no folder's name.
+_ADDED = ("categorical_features", "quantiles", "ignore_label", "loss_weights", "class_axis")
 # Of a result's largest number. Two CPUs differ only in the order of their sums; a GPU may
 # multiply in TF32, which has 10 bits, and half precision has as few.
 _SAME_ROUNDING = 1e-4
@@ -30,9 +28,10 @@ def fit_keys(ctx: Context) -> list[str]:
 
     Before its dash, a name hashes the data and the parameters; after it, code and instances.
     """
-    params = {name: value for name, value in ctx.params.items() if name not in _NOT_IN_KEY}
-    later = LATER.keys() - users_parameters(ctx.estimator_type)
-    params = {k: v for k, v in params.items() if k not in later or repr(v) != repr(LATER[k])}
+    kind = ctx.estimator_type
+    params = {k: v for k, v in ctx.params.items() if describe_parameter(kind, k).names_checkpoint}
+    added = {k: repr(v) for k, v in stock_defaults(kind).items() if k in _ADDED}
+    params = {k: v for k, v in params.items() if k not in added or repr(v) != added[k]}
     given = params.pop("callbacks") or ()
     given = [given] if isinstance(given, Callback) else given
     callbacks = []

@@ -18,7 +18,6 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 
 import netwrap
 from netwrap import NeuralNet, NeuralNetClassifier, NeuralNetRegressor, callbacks
-from netwrap._training.compiled import program
 from netwrap.metrics import Accumulator
 
 RANK = int(os.environ.get("RANK", 0))
@@ -438,7 +437,7 @@ def compiled(fit):
     def replay(function, *_):  # Inductor would take many seconds for each
         return lambda tensors: runs.append(1) or function(tensors)
 
-    with mock.patch.multiple(program, compile_function=replay, _programs=OrderedDict()):
+    with mock.patch.multiple(compiler, compile_function=replay, _programs=OrderedDict()):
         return outcome(fit(partial(build, True, compile=True))), len(runs)
 
 

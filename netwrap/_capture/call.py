@@ -1,0 +1,108 @@
+"""What one call of `optimize` brings along: the batch, and what the loss function captured."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Hashable, Sequence
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch import Tensor
+
+from netwrap._capture.guard import PLAIN, Guard
+from netwrap._capture.tape import layout
+from netwrap._data.batch import Batch
+
+# Deeper or longer containers count as objects.
+_MAX_DEPTH = 6
+_MAX_LENGTH = 64
+
+
+class Call:
+    """Splits a call into `tensors`, which may differ between steps, and a `signature` of the rest.
+
+    `objects` are in the signature by identity, so a guard must watch their insides.
+    """
+
+    def __init__(self, loss_fn: object, batch: Batch) -> None:
+        self.loss_fn = loss_fn
+        self.batch = batch
+        self.tensors: list[Tensor] = []
+        self.objects: list[object] = []
+        self.positions: dict[int, int] = {}  # of the tensors, by identity
+        self.signature = (self._describe(batch, 0), self._describe_function(loss_fn))
+
+    def _describe_function(self, function: Any) -> Hashable:
+        """Look inside, as a `train_step` may make a new lambda or partial for every batch."""
+        kind = type(function)
+        if kind is MethodType:
+            return self._identify(function.__func__), self._identify(function.__self__)
+        if kind is functools.partial:
+            arguments = self._describe((function.args, function.keywords), 0)
+            return self._describe_function(function.func), arguments
+        if kind is not FunctionType:
+            return self._identify(function)
+        captured = [function.__defaults__, function.__kwdefaults__]
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # a variable that has no value yet
+                captured.append(cell.cell_contents)
+        return self._identify(function.__code__), *[self._describe(x, 0) for x in captured]
+
+    def _describe(self, value: Any, depth: int) -> Hashable:
+        kind = type(value)
+        if kind is Tensor:
+            position = self.positions.setdefault(id(value), len(self.tensors))
+            if position == len(self.tensors):
+                self.tensors.append(value)
+            return position, value.requires_grad, layout(value)
+        if value is None:
+            return None
+        if kind in PLAIN:
+            return kind, value
+        if kind is Batch:
+            X = self._describe(value.X, depth)
+            y = self._describe(value.y, depth)
+            return kind, value.n_rows, X, y, self._describe(value.weight, depth)
+        if isinstance(value, dict | list | tuple) and depth < _MAX_DEPTH:
+            has_attributes = bool(getattr(value, "__dict__", None))
+            if not has_attributes and len(value) <= _MAX_LENGTH:
+                items = value.items() if isinstance(value, dict) else value
+                return kind, *[self._describe(item, depth + 1) for item in items]
+        if kind in (MethodType, functools.partial):
+            return self._describe_function(value)
+        return self._identify(value)
+
+    def _identify(self, value: object) -> int:
+        self.objects.append(value)
+        return id(value)
+
+
+class SideEffects:
+    """Finds what the code of one call does to Python state, which a tape would leave undone."""
+
+    def __init__(self, call: Call, guard: Guard | None) -> None:
+        self._call = call
+        self._guard = guard
+        self._addresses = [] if guard is None else guard.addresses()
+
+    def found(self) -> str | None:
+        """Say what has changed since this object was made, if anything has."""
+        change = self._change()
+        return None if change is None else f"the loss has a side effect (it changes {change})"
+
+    def _change(self) -> str | None:
+        before = self._call
+        now = Call(before.loss_fn, before.batch)
+        if before.signature != now.signature or not are_same(before.tensors, now.tensors):
+            return "its batch or a captured variable"
+        if self._guard is None:
+            return None
+        change = self._guard.change()
+        if change is None and self._guard.addresses() != self._addresses:
+            return "a tensor's .data"
+        return change
+
+
+def are_same(these: Sequence[object], those: Sequence[object]) -> bool:
+    """Tell whether two lists hold the very same objects."""
+    return len(these) == len(those) and all(map(operator.is_, these, those))

@@ -1,0 +1,157 @@
+"""The back end of `compile=True`: forward, loss, backward and update as one compiled graph."""
+
+from collections.abc import Hashable
+
+from torch.optim import Optimizer
+
+from netwrap._capture.call import are_same
+from netwrap._capture.captured_step import ADVICE, Attempt, Backend, Verdict
+from netwrap._capture.compiled_update import CompiledUpdate
+from netwrap._capture.compiler import CompilerError, program_for, program_key
+from netwrap._capture.recording import Recording
+from netwrap._data.batch import Batch
+from netwrap._model.optimizer_rules import RULES
+from netwrap._model.optimizers import parameters_of
+from netwrap._model.update import has_step_hooks
+from netwrap._utils.errors import warn
+
+_VERIFY_EVERY = 500  # steps between recordings that look for what the guard cannot see
+_MAX_PROGRAMS = 6  # for one optimizer in one fit
+_USUAL_SIZES = 2  # of batches in a fit: a full one, and an epoch's last
+
+
+class Notices:
+    """Warns once in a fit of each way in which compiling falls short."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def give(self, outcome: str, reason: str) -> None:
+        """Say what `compile=True` does instead, and why."""
+        if outcome not in self._given:
+            self._given.add(outcome)
+            warn(f"compile=True {outcome}: {reason}.")
+
+
+class Inductor(Backend):
+    """Trusts a tape that two steps in a row have written.
+
+    A recording is undone and then run by its program. So a step's rounding does not depend on
+    whether it was recorded, and a resumed fit equals an unbroken one.
+    """
+
+    gives_same_bits = False
+
+    def __init__(
+        self,
+        name: str,
+        optimizer: Optimizer,
+        clip: float | None,
+        notices: Notices,
+        *,
+        exchanges_gradients: bool,
+        update_obstacle: str | None,
+    ) -> None:
+        self._name = name
+        self._optimizer = optimizer
+        self._clip = clip
+        self._notices = notices
+        self._exchanges_gradients = exchanges_gradients
+        self._update_obstacle = update_obstacle  # what in the fit keeps the update out of the graph
+        self._sizes: list[int] = []  # of the batches; the first is the one that is compiled
+        self._keys: set[Hashable] = set()  # of the programs
+
+    def takes(self, batch: Batch) -> bool:
+        if batch.n_rows not in self._sizes and len(self._sizes) <= _USUAL_SIZES:
+            self._sizes.append(batch.n_rows)
+            if len(self._sizes) > _USUAL_SIZES:
+                self._notices.give(
+                    "compiles only batches of the first size", "the batch size varies"
+                )
+        if batch.n_rows != self._sizes[0]:
+            return False
+        return any(parameter.requires_grad for parameter in parameters_of(self._optimizer))
+
+    def report(self, problem: str) -> None:
+        self._notices.give(f"runs the steps of {self._name!r} uncompiled", problem)
+
+    def still_fits(self, recording: Recording) -> bool:
+        if recording.update is None:
+            return not self._can_update()
+        return self._can_update() and recording.update.refresh()
+
+    def verify(self, attempt: Attempt) -> Verdict:
+        recording = attempt.recording
+        is_verified = self._repeats_previous(attempt)
+        if not recording.trained:
+            return Verdict(attempt.output)
+        if self._can_update():
+            if not self._keys:
+                self._take_an_idle_step()
+            recording.update = CompiledUpdate(self._optimizer, recording.trained, self._clip)
+            if not recording.update.is_ready:
+                return Verdict(attempt.output)
+
+        formula = None if recording.update is None else recording.update.formula
+        key = program_key(recording.tape, formula)
+        self._keys.add(key)
+        if len(self._keys) > _MAX_PROGRAMS:
+            problem = f"changing shapes or Python values gave {_MAX_PROGRAMS} graphs; {ADVICE}"
+            return Verdict(attempt.output, problem=problem)
+        try:
+            recording.program = program_for(
+                key,
+                recording.tape,
+                formula,
+                recording.inputs(attempt.call),
+                recording.static_inputs(attempt.call),
+                recording.trained[0].device,
+            )
+        except CompilerError as error:
+            return Verdict(attempt.output, problem=str(error))
+
+        recording.steps_left = _VERIFY_EVERY
+        attempt.recorder.undo()
+        output = recording.run(attempt.call)
+        return Verdict(output, is_verified, has_updated=recording.update is not None)
+
+    def _repeats_previous(self, attempt: Attempt) -> bool:
+        """Compare with the last recording. Raise if steps have run from one that is outdated."""
+        previous = attempt.previous
+        if previous is None:
+            return False
+        if attempt.recording.repeats(previous):
+            return True
+        same_parameters = are_same(attempt.recording.parameters, previous.parameters)
+        if attempt.previous_was_trusted and same_parameters:
+            raise ValueError(
+                "The loss depends on something that changed where compile=True cannot see it, "
+                f"so up to {_VERIFY_EVERY} steps used its old value. Fit again with "
+                "compile=False, or keep that value in an attribute or a buffer."
+            )
+        return False
+
+    def _can_update(self) -> bool:
+        """Tell whether clipping and the update can be part of the program."""
+        if self._exchanges_gradients:  # the workers do so between backward and update
+            return False
+        if type(self._optimizer) not in RULES:
+            *others, last = (kind.__name__ for kind in RULES)
+            reason = f"{type(self._optimizer).__name__} is not {', '.join(others)} or {last}"
+        elif self._update_obstacle is not None:
+            reason = self._update_obstacle
+        elif has_step_hooks(self._optimizer):
+            reason = "the optimizer has step hooks"
+        else:
+            return True
+        self._notices.give("compiles the forward and backward passes, but not the update", reason)
+        return False
+
+    def _take_an_idle_step(self) -> None:
+        """Step without gradients, which changes nothing. Schedulers warn until they see a step."""
+        parameters = parameters_of(self._optimizer)
+        gradients = [parameter.grad for parameter in parameters]
+        self._optimizer.zero_grad()
+        self._optimizer.step()
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient

@@ -1,0 +1,44 @@
+"""What a pack adds to the recorder. Like that, it is imported only when a step is recorded."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from netwrap._capture.recorder import Recorder
+from netwrap._capture.tape import Kernel
+
+_BMM = torch.ops.aten.bmm.default
+
+
+class PackRecorder(Recorder):
+    """Records some calls as a whole, and computes weights' gradients in their own layout."""
+
+    def __init__(self) -> None:
+        super().__init__(notes_places=True)
+        self._is_paused = False
+        self._left_factors: set[torch.UntypedStorage] = set()  # of the forward pass
+
+    def outside(self, make: Callable[[], Tensor]) -> Tensor:
+        """Record `make` as one call."""
+        self._is_paused = True
+        try:
+            result = make()
+        finally:
+            self._is_paused = False
+        self.append(make, [], {}, result)
+        return result
+
+    def record(self, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, object]) -> Any:
+        if self._is_paused:
+            return kernel(*args, **kwargs)
+        if kernel is _BMM:
+            left, right = args
+            if torch.is_grad_enabled():
+                self._left_factors.add(left.untyped_storage())
+            elif left.untyped_storage() in self._left_factors:
+                # Autograd makes a weight's gradient transposed, which is slow to compute and to
+                # copy. This changes the result's layout, so it cannot be a pass over the tape.
+                return super().record(kernel, (right.mT, left.mT), {}).mT
+        return super().record(kernel, args, kwargs)

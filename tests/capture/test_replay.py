@@ -1,0 +1,317 @@
+"""Default fits replay small steps, and give the very bits of fits that do not."""
+
+import datetime
+import itertools
+import logging
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from netwrap import NeuralNetClassifier, NeuralNetRegressor
+from netwrap._capture import passes, replay
+from netwrap._training import capturing
+from netwrap.callbacks import Callback, EarlyStopping, Freeze, LRScheduler
+from tests.capture.test_compile import (
+    assert_same,
+    attending,
+    classifier,
+    convolutional,
+    counting,
+    custom,
+    regularized,
+)
+from tests.random_modules import BLOCKS, Assembled
+
+pytestmark = pytest.mark.filterwarnings(
+    "error:compile=True", "ignore::sklearn.exceptions.ConvergenceWarning"
+)
+
+REPLAYED = 3 * 4 - 3  # the full batches of a fit on `blobs`, less those that are looked at
+SETTINGS = {"factor": 1.0}
+CALLS = 0
+
+
+@pytest.fixture
+def fit_both(monkeypatch):
+    """Fit without and with replays, expect equal bits, and return both nets and the replays."""
+    counts = counting(monkeypatch, None)
+    monkeypatch.setattr(capturing, "is_traced", lambda: False)  # as under coverage
+
+    def fit(make, *data, **arguments):
+        nets = []
+        for fewest in (sys.maxsize, 5):
+            monkeypatch.setattr(replay, "_FEWEST_STEPS", fewest)
+            nets.append(make().set_params(precision="32").fit(*data, **arguments))
+        assert_same(*nets, tolerance=0)
+        return *nets, max(counts.runs - 1, 0)  # one run is only compared
+
+    return fit
+
+
+def test_a_default_fit_gives_a_plain_loops_bits_and_runs_little_python(blobs, monkeypatch):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.hidden, self.head = nn.Linear(5, 16), nn.Linear(16, 3)
+
+        def forward(self, X):
+            return self.head(F.relu(self.hidden(X)))
+
+    monkeypatch.setattr(capturing, "is_traced", lambda: False)
+    module, counts = Net(), counting(monkeypatch, None)
+    options = {"max_epochs": 20, "batch_size": 32, "shuffle": False, "device": "cpu", "lr": 0.01}
+    net = NeuralNetClassifier(module, **options).fit(*blobs)
+    optimizer = torch.optim.Adam(module.parameters(), 0.01, fused=True)
+    batches = list(zip(*(torch.from_numpy(each).split(32) for each in blobs), strict=True))
+    for X, y in batches * 20:
+        optimizer.zero_grad()
+        F.cross_entropy(module(X), y).backward()
+        optimizer.step()
+    torch.testing.assert_close(net.module_.state_dict(), module.state_dict(), rtol=0, atol=0)
+    assert counts.runs == 20 * 9 - 2
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"module": regularized, "clip_grad_norm": 0.1},
+        {"module": attending, "optimizer": torch.optim.RMSprop},
+        {"module": convolutional, "optimizer": torch.optim.SGD, "optimizer__momentum": 0.9},
+        {"module": custom(lambda m, h: 0.3 * h + torch.randn_like(h) / 7)},
+        {"module": custom(lambda m, h: h.clone().unsqueeze_(1).squeeze_(1) + h.detach())},
+        {"class_weight": {0: 2, 1: 1, 2: 0.5}, "criterion__label_smoothing": 0.1},
+        {"callbacks": [LRScheduler("OneCycleLR", "step", max_lr=0.1)]},
+        {"callbacks": [LRScheduler("ExponentialLR", gamma=0.5), EarlyStopping()], "batch_size": 56},
+    ],
+    ids=lambda params: " ".join(params),
+)
+def test_everyday_steps_are_replayed(fit_both, blobs, params):
+    assert fit_both(lambda: classifier(**params), *blobs)[2] == REPLAYED
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_every_kind_of_block_gives_the_same_bits(fit_both, blobs, block):
+    X = np.c_[blobs[0][:, :4], blobs[1]]
+    replays = fit_both(lambda: classifier(Assembled, module__blocks=[block]), X, blobs[1])[2]
+    assert replays == REPLAYED
+
+
+def test_several_inputs_and_weights(fit_both, blobs):
+    class Wide(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.linear = nn.Embedding(3, 1), nn.Linear(5, 1)
+
+        def forward(self, codes, numbers):
+            return self.table(codes) + self.linear(numbers)
+
+    def make():
+        return NeuralNetRegressor(Wide, max_epochs=3, batch_size=64, random_state=0, device="cpu")
+
+    X, weights = {"numbers": blobs[0], "codes": blobs[1]}, np.linspace(1, 2, 300)
+    assert fit_both(make, X, blobs[0][:, 0], sample_weight=weights)[2] == REPLAYED
+
+
+def count_in_attribute(module, hidden):
+    module.calls += module.training
+    return hidden * (1 + (module.calls > 8))
+
+
+def count_in_global(module, hidden):
+    globals()["CALLS"] = CALLS + module.training
+    return hidden
+
+
+def count_by_name(module, hidden):
+    setattr(module, "".join("calls"), float(module.training))
+    return hidden
+
+
+def count_some_batches(module, hidden):
+    if hidden[0, 0] > 0:
+        module.calls += 1
+    return hidden
+
+
+def log(module, hidden):
+    logging.getLogger(__name__).debug("a step")
+    return hidden
+
+
+def fresh_generator(module, hidden):
+    return hidden if np.random.default_rng().random() < 2 else -hidden
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        count_in_attribute,
+        count_in_global,
+        count_by_name,
+        count_some_batches,
+        log,
+        fresh_generator,
+        lambda m, h: h * (1 + (next(m.counter) > 12)),
+        lambda m, h: h * (1 + (random.random() < 0.1)),
+        lambda m, h: h * (1 + (np.random.rand() < 0.1)),
+        lambda m, h: h * (1 + (torch.rand(()) < 0.5).item()),
+        lambda m, h: h * (datetime.datetime.now().year > 0),
+        lambda m, h: m.norm(h if h.sum() > 0 else -h),
+        lambda m, h: m.norm(h - h[h > 0].mean()),
+    ],
+)
+def test_other_steps_run_their_code_once_each(fit_both, blobs, middle):
+    def make():
+        return classifier(
+            custom(middle, calls=0, norm=nn.BatchNorm1d(8), counter=itertools.count())
+        )
+
+    reference, net, replays = fit_both(make, *blobs)
+    assert (replays, net.module_.calls) == (0, reference.module_.calls)
+
+
+@pytest.mark.parametrize(("change", "replays"), [("mul_", REPLAYED), ("unsqueeze_", 0)])
+def test_a_module_that_changes_its_input(fit_both, blobs, change, replays):
+    class InPlace(nn.Linear):
+        def forward(self, X):
+            return super().forward(getattr(X, change)(2).flatten(1))
+
+    assert fit_both(lambda: classifier(InPlace), *blobs)[2] == replays
+
+
+def test_gaps_in_the_input(fit_both, blobs):
+    class Filling(nn.Linear):
+        def forward(self, X):
+            return super().forward(X.nan_to_num())
+
+    X = np.where(blobs[0] > 3, np.nan, blobs[0])
+    assert fit_both(lambda: classifier(Filling, allow_nan=True), X, blobs[1])[2] == REPLAYED
+
+
+def test_a_loss_that_follows_the_epoch(fit_both, blobs):
+    class Annealed(NeuralNetClassifier):
+        def get_loss(self, y_pred, batch):
+            return super().get_loss(y_pred, batch) / max(len(self.history_), 1)
+
+    fit_both(lambda: classifier(kind=Annealed, max_epochs=8, batch_size=32), *blobs)
+
+
+def test_a_global_that_a_stock_callback_changes(fit_both, blobs):
+    def rate(step):
+        SETTINGS["factor"] = 1.0 + (step > 6)
+        return 1.0
+
+    def make():
+        SETTINGS["factor"], schedule = 1.0, LRScheduler("LambdaLR", "step", lr_lambda=rate)
+        return classifier(custom(lambda m, h: h * SETTINGS["factor"]), callbacks=[schedule])
+
+    assert 0 < fit_both(make, *blobs)[2] < REPLAYED
+
+
+def test_unfreezing(fit_both, blobs):
+    def make():
+        return classifier(regularized, callbacks=[Freeze("0.*", until_epoch=2)], max_epochs=4)
+
+    assert fit_both(make, *blobs)[2] > REPLAYED
+
+
+def test_no_replay_beside_a_callback_of_the_users(fit_both, blobs):
+    class Own(Callback):
+        pass
+
+    assert fit_both(lambda: classifier(callbacks=[Own()]), *blobs)[2] == 0
+
+
+def test_a_replay_that_differs_is_dropped(fit_both, blobs, monkeypatch):
+    def faulty_pass(tape):
+        tanh = torch.ops.aten.tanh.default
+        return passes.replace_kernels(tape, lambda kernel: torch.sin if kernel is tanh else kernel)
+
+    monkeypatch.setattr(replay, "_PASSES", [faulty_pass])
+    assert fit_both(lambda: classifier(custom(lambda m, h: h)), *blobs)[2] == 0
+
+
+def test_no_replay_around_compiled_code(fit_both, blobs):
+    squash = torch.compile(lambda hidden: hidden.sin(), backend="eager")
+    assert fit_both(lambda: classifier(custom(lambda m, h: squash(h))), *blobs)[2] == 0
+
+
+class Counted(nn.Linear):
+    calls = 0
+
+    def forward(self, X):
+        type(self).calls += self.training
+        return super().forward(X) * min(1, self.calls / 10)
+
+
+class Reading(nn.Module):
+    def __init__(self, read):
+        super().__init__()
+        self.head, self.read = nn.Linear(5, 3), read
+
+    def forward(self, X):
+        return self.head(self.read(X))
+
+
+def under_weight_norm():
+    Counted.calls = 0
+    return nn.utils.parametrizations.weight_norm(Counted(5, 3))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    "module",
+    [
+        lambda: Reading(lambda X: X / torch.FloatTensor([X.abs().max()])),
+        lambda: Reading(lambda X: X * torch.LongTensor([X[0].argmax()])),
+        lambda: Reading(lambda X: torch.cat(X.tensor_split(X[:1].argmax(1), 1)[::-1], 1)),
+        under_weight_norm,
+    ],
+)
+def test_values_that_leave_no_operation_are_not_frozen(fit_both, blobs, module):
+    assert fit_both(lambda: classifier(module), *blobs)[2] == 0
+
+
+@pytest.mark.cpu
+def test_a_loss_may_follow_the_history(fit_both, blobs):
+    class Ramped(NeuralNetClassifier):
+        def get_loss(self, y_pred, batch):
+            return super().get_loss(y_pred, batch) + self.n_iter_ * y_pred.square().mean()
+
+    assert fit_both(lambda: Ramped(max_epochs=3, batch_size=16, random_state=0), *blobs)[2] > 0
+
+
+@pytest.mark.cpu
+def test_a_closure_that_nothing_leads_to_runs_at_every_step(fit_both, blobs):
+    packed = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: packed.append(1) or x, lambda x: x):
+        assert fit_both(classifier, *blobs)[2] == 0
+
+
+def test_a_debugger_that_uses_monitoring_sees_every_step(blobs, monkeypatch):
+    if not hasattr(sys, "monitoring"):
+        pytest.skip("needs Python 3.12")
+    monitoring, tool, steps = sys.monitoring, sys.monitoring.DEBUGGER_ID, []
+
+    class Net(nn.Linear):
+        def forward(self, X):
+            return super().forward(X)
+
+    def on_call(code, offset):
+        steps.append(sys._getframe(1).f_locals["self"].training)
+
+    monkeypatch.setattr(replay, "_FEWEST_STEPS", 5)
+    monitoring.use_tool_id(tool, "a debugger")
+    try:
+        monitoring.register_callback(tool, monitoring.events.PY_START, on_call)
+        monitoring.set_local_events(tool, Net.forward.__code__, monitoring.events.PY_START)
+        classifier(Net).fit(*blobs)
+    finally:
+        monitoring.register_callback(tool, monitoring.events.PY_START, None)
+        monitoring.free_tool_id(tool)
+    assert sum(steps) >= 3 * 5
