@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -32,7 +32,7 @@ class Call:
         self.positions: dict[int, int] = {}  # of the tensors, by identity
         self.signature = (self._describe(batch, 0), self._describe_function(loss_fn))
 
-    def _describe_function(self, function: Any) -> Hashable:
+    def _describe_function(self, function: Any) -> object:
         """Look inside, as a `train_step` may make a new lambda or partial for every batch."""
         kind = type(function)
         if kind is MethodType:
@@ -48,7 +48,7 @@ class Call:
                 captured.append(cell.cell_contents)
         return self._identify(function.__code__), *[self._describe(x, 0) for x in captured]
 
-    def _describe(self, value: Any, depth: int) -> Hashable:
+    def _describe(self, value: Any, depth: int) -> object:
         kind = type(value)
         if kind is Tensor:
             position = self.positions.setdefault(id(value), len(self.tensors))

@@ -9,7 +9,7 @@ import itertools
 import random
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType
 from typing import Any
 
@@ -32,7 +32,7 @@ RECORDING = threading.RLock()
 _MONITORS = ("DEBUGGER_ID", "COVERAGE_ID")  # the tools of `sys.monitoring` that follow each line
 DRAWS = "the loss uses random numbers that are not from torch's global generator, or reseeds it"
 
-Code = dict[CodeType, dict[str, Any]]  # functions that have run, each with its globals
+Code = Mapping[CodeType, dict[str, Any]]  # functions that have run, each with its globals
 
 
 def is_library(module_name: object) -> bool:
@@ -52,7 +52,7 @@ class Observer:
     """Collects the functions that run, each with its globals."""
 
     def __init__(self) -> None:
-        self.code: Code = {}
+        self.code: dict[CodeType, dict[str, Any]] = {}
         self.problem: str | None = None
         self._called: set[str] = set()  # by the user's code: builtins, and others' packages
 

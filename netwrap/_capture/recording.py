@@ -155,7 +155,10 @@ class Run:
         if self._results is None:
             self._prepare()
         fields = (batch.X, batch.y, batch.weight)
-        tensors = fields if type(batch.X) is type(batch.y) is Tensor else leaves(fields)
+        # The walk over nested data would take a twentieth of a small step.
+        tensors: Sequence[Nested] = (
+            fields if type(batch.X) is type(batch.y) is Tensor else leaves(fields)
+        )
         inputs = self._inputs.copy()
         for index, position in recording.from_call.items():
             inputs[index] = tensors[position]

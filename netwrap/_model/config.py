@@ -111,9 +111,10 @@ def same_value(a: object, b: object) -> bool:
     """Tell whether two values of a parameter are equal, also if they are arrays."""
     if a is b:
         return True
-    arrays = np.ndarray | torch.Tensor
-    if isinstance(a, arrays) and isinstance(b, arrays):
-        return type(a) is type(b) and a.shape == b.shape and bool((a == b).all())
-    if isinstance(a, arrays) or isinstance(b, arrays):
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return np.array_equal(a, b)
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return a.shape == b.shape and bool((a == b).all())
+    if isinstance(a, np.ndarray | torch.Tensor) or isinstance(b, np.ndarray | torch.Tensor):
         return False
     return bool(a == b)

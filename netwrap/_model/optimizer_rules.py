@@ -180,7 +180,7 @@ class _AdamRule(OptimizerRule):
         weights = [weight.detach() for weight in group.weights]
         update = _fused_adam(weights, group.states, group.options)
         # Counting through torch would take 4% of a small step.
-        counts = [memoryview(state["step"].numpy()) for state in group.states]
+        counts = [state["step"].numpy().data for state in group.states]
 
         def step(grads: Sequence[Tensor]) -> None:
             for count in counts:

@@ -23,7 +23,8 @@ _STEP_COPIES = 3  # of the trained weights that a step of Adam holds: gradients 
 class Snapshot:
     """State to put back. Each `keep_*` method adds some; `restore` takes it in reverse order.
 
-    As a context manager, it restores at the end of the block.
+    As a context manager, it restores at the end of the block. One that is no longer needed can
+    simply be dropped, unless it has set memory aside.
     """
 
     def __init__(self) -> None:
@@ -40,8 +41,11 @@ class Snapshot:
         self._undo.enter_context(holding(tensors, copies))
 
     def keep_generators(self, device: torch.device) -> None:
-        """Note the global random generators."""
-        self._undo.enter_context(preserved_generators(device))
+        """Note torch's global generators, of the CPU and of `device`."""
+        self._undo.callback(torch.set_rng_state, torch.get_rng_state())
+        if device.type != "cpu":
+            module = torch.get_device_module(device)
+            self._undo.callback(module.set_rng_state, module.get_rng_state(device), device)
 
     def keep_attributes(self, owners: Sequence[object]) -> None:
         """Note the objects' attributes, also those that change in place, as a list does."""
@@ -89,13 +93,13 @@ def preserved_state(
         if any(map(nn.parameter.is_lazy, parameters)):
             yield
             return
-        snapshot.keep_generators(device)
         snapshot.keep_memory(_plain_tensors(layers))
         structure = Snapshot()
         structure.keep_attributes([*layers, *_settings_of(layers)])
         structure.keep_buffer_names(layers)
         try:
-            yield
+            with preserved_generators(device):  # NumPy's and Python's too
+                yield
         finally:
             has_grown = len(_parameters(modules)) > len(parameters)
             if not has_grown:

@@ -114,7 +114,7 @@ def learn_targets(
     balanced = isinstance(config.class_weight, str) and not data.partial
 
     # `y` is all targets if they are known, and `weight` goes with it.
-    y = None
+    y: UserData = None
     weight = sample_weight
     if data.y is not None:
         if is_new:

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 
 import netwrap
 from netwrap import NeuralNet, NeuralNetClassifier, NeuralNetRegressor, callbacks
+from netwrap._capture import compiler
 from netwrap.metrics import Accumulator
 
 RANK = int(os.environ.get("RANK", 0))
