@@ -1,14 +1,15 @@
-"""What `verbose` shows."""
+"""What `verbose` shows: a table of the epochs, and a progress bar."""
 
 import sys
-from typing import Any
 
+from netwrap._data.batch import Batch
 from netwrap._history.rendering import Records, cell, columns
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap._utils.errors import import_extra
+from netwrap._utils.types import Nested
 
-_MIN_WIDTH = 8
+_MIN_WIDTH = 8  # of a column of numbers, so that later rows line up with the first
 
 
 class EpochTable(Callback):
@@ -26,21 +27,33 @@ class EpochTable(Callback):
     def on_epoch_end(self, ctx: Context) -> None:
         if not ctx.is_main:
             return
-        row, lines = ctx.history[-1], []
-        if set(columns([row])) - set(self._names):
+        row = ctx.history[-1]
+        lines = []
+        has_new_columns = not set(columns([row])) <= set(self._names)
+        if has_new_columns:
             self._names = columns([dict.fromkeys(self._names), row])
-            lines.append(self._line({name: cell("", name) + " " for name in self._names}))
-        best = self._best.broken_by(row)
-        marks = {name: "*" if name in best else " " for name in self._names}
-        lines.append(self._line({k: cell(k, row.get(k)) + mark for k, mark in marks.items()}))
-        self._write("\n".join(lines))
+            header = {name: cell("", name) + " " for name in self._names}
+            lines.append(_table_line(header))
 
-    def _line(self, cells: dict[str, str]) -> str:
-        widths = {name: max(len(name), 0 if name == "epoch" else _MIN_WIDTH) for name in cells}
-        return " ".join(text.rjust(widths[name] + 1) for name, text in cells.items()).rstrip()
+        best_so_far = self._best.broken_by(row)
+        cells = {}
+        for name in self._names:
+            mark = "*" if name in best_so_far else " "
+            cells[name] = cell(name, row.get(name)) + mark
+        lines.append(_table_line(cells))
+        self._write("\n".join(lines))
 
     def _write(self, text: str) -> None:
         print(text, flush=True)
+
+
+def _table_line(cells: dict[str, str]) -> str:
+    """Align the texts of a row, each of which ends in a star or a space, under their names."""
+    aligned = []
+    for name, text in cells.items():
+        width = len(name) if name == "epoch" else max(len(name), _MIN_WIDTH)
+        aligned.append(text.rjust(width + 1))
+    return " ".join(aligned).rstrip()
 
 
 class EpochTableWithBar(EpochTable):
@@ -48,10 +61,12 @@ class EpochTableWithBar(EpochTable):
 
     def on_train_begin(self, ctx: Context) -> None:
         super().on_train_begin(ctx)
-        steps = ctx.steps_per_epoch
+        total_steps = None
+        if ctx.steps_per_epoch is not None:
+            total_steps = ctx.steps_per_epoch * max(ctx.last_epoch - ctx.epoch, 0)
         # A text bar on the table's stream looks the same in a terminal and in a notebook.
         self._bar = import_extra("tqdm", "progress").tqdm(
-            total=steps and steps * max(ctx.last_epoch - ctx.epoch, 0),
+            total=total_steps,
             unit="step",
             file=sys.stdout,
             dynamic_ncols=True,
@@ -63,17 +78,20 @@ class EpochTableWithBar(EpochTable):
         self._steps_before = self._bar.n
         self._bar.set_description(f"epoch {ctx.epoch}/{ctx.last_epoch}", refresh=False)
 
-    def on_batch_end(self, ctx: Context, batch: Any, output: dict[str, Any]) -> None:
-        # Reading the loss waits for the device, so it is read only when the bar is redrawn.
-        if not ctx.accumulating and self._bar.update():
-            loss = ctx.batch_means(batch, output)[0]["loss"]
-            self._bar.set_postfix_str(f"loss={cell('loss', loss)}")
+    def on_batch_end(self, ctx: Context, batch: Batch, output: dict[str, Nested]) -> None:
+        if ctx.accumulating:
+            return
+        was_redrawn = self._bar.update()
+        if was_redrawn:  # reading the loss waits for the device, so it is not read at every step
+            means, _ = ctx.batch_means(batch, output)
+            self._bar.set_postfix_str(f"loss={cell('loss', means['loss'])}")
 
     def on_epoch_end(self, ctx: Context) -> None:
-        # A stream's length shows only now, and a dataset may grow.
-        bar, epochs_left = self._bar, ctx.last_epoch - ctx.epoch
-        bar.total = bar.n + (bar.n - self._steps_before) * epochs_left
-        bar.set_postfix_str(f"loss={cell('loss', ctx.history[-1]['train_loss'])}", refresh=False)
+        # A stream's length shows only at its end, and a dataset may grow.
+        steps_in_epoch = self._bar.n - self._steps_before
+        self._bar.total = self._bar.n + steps_in_epoch * (ctx.last_epoch - ctx.epoch)
+        loss = ctx.history[-1]["train_loss"]
+        self._bar.set_postfix_str(f"loss={cell('loss', loss)}", refresh=False)
         super().on_epoch_end(ctx)
 
     def on_train_end(self, ctx: Context) -> None:

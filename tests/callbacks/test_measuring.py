@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torchmetrics.classification import MulticlassF1Score
 
 from netwrap import NeuralNet
-from netwrap.callbacks import BatchHistory, LRScheduler, Metric, PhaseTimer, _measuring
+from netwrap.callbacks import BatchHistory, LRScheduler, Metric, PhaseTimer, _metric
 from tests.callbacks.support import accuracy
 from tests.support import classifier, stack, weights
 from tests.torchrun import torchrun
@@ -38,7 +38,7 @@ def test_batch_history_matches_a_plain_loop(blobs, reduction):
 @pytest.mark.parametrize(("accumulate", "steps"), [(1, 3), (2, 2)])
 def test_phase_timer_puts_each_second_in_its_phase(blobs, monkeypatch, accumulate, steps):
     clock = types.SimpleNamespace(now=0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(_measuring, "time", clock)
+    monkeypatch.setattr(_metric, "time", clock)
 
     def spend(seconds):
         clock.now += seconds
