@@ -24,27 +24,36 @@ from netwrap._tasks.probabilities import traits_of
 __all__ = ["JensenShannon", "Wasserstein"]
 
 _Critic = Callable[[Tensor], Tensor]
-# A check takes several passes. A function may be new at each step, so its distance stands for it.
+# The critics that have passed `_check_critic`, which takes several passes. A function may be a new
+# object at each step, so its distance is listed in its place.
 _CHECKED: weakref.WeakSet[object] = weakref.WeakSet()
+_FLOAT32_BYTES = 4
 
 
-class _Called(nn.Module):
-    """A function as a module, whose layers are those that run inside `watching`."""
+class _FunctionAsModule(nn.Module):
+    """A critic that is a function, as a module whose weights a check can perturb.
+
+    Its layers are the modules that run inside `collecting_layers`.
+    """
 
     def __init__(self, function: _Critic) -> None:
         super().__init__()
-        self.forward, self.layers = function, nn.ModuleList()
+        self.forward = function
+        self.layers = nn.ModuleList()
 
-    def watching(self) -> contextlib.AbstractContextManager[object]:
+    def collecting_layers(self) -> contextlib.AbstractContextManager[object]:
         thread = threading.get_ident()
-        return nn.modules.module.register_module_forward_pre_hook(
-            lambda layer, _: (
-                self.layers.insert(0, layer) if threading.get_ident() == thread else None
-            )
-        )
+
+        def collect(layer: nn.Module, inputs: object) -> None:
+            if threading.get_ident() == thread:  # the hook sees the modules of all threads
+                self.layers.insert(0, layer)
+
+        return nn.modules.module.register_module_forward_pre_hook(collect)
 
 
 class _Distance:
+    """What the stock distances share: `critic_loss`, with its check of the critic."""
+
     def __init__(self, penalty_weight: float) -> None:
         if not isinstance(penalty_weight, Real) or not 0 <= penalty_weight < math.inf:
             raise ValueError(
@@ -72,12 +81,14 @@ class _Distance:
             A scalar.
         """
         if isinstance(critic, nn.Module) or torch.compiler.is_compiling() or self in _CHECKED:
-            loss = self._loss_and_estimate(critic, real, fake, weight)[0]
+            loss, _ = self._loss_and_estimate(critic, real, fake, weight)
             self._check_critic(critic, real)
             return loss
-        with (called := _Called(critic)).watching():
-            loss = self._loss_and_estimate(critic, real, fake, weight)[0]
-        self._check_critic(called, real)
+        # The first call with a function shows which layers it runs.
+        as_module = _FunctionAsModule(critic)
+        with as_module.collecting_layers():
+            loss, _ = self._loss_and_estimate(critic, real, fake, weight)
+        self._check_critic(as_module, real)
         _CHECKED.add(self)
         return loss
 
@@ -88,9 +99,10 @@ class _Distance:
         is_squashed = False
         with ignoring_faults(), undisturbed([critic], real.device), torch.no_grad():
             rows = real if real.ndim > 1 else real[:, None]
+            # A copy, as the critic may work in place.
             rows = rows.clone() if rows.is_floating_point() else rows.float()
-            scores = itertools.chain([critic(rows)], under_stress(critic, rows))
-            traits = traits_of(each.reshape(len(rows), -1) for each in scores)
+            outputs = itertools.chain([critic(rows)], under_stress(critic, rows))
+            traits = traits_of(scores.reshape(len(rows), -1) for scores in outputs)
             is_squashed = traits.are_probabilities or (traits.bounded and traits.misdirected)
         if is_squashed:
             raise ValueError(
@@ -183,16 +195,17 @@ class Wasserstein(_Distance):
         -------
         tensor
         """
-        share = torch.rand(
-            (len(real), *[1] * (real.ndim - 1)), dtype=real.dtype, device=real.device
-        )
-        _, gradient = _scores_and_gradient(critic, torch.lerp(real, fake.to(real.dtype), share))
+        one_per_row = (len(real),) + (1,) * (real.ndim - 1)
+        share = torch.rand(one_per_row, dtype=real.dtype, device=real.device)
+        between = torch.lerp(real, fake.to(real.dtype), share)
+        _, gradient = _scores_and_gradient(critic, between)
         norms = torch.linalg.vector_norm(gradient, dim=1)
         return _mean((norms - 1).square(), weight)
 
     def _loss_and_estimate(
         self, critic: _Critic, real: Tensor, fake: Tensor, weight: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
+        # Not `self.estimate`: a subclass may override what is reported without changing the loss.
         estimate = Wasserstein.estimate(self, critic, real, fake, weight)
         if not self.penalty_weight:
             return -estimate, estimate
@@ -253,7 +266,8 @@ class JensenShannon(_Distance):
         -------
         tensor
         """
-        return _log_loss(_scores(critic, real), _scores(critic, fake), weight)[1]
+        _, estimate = _log_loss(_scores(critic, real), _scores(critic, fake), weight)
+        return estimate
 
     def _loss_and_estimate(
         self, critic: _Critic, real: Tensor, fake: Tensor, weight: Tensor | None = None
@@ -276,21 +290,25 @@ def _log_loss(on_real: Tensor, on_fake: Tensor, weight: Tensor | None) -> tuple[
 
 def _scores_and_gradient(critic: _Critic, rows: Tensor) -> tuple[Tensor, Tensor]:
     """Return the scores, and for each row the flattened gradient of its mean score."""
-    rows, differentiable = rows.detach().requires_grad_(), torch.is_grad_enabled()
+    rows = rows.detach().requires_grad_()
+    # Validation runs without gradients, but the penalty itself is made of one.
+    is_training = torch.is_grad_enabled()
     with torch.enable_grad(), _twice_differentiable(critic):
         scores = _scores(critic, rows)
-        total = scores.sum() if scores.numel() == len(rows) else _by_row(scores).sum()
-        (gradient,) = torch.autograd.grad(total, rows, create_graph=differentiable)
+        total = scores.sum() if scores.numel() == len(rows) else _row_means(scores).sum()
+        (gradient,) = torch.autograd.grad(total, rows, create_graph=is_training)
     return scores, gradient.reshape(len(rows), -1)
 
 
 @contextlib.contextmanager
 def _twice_differentiable(critic: _Critic) -> Iterator[None]:
     """Turn cuDNN off, whose recurrent layers have no second backward, unless there are none."""
-    may_recur = not isinstance(critic, nn.Module) or any(
-        isinstance(layer, nn.RNNBase | torch.jit.ScriptModule) for layer in critic.modules()
-    )
-    if not (may_recur and torch.backends.cudnn.enabled) or torch.compiler.is_compiling():
+    may_be_recurrent = True  # a function's layers cannot be listed
+    if isinstance(critic, nn.Module):
+        may_be_recurrent = any(
+            isinstance(layer, nn.RNNBase | torch.jit.ScriptModule) for layer in critic.modules()
+        )
+    if not may_be_recurrent or not torch.backends.cudnn.enabled or torch.compiler.is_compiling():
         yield
         return
     torch.backends.cudnn.enabled = False
@@ -301,18 +319,22 @@ def _twice_differentiable(critic: _Critic) -> Iterator[None]:
 
 
 def _scores(critic: _Critic, rows: Tensor) -> Tensor:
+    """Call the critic, and return its scores in at least single precision."""
     scores = critic(rows)
-    if not isinstance(scores, Tensor) or (scores.shape[:1] or (1,)) != rows.shape[:1]:
-        got = (
-            f"shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else type(scores).__name__
-        )
-        raise ValueError(
-            f"The critic must return a tensor with a score for each of {len(rows)} rows; got {got}."
-        )
-    return scores.float() if scores.element_size() < 4 else scores
+    if isinstance(scores, Tensor):
+        # A critic that squeezes its output returns a scalar for a single row.
+        leading_shape = scores.shape[:1] if scores.ndim > 0 else (1,)
+        if leading_shape == rows.shape[:1]:
+            return scores.float() if scores.element_size() < _FLOAT32_BYTES else scores
+        got = f"shape {tuple(scores.shape)}"
+    else:
+        got = type(scores).__name__
+    raise ValueError(
+        f"The critic must return a tensor with a score for each of {len(rows)} rows; got {got}."
+    )
 
 
-def _by_row(values: Tensor) -> Tensor:
+def _row_means(values: Tensor) -> Tensor:
     return values.flatten(1).mean(1) if values.ndim > 1 else values
 
 
@@ -320,4 +342,5 @@ def _mean(values: Tensor, weight: Tensor | None) -> Tensor:
     if weight is None:
         return values.mean()
     total = weight.sum()
-    return (_by_row(values) * weight).sum() / torch.where(total > 0, total, 1)
+    # Without any weight the mean is 0. An `if` on the total would wait for the device.
+    return (_row_means(values) * weight).sum() / torch.where(total > 0, total, 1)

@@ -1,4 +1,4 @@
-"""Building blocks for metrics of one's own."""
+"""Building blocks for writing custom metrics."""
 
 from netwrap._utils.accumulators import Accumulator
 from netwrap._utils.exports import export as _export

@@ -1,34 +1,44 @@
-"""The public searches: scikit-learn's own, over a stand-in for the estimator."""
+"""The public searches: scikit-learn's, with the clones that `_clones.py` provides."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Self, TypeAlias
 
 import numpy as np
 from sklearn import get_config, model_selection
+from sklearn.base import BaseEstimator
 from sklearn.experimental import enable_halving_search_cv  # noqa: F401
 
 from netwrap._estimators.watching import is_watched
-from netwrap.model_selection._stand_in import clones_in_order, stand_in
-from netwrap.model_selection._supply import Supply
+from netwrap._utils.types import Params, UserData
+from netwrap.model_selection._candidates import Split
+from netwrap.model_selection._clones import CloneProvider, search_clones_in_order, with_custom_clone
 from netwrap.model_selection._targets import (
-    as_given,
-    for_positions,
+    Scoring,
     may_be_per_position,
     splittable_data,
+    unwrap_if_multilabel,
+    wrap_for_positions,
 )
 
+CrossValidation: TypeAlias = int | model_selection.BaseCrossValidator | Iterable[Split] | None
 
-class _Packing:
+
+class _PackedSearchMixin:
     """Goes in front of any of scikit-learn's searches.
 
-    Until scikit-learn calls the hook `_run_search`, the estimator is a stand-in and `cv` is one
-    that can be read twice. The hook is wrapped on the instance, to cover that of a subclass too.
+    scikit-learn's `fit` reads the parameters, clones the estimator once, and then calls the hook
+    `_run_search`. Until that call, `estimator`, `cv` and `scoring` are replaced; from then on the
+    user's are back.
     """
 
+    estimator: BaseEstimator
+    cv: CrossValidation
+    scoring: Scoring
+    scorer_: object
     _run_search: Callable[..., None]
 
-    def fit(self, X: Any, y: Any = None, **params: Any) -> Self:
+    def fit(self, X: UserData, y: UserData = None, **params: object) -> Self:
         """Fit and score every candidate on every split.
 
         Parameters
@@ -44,40 +54,49 @@ class _Packing:
         self
         """
         X, y = splittable_data(X, y)
-        given, run_search = (
-            {k: vars(self)[k] for k in ("estimator", "cv", "scoring")},
-            self._run_search,
-        )
-        is_routed = get_config()["enable_metadata_routing"]
-        fit_params = {k: v for k, v in params.items() if is_routed or k != "groups"}
-        supply = Supply(vars(self), y, fit_params, is_watched(self))
-        outer = stand_in(given["estimator"], lambda: stand_in(supply.base, supply))
+        fit_params = dict(params)
+        if not get_config()["enable_metadata_routing"]:
+            fit_params.pop("groups", None)  # they go to the splitter alone
+        provider = CloneProvider(vars(self), y, fit_params, is_watched(self))
+
+        estimator = self.estimator
+        cv = self.cv
+        scoring = self.scoring
+        run_search = self._run_search
+        # Two levels, since the search takes each fit's clone from its one clone of the estimator.
+        proxy = with_custom_clone(estimator, lambda: with_custom_clone(provider.base, provider))
 
         def restore() -> None:
-            vars(self).update(given)
+            self.estimator = estimator
+            self.cv = cv
+            self.scoring = scoring
             vars(self).pop("_run_search", None)
-            vars(outer).pop("__sklearn_clone__", None)  # the default scorer keeps `outer`
+            vars(proxy).pop("__sklearn_clone__", None)  # the default scorer keeps `proxy`
 
         @functools.wraps(run_search)  # scikit-learn reads its signature
-        def run_packed(evaluate_candidates: Callable[..., Any], **context: Any) -> None:
+        def run_packed(evaluate_candidates: Callable[..., Params], **context: object) -> None:
             restore()
-            run_search(functools.partial(supply.evaluate, evaluate_candidates), **context)
+            evaluate = functools.partial(provider.evaluate_candidates, evaluate_candidates)
+            run_search(evaluate, **context)
 
-        if may_be_per_position(supply.base, y):
-            vars(self)["scoring"] = for_positions(given["scoring"])
-        if clones_in_order():
-            vars(self).update(estimator=outer, cv=supply.cv, _run_search=run_packed)
+        if may_be_per_position(provider.base, y):
+            self.scoring = wrap_for_positions(scoring)
+        if search_clones_in_order():
+            self.estimator = proxy
+            self.cv = provider.cv  # it can be read twice, also if the user's is a generator
+            self._run_search = run_packed  # on the instance, to wrap a subclass's too
         try:
             super().fit(X, y, **params)  # type: ignore[misc]
         finally:
             restore()
-        self.plan_ = supply.plan
+
+        self.plan_ = provider.plan
         if hasattr(self, "best_estimator_"):
-            self.scorer_: Any = as_given(self.scorer_, self.best_estimator_)
+            self.scorer_ = unwrap_if_multilabel(self.scorer_, self.best_estimator_)
         return self
 
 
-class GridSearchCV(_Packing, model_selection.GridSearchCV):
+class GridSearchCV(_PackedSearchMixin, model_selection.GridSearchCV):
     """scikit-learn's ``GridSearchCV``, with fits of the same shapes trained together.
 
     It has the same attributes and gives the same results, up to rounding. Fits that cannot train
@@ -113,24 +132,24 @@ class GridSearchCV(_Packing, model_selection.GridSearchCV):
 
     def __init__(
         self,
-        estimator: Any,
-        param_grid: Any,
+        estimator: BaseEstimator,
+        param_grid: Params | Sequence[Params],
         *,
-        scoring: Any = None,
+        scoring: Scoring = None,
         n_jobs: int | None = None,
-        refit: Any = True,
-        cv: Any = None,
+        refit: bool | str | Callable[..., int] = True,
+        cv: CrossValidation = None,
         verbose: int = 0,
         pre_dispatch: int | str = "2*n_jobs",
         error_score: float | str = np.nan,
         return_train_score: bool = False,
         progress: bool = False,
     ) -> None:
-        super().__init__(**for_sklearn(locals()))
+        super().__init__(**sklearn_arguments(locals()))
         self.progress = progress
 
 
-class RandomizedSearchCV(_Packing, model_selection.RandomizedSearchCV):
+class RandomizedSearchCV(_PackedSearchMixin, model_selection.RandomizedSearchCV):
     """scikit-learn's ``RandomizedSearchCV``, with fits of the same shapes trained together.
 
     Parameters
@@ -162,26 +181,26 @@ class RandomizedSearchCV(_Packing, model_selection.RandomizedSearchCV):
 
     def __init__(
         self,
-        estimator: Any,
-        param_distributions: Any,
+        estimator: BaseEstimator,
+        param_distributions: Params | Sequence[Params],
         *,
         n_iter: int = 10,
-        scoring: Any = None,
+        scoring: Scoring = None,
         n_jobs: int | None = None,
-        refit: Any = True,
-        cv: Any = None,
+        refit: bool | str | Callable[..., int] = True,
+        cv: CrossValidation = None,
         verbose: int = 0,
         pre_dispatch: int | str = "2*n_jobs",
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
         error_score: float | str = np.nan,
         return_train_score: bool = False,
         progress: bool = False,
     ) -> None:
-        super().__init__(**for_sklearn(locals()))
+        super().__init__(**sklearn_arguments(locals()))
         self.progress = progress
 
 
-class HalvingGridSearchCV(_Packing, model_selection.HalvingGridSearchCV):
+class HalvingGridSearchCV(_PackedSearchMixin, model_selection.HalvingGridSearchCV):
     """scikit-learn's ``HalvingGridSearchCV``, with each round's fits trained together.
 
     It needs no import of ``enable_halving_search_cv``.
@@ -217,29 +236,29 @@ class HalvingGridSearchCV(_Packing, model_selection.HalvingGridSearchCV):
 
     def __init__(
         self,
-        estimator: Any,
-        param_grid: Any,
+        estimator: BaseEstimator,
+        param_grid: Params | Sequence[Params],
         *,
         factor: float = 3,
         resource: str = "n_samples",
         max_resources: int | str = "auto",
         min_resources: int | str = "exhaust",
         aggressive_elimination: bool = False,
-        cv: Any = 5,
-        scoring: Any = None,
-        refit: Any = True,
+        cv: CrossValidation = 5,
+        scoring: Scoring = None,
+        refit: bool | str | Callable[..., int] = True,
         error_score: float | str = np.nan,
         return_train_score: bool = True,
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
         n_jobs: int | None = None,
         verbose: int = 0,
         progress: bool = False,
     ) -> None:
-        super().__init__(**for_sklearn(locals()))
+        super().__init__(**sklearn_arguments(locals()))
         self.progress = progress
 
 
-class HalvingRandomSearchCV(_Packing, model_selection.HalvingRandomSearchCV):
+class HalvingRandomSearchCV(_PackedSearchMixin, model_selection.HalvingRandomSearchCV):
     """scikit-learn's ``HalvingRandomSearchCV``, with each round's fits trained together.
 
     It needs no import of ``enable_halving_search_cv``.
@@ -275,8 +294,8 @@ class HalvingRandomSearchCV(_Packing, model_selection.HalvingRandomSearchCV):
 
     def __init__(
         self,
-        estimator: Any,
-        param_distributions: Any,
+        estimator: BaseEstimator,
+        param_distributions: Params | Sequence[Params],
         *,
         n_candidates: int | str = "exhaust",
         factor: float = 3,
@@ -284,21 +303,21 @@ class HalvingRandomSearchCV(_Packing, model_selection.HalvingRandomSearchCV):
         max_resources: int | str = "auto",
         min_resources: int | str = "smallest",
         aggressive_elimination: bool = False,
-        cv: Any = 5,
-        scoring: Any = None,
-        refit: Any = True,
+        cv: CrossValidation = 5,
+        scoring: Scoring = None,
+        refit: bool | str | Callable[..., int] = True,
         error_score: float | str = np.nan,
         return_train_score: bool = True,
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
         n_jobs: int | None = None,
         verbose: int = 0,
         progress: bool = False,
     ) -> None:
-        super().__init__(**for_sklearn(locals()))
+        super().__init__(**sklearn_arguments(locals()))
         self.progress = progress
 
 
-def for_sklearn(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Leave out the arguments that only netwrap knows."""
-    ours = ("self", "__class__", "progress", "return_plan")
-    return {name: value for name, value in arguments.items() if name not in ours}
+def sklearn_arguments(arguments: Params) -> Params:
+    """Select from a function's `locals()` the arguments that scikit-learn's counterpart takes."""
+    left_out = ("self", "__class__", "progress", "return_plan")
+    return {name: value for name, value in arguments.items() if name not in left_out}

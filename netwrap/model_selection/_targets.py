@@ -1,10 +1,13 @@
-"""Targets that scikit-learn's scorers and `cross_val_predict` cannot take."""
+"""Data that scikit-learn's splitting, scorers and `cross_val_predict` cannot take as it is.
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+That is inputs in several fields, and targets with a label per position, such as a token or a pixel.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
-from sklearn.base import is_classifier
+from sklearn.base import BaseEstimator, is_classifier
 from sklearn.metrics import get_scorer
 
 from netwrap._data.rows import Rows, is_record, splittable
@@ -12,58 +15,76 @@ from netwrap._data.targets import length_of, ragged_rows
 from netwrap._estimators.base import BaseNet
 from netwrap._tasks.positions import PositionLabels
 from netwrap._utils.nested import map_leaves
-from netwrap.model_selection._pipelines import last_step
+from netwrap._utils.types import Nested, UserData
+from netwrap.model_selection._candidates import last_step
+
+_Scorer: TypeAlias = str | Callable[..., object]
+Scoring: TypeAlias = _Scorer | Collection[str] | Mapping[str, _Scorer] | None
 
 
-def splittable_data(X: Any, y: Any) -> tuple[Any, Any]:
+def splittable_data(X: UserData, y: UserData) -> tuple[UserData, UserData]:
     """Wrap in `Rows` what scikit-learn would misread: a dict, or a tuple of several inputs."""
-    X, y = splittable(X), splittable(y)
+    X = splittable(X)
+    y = splittable(y)
     # A tuple with an entry for each target is the rows themselves, as in scikit-learn.
-    if isinstance(X, tuple) and is_record(X) and not _has_rows(y, len(X)):
+    if _may_be_fields(X) and not _has_n_rows(y, len(X)):
         X = Rows(X)
-    if isinstance(y, tuple) and is_record(y) and not _has_rows(X, len(y)):
+    if _may_be_fields(y) and not _has_n_rows(X, len(y)):
         y = Rows(y)
     return X, y
 
 
-def _has_rows(data: Any, count: int) -> bool:
-    if data is None or (isinstance(data, tuple) and is_record(data)):
+def _may_be_fields(data: UserData) -> bool:
+    return isinstance(data, tuple) and is_record(data)
+
+
+def _has_n_rows(data: UserData, n_rows: int) -> bool:
+    if data is None or _may_be_fields(data):
         return False
-    return bool((data.shape[0] if hasattr(data, "shape") else len(data)) == count)
+    length = data.shape[0] if hasattr(data, "shape") else len(data)
+    return bool(length == n_rows)
 
 
-def may_be_per_position(estimator: Any, y: Any) -> bool:
-    """Tell whether a classifier's `y` has several labels a row. Only its fit knows their kind."""
-    net = last_step(estimator)[1]
-    if not (isinstance(net, BaseNet) and is_classifier(net) and net.module is not None):
+def may_be_per_position(estimator: BaseEstimator, y: UserData) -> bool:
+    """Tell whether a classifier's `y` has several labels a row.
+
+    Only its fit can tell a label per position from multilabel targets.
+    """
+    _, net = last_step(estimator)
+    is_net_classifier = isinstance(net, BaseNet) and is_classifier(net)
+    if not is_net_classifier or net.module is None or y is None:
         return False
-    if len(getattr(y, "shape", ())) > 1:
-        return bool(y.shape[1:] != (1,))
-    return y is not None and (length_of(next(iter(y), None)) or 0) > 1 or ragged_rows(y) is not None
+    shape = getattr(y, "shape", ())
+    if len(shape) > 1:
+        return bool(shape[1:] != (1,))
+    first_row_length = length_of(next(iter(y), None))
+    if first_row_length is not None and first_row_length > 1:
+        return True
+    return ragged_rows(y) is not None
 
 
-def for_positions(scoring: Any) -> Any:
+def wrap_for_positions(scoring: Scoring) -> Scoring:
     """Let scikit-learn's scorers see the tokens or pixels that are not ignored."""
-    if isinstance(scoring, Mapping | list | tuple | set):
-        named = scoring if isinstance(scoring, Mapping) else {name: name for name in scoring}
-        return {name: for_positions(scorer) for name, scorer in named.items()}
-    is_sklearns = isinstance(scoring, str) or hasattr(scoring, "get_metadata_routing")
-    return _PositionScorer(get_scorer(scoring)) if is_sklearns else scoring
+    if isinstance(scoring, Mapping):
+        return {name: wrap_for_positions(scorer) for name, scorer in scoring.items()}
+    if isinstance(scoring, list | tuple | set):
+        return {name: wrap_for_positions(name) for name in scoring}
+    is_sklearn_scorer = isinstance(scoring, str) or hasattr(scoring, "get_metadata_routing")
+    return _PositionScorer(get_scorer(scoring)) if is_sklearn_scorer else scoring
 
 
-def as_given(scorer: Any, estimator: Any) -> Any:
-    """Undo `for_positions` if the fitted `estimator` has turned out to be multilabel."""
+def unwrap_if_multilabel(scorer: object, estimator: BaseEstimator) -> object:
+    """Undo `wrap_for_positions` if the fitted `estimator` has turned out to be multilabel."""
     if isinstance(scorer, dict):
-        return {name: as_given(each, estimator) for name, each in scorer.items()}
-    return (
-        scorer.scorer
-        if type(scorer) is _PositionScorer and not _is_per_position(estimator)
-        else scorer
-    )
+        return {name: unwrap_if_multilabel(each, estimator) for name, each in scorer.items()}
+    if type(scorer) is _PositionScorer and not _is_per_position(estimator):
+        return scorer.scorer
+    return scorer
 
 
-def _is_per_position(estimator: Any) -> bool:
-    return isinstance(last_step(estimator)[1]._fitted().task, PositionLabels)
+def _is_per_position(estimator: BaseEstimator) -> bool:
+    _, net = last_step(estimator)
+    return isinstance(net._fitted().task, PositionLabels)
 
 
 class _PositionScorer:
@@ -88,17 +109,19 @@ class _PositionScorer:
         return True
 
 
-def in_row_order(parts: Sequence[Any], folds: Sequence[np.ndarray], n_rows: int) -> Any:
+def in_row_order(predictions: Sequence[Nested], folds: Sequence[np.ndarray], n_rows: int) -> Nested:
     """Join the predictions for each fold: arrays, lists of rows, or dicts and tuples of them."""
     rows = np.concatenate(folds)
     if not np.array_equal(np.sort(rows), np.arange(n_rows)):
         raise ValueError("cross_val_predict only works for partitions")
     order = np.argsort(rows)
 
-    def join(*same: Any) -> Any:
-        if not isinstance(same[0], list):
-            return None if same[0] is None else np.concatenate(same)[order]
-        joined = [row for part in same for row in part]
-        return [joined[position] for position in order]
+    def join(*by_fold: Nested) -> Nested:
+        if by_fold[0] is None:
+            return None
+        if isinstance(by_fold[0], list):
+            joined = [row for part in by_fold for row in part]
+            return [joined[position] for position in order]
+        return np.concatenate(by_fold)[order]
 
-    return map_leaves(join, *parts, is_leaf=lambda node: not is_record(node))
+    return map_leaves(join, *predictions, is_leaf=lambda node: not is_record(node))

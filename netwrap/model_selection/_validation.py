@@ -1,38 +1,43 @@
-"""The public cross-validation: scikit-learn's own, over a stand-in for the estimator."""
+"""The public cross-validation: scikit-learn's, with the clones that `_clones.py` provides."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn import model_selection
+from sklearn.base import BaseEstimator
 from sklearn.preprocessing import LabelEncoder
 
 from netwrap._data.rows import Rows, select_fields
-from netwrap.model_selection._pipelines import last_step
-from netwrap.model_selection._search import for_sklearn
-from netwrap.model_selection._stand_in import stand_in
-from netwrap.model_selection._supply import Supply
+from netwrap._utils.types import Nested, Params, UserData
+from netwrap.model_selection._candidates import last_step
+from netwrap.model_selection._clones import CloneProvider, with_custom_clone
+from netwrap.model_selection._search import CrossValidation, sklearn_arguments
 from netwrap.model_selection._targets import (
-    for_positions,
+    Scoring,
     in_row_order,
     may_be_per_position,
     splittable_data,
+    wrap_for_positions,
 )
 
-_COLUMN_PER_CLASS = ("decision_function", "predict_proba", "predict_log_proba")
+_Result = TypeVar("_Result")
+
+_METHODS_WITH_COLUMN_PER_CLASS = ("decision_function", "predict_proba", "predict_log_proba")
 
 
 def cross_validate(
-    estimator: Any,
-    X: Any,
-    y: Any = None,
+    estimator: BaseEstimator,
+    X: UserData,
+    y: UserData = None,
     *,
-    groups: Any = None,
-    scoring: Any = None,
-    cv: Any = None,
+    groups: ArrayLike | None = None,
+    scoring: Scoring = None,
+    cv: CrossValidation = None,
     n_jobs: int | None = None,
     verbose: int = 0,
-    params: dict[str, Any] | None = None,
+    params: Params | None = None,
     pre_dispatch: int | str = "2*n_jobs",
     return_train_score: bool = False,
     return_estimator: bool = False,
@@ -70,22 +75,24 @@ def cross_validate(
     >>> [fit["how"] for fit in results["plan"]]
     ['packed', 'packed', 'packed']
     """
-    results, supply = _validate(model_selection.cross_validate, dict(locals()))
-    results["fit_time"] += supply.seconds
-    return {**results, "plan": supply.plan} if return_plan else results
+    results, provider = _call_sklearn(model_selection.cross_validate, dict(locals()))
+    results["fit_time"] += provider.seconds
+    if return_plan:
+        results["plan"] = provider.plan
+    return results
 
 
 def cross_val_score(
-    estimator: Any,
-    X: Any,
-    y: Any = None,
+    estimator: BaseEstimator,
+    X: UserData,
+    y: UserData = None,
     *,
-    groups: Any = None,
-    scoring: Any = None,
-    cv: Any = None,
+    groups: ArrayLike | None = None,
+    scoring: Scoring = None,
+    cv: CrossValidation = None,
     n_jobs: int | None = None,
     verbose: int = 0,
-    params: dict[str, Any] | None = None,
+    params: Params | None = None,
     pre_dispatch: int | str = "2*n_jobs",
     error_score: float | str = np.nan,
 ) -> np.ndarray:
@@ -101,22 +108,23 @@ def cross_val_score(
     ndarray
         The score of each split.
     """
-    return _validate(model_selection.cross_val_score, dict(locals()))[0]
+    scores, _ = _call_sklearn(model_selection.cross_val_score, dict(locals()))
+    return scores
 
 
 def cross_val_predict(
-    estimator: Any,
-    X: Any,
-    y: Any = None,
+    estimator: BaseEstimator,
+    X: UserData,
+    y: UserData = None,
     *,
-    groups: Any = None,
-    cv: Any = None,
+    groups: ArrayLike | None = None,
+    cv: CrossValidation = None,
     n_jobs: int | None = None,
     verbose: int = 0,
-    params: dict[str, Any] | None = None,
+    params: Params | None = None,
     pre_dispatch: int | str = "2*n_jobs",
     method: str = "predict",
-) -> Any:
+) -> Nested:
     """Run scikit-learn's ``cross_val_predict``, with the folds trained together.
 
     Parameters
@@ -141,34 +149,61 @@ def cross_val_predict(
     """
     X, y = splittable_data(X, y)
     arguments = dict(locals())
-    criterion = getattr(last_step(estimator)[1], "criterion", None)
-    if isinstance(criterion, dict | str) or may_be_per_position(estimator, y):
-        del arguments["method"]
-        kept: Any = {"return_estimator": True, "return_indices": True, "error_score": "raise"}
-        fits = cross_validate(**arguments, **kept, scoring=lambda *_, **__: 0)
-        folds = fits["indices"]["test"]
-        pairs = zip(fits["estimator"], folds, strict=True)
-        parts = [getattr(fit, method)(select_fields(X, rows)) for fit, rows in pairs]
-        return in_row_order(parts, folds, len(Rows(X)))
-    encode = _label_codes if method in _COLUMN_PER_CLASS and y is not None else None
-    return _validate(model_selection.cross_val_predict, arguments, encode)[0]
+    _, net = last_step(estimator)
+    # Several heads, a module's own loss, or labels per position: the predictions may be dicts or
+    # rows of unequal lengths, which scikit-learn cannot join.
+    has_special_criterion = isinstance(getattr(net, "criterion", None), dict | str)
+    if has_special_criterion or may_be_per_position(estimator, y):
+        return _predict_by_fold(arguments)
+    encode_y = None
+    if method in _METHODS_WITH_COLUMN_PER_CLASS and y is not None:
+        encode_y = _label_codes
+    predictions, _ = _call_sklearn(model_selection.cross_val_predict, arguments, encode_y)
+    return predictions
 
 
-def _label_codes(y: Any) -> np.ndarray:
+def _predict_by_fold(arguments: Params) -> Nested:
+    """Do the work of `cross_val_predict` with the estimators that `cross_validate` returns."""
+    options = dict(arguments)
+    method = options.pop("method")
+    X = options["X"]
+    results = cross_validate(
+        **options,
+        scoring=lambda *args, **kwargs: 0,  # no score is wanted
+        return_estimator=True,
+        return_indices=True,
+        error_score="raise",
+    )
+    folds = results["indices"]["test"]
+    predictions = []
+    for fitted, rows in zip(results["estimator"], folds, strict=True):
+        predict = getattr(fitted, method)
+        predictions.append(predict(select_fields(X, rows)))
+    return in_row_order(predictions, folds, len(Rows(X)))
+
+
+def _label_codes(y: UserData) -> np.ndarray:
     """Number the labels of each column, as ``cross_val_predict`` does to keep columns in order."""
     y = np.asarray(y)
-    return np.apply_along_axis(LabelEncoder().fit_transform, 0, y) if y.ndim in (1, 2) else y
+    if y.ndim not in (1, 2):
+        return y
+    return np.apply_along_axis(LabelEncoder().fit_transform, 0, y)
 
 
-def _validate(
-    function: Callable[..., Any], arguments: dict[str, Any], encode: Callable | None = None
-) -> tuple[Any, Supply]:
+def _call_sklearn(
+    function: Callable[..., _Result],
+    arguments: Params,
+    encode_y: Callable[[UserData], UserData] | None = None,
+) -> tuple[_Result, CloneProvider]:
     """Call scikit-learn's `function`, which clones the estimator once per split."""
     X, y = splittable_data(arguments["X"], arguments["y"])
-    arguments = arguments | {"X": X, "y": y}
-    if "scoring" in arguments and may_be_per_position(arguments["estimator"], arguments["y"]):
-        arguments["scoring"] = for_positions(arguments["scoring"])
-    supply = Supply(arguments, arguments["y"], arguments["params"] or {})
-    with supply.serving([{}], supply.cv, encode) as spy:
-        replaced = {"estimator": stand_in(supply.base, supply), "cv": spy}
-        return function(**for_sklearn(arguments) | replaced), supply
+    options = {**sklearn_arguments(arguments), "X": X, "y": y}
+    if "scoring" in options and may_be_per_position(options["estimator"], y):
+        options["scoring"] = wrap_for_positions(options["scoring"])
+
+    provider = CloneProvider(arguments, y, arguments["params"] or {})
+    one_candidate: list[Params] = [{}]
+    with provider.providing(one_candidate, provider.cv, encode_y) as splitter:
+        options["estimator"] = with_custom_clone(provider.base, provider)
+        options["cv"] = splitter
+        return function(**options), provider

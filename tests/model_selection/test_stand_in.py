@@ -30,7 +30,7 @@ from netwrap.model_selection import (
     cross_val_score,
     cross_validate,
 )
-from netwrap.model_selection._stand_in import clones_in_order
+from netwrap.model_selection._clones import search_clones_in_order
 from tests.model_selection.test_search import (
     RATES,
     CountingScaler,
@@ -228,9 +228,9 @@ def test_workers_return_ordinary_estimators():
 
 @pytest.fixture
 def checked_anew():
-    clones_in_order.cache_clear()
+    search_clones_in_order.cache_clear()
     yield
-    clones_in_order.cache_clear()
+    search_clones_in_order.cache_clear()
 
 
 def test_another_order_of_clones_gives_plain_fits(monkeypatch, checked_anew):
