@@ -96,7 +96,7 @@ def test_a_generator_as_cv():
     assert_same_results(*results)
 
 
-def test_nothing_of_the_stand_in_stays():
+def test_nothing_of_the_custom_clones_stays():
     net = classifier()
     ours, theirs = (kind(net, RATES, cv=2).fit(X, Y) for kind in (GridSearchCV, plain.GridSearchCV))
     assert ours.estimator is net and vars(net).keys() == vars(classifier()).keys()
