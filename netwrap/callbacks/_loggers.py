@@ -367,7 +367,7 @@ class MLflow(Logger):
             tags["mlflow.parentRunId"] = settings["parent"]
         run_name = self.run_name
         if not run_name:  # MLflow would draw one from `random`, which a search's fits seed alike
-            run_name = f"{ctx.estimator_type.__name__}-{_random_suffix()}"
+            run_name = f"{_loggable(ctx.estimator_type)}-{_random_suffix()}"
         run = client.create_run(self._experiment_id(client, settings), tags=tags, run_name=run_name)
         self._client = client
         self._run_id = run.info.run_id
