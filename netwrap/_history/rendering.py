@@ -3,22 +3,38 @@
 import html
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from netwrap._utils.errors import import_extra
 
-Row = Mapping[str, Any]
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Row = Mapping[str, object]
+
+# Outside this range, four decimals would show too few digits or too many.
+_SMALLEST_FIXED_POINT = 1e-3
+_LARGEST_FIXED_POINT = 1e5
 _HTML_ENDS = 15  # a long table shows this many epochs at each end, and the best ones
+_MOST_MARKERS = 30  # on a longer curve they would hide the line
 
 
 def columns(rows: Sequence[Row]) -> list[str]:
     """Name the entries that fit in a cell: the epoch first, rates and seconds last."""
-    cells = (k for row in rows for k, value in row.items() if not isinstance(value, list | dict))
-    return sorted(dict.fromkeys(cells), key=_place)
+    names = []
+    for row in rows:
+        names += [name for name, value in row.items() if not isinstance(value, list | dict)]
+    return sorted(dict.fromkeys(names), key=_column_rank)
 
 
-def _place(name: str) -> int:
-    return 2 if _is_seconds(name) else {"epoch": -1, "lr": 1}.get(name, 0)
+def _column_rank(name: str) -> int:
+    if name == "epoch":
+        return 0
+    if name == "lr":
+        return 2
+    if _is_seconds(name):
+        return 3
+    return 1
 
 
 def _is_seconds(name: str) -> bool:
@@ -30,15 +46,21 @@ def numbers(row: Row) -> dict[str, float]:
     return {name: value for name, value in row.items() if isinstance(value, int | float)}
 
 
-def cell(name: str, value: Any) -> str:
+def cell(name: str, value: object) -> str:
     """Format one value for one line."""
     if isinstance(value, float):
         if name == "lr":
             return f"{value:.3g}"
-        fixed = value == 0 or 1e-3 <= abs(value) < 1e5 or _is_seconds(name)
-        return f"{value:.4f}" if fixed else f"{value:.2e}"
-    text = "" if value is None or isinstance(value, list | dict) else str(value)
-    return text if text.isprintable() else repr(text)[1:-1]
+        is_moderate = value == 0 or _SMALLEST_FIXED_POINT <= abs(value) < _LARGEST_FIXED_POINT
+        if is_moderate or _is_seconds(name):
+            return f"{value:.4f}"
+        return f"{value:.2e}"
+    if value is None or isinstance(value, list | dict):
+        return ""
+    text = str(value)
+    if not text.isprintable():
+        return repr(text)[1:-1]  # with escapes, but without the quotes
+    return text
 
 
 class Records:
@@ -46,57 +68,78 @@ class Records:
 
     def __init__(self, mode_of: Callable[[str], str | None]) -> None:
         self._mode_of = mode_of
-        self._best: dict[str, float] = {}
+        self._best: dict[str, float] = {}  # with the sign that makes larger better
 
     def broken_by(self, row: Row) -> list[str]:
         """Take in the next epoch, and name the entries in which it beats all before it."""
-        broken = []
+        improved = []
         for name, value in numbers(row).items():
             mode = None if _is_seconds(name) else self._mode_of(name)
+            if mode is None:
+                continue
             signed = value if mode == "max" else -value
-            if mode is not None and signed > self._best.get(name, -math.inf):
+            if signed > self._best.get(name, -math.inf):
                 self._best[name] = signed
-                broken.append(name)
-        return broken
+                improved.append(name)
+        return improved
 
 
 def html_table(rows: Sequence[Row], mode_of: Callable[[str], str | None]) -> str:
     """Lay out the epochs, with the best value of each column in bold."""
-    names, records = columns(rows), Records(mode_of)
-    best = {name: index for index, row in enumerate(rows) for name in records.broken_by(row)}
-    everything = range(len(rows))
-    shown = {*everything[:_HTML_ENDS], *everything[-_HTML_ENDS:], *best.values()}
+    names = columns(rows)
+    best_row = _best_rows(rows, mode_of)
+    indices = range(len(rows))
+    shown = {*indices[:_HTML_ENDS], *indices[-_HTML_ENDS:], *best_row.values()}
 
-    def text(index: int, name: str) -> str:
-        safe = html.escape(cell(name, rows[index].get(name)))
-        return f"<b>{safe}</b>" if best.get(name) == index else safe
+    def html_cell(index: int, name: str) -> str:
+        text = html.escape(cell(name, rows[index].get(name)))
+        if best_row.get(name) == index:
+            text = f"<b>{text}</b>"
+        return f"<td>{text}</td>"
 
     lines = []
     for index in sorted(shown):
-        if index and index - 1 not in shown:
+        if index > 0 and index - 1 not in shown:
             lines.append("<td>&hellip;</td>" * len(names))
-        lines.append("".join(f"<td>{text(index, name)}</td>" for name in names))
+        lines.append("".join(html_cell(index, name) for name in names))
     head = "".join(f"<th>{html.escape(name)}</th>" for name in names)
     body = "".join(f"<tr>{line}</tr>\n" for line in lines)
     return f"<table>\n<thead><tr>{head}</tr></thead>\n<tbody>\n{body}</tbody>\n</table>"
 
 
-def draw_curves(rows: Sequence[Row], names: Sequence[str], ax: Any) -> Any:
+def _best_rows(rows: Sequence[Row], mode_of: Callable[[str], str | None]) -> dict[str, int]:
+    """Find, by entry, the index of the row that has its best value."""
+    records = Records(mode_of)
+    best_row = {}
+    for index, row in enumerate(rows):
+        for name in records.broken_by(row):
+            best_row[name] = index
+    return best_row
+
+
+def draw_curves(rows: Sequence[Row], names: Sequence[str], ax: "Axes | None") -> "Axes":
     """Draw each entry against the epoch."""
-    curves = [[(row["epoch"], row[name]) for row in rows if name in numbers(row)] for name in names]
-    for name, points in zip(names, curves, strict=True):
-        if not points:
-            raise ValueError(f"Cannot plot {name!r}: the history holds no number under that name.")
+    curves = [_curve(rows, name) for name in names]  # an error comes before any figure opens
     if ax is None:
-        _, ax = import_extra("matplotlib.pyplot", "plot").subplots(layout="constrained")
+        pyplot = import_extra("matplotlib.pyplot", "plot")
+        ax = pyplot.subplots(layout="constrained")[1]
     for name, points in zip(names, curves, strict=True):
-        marker = "." if len(points) <= 30 else None
-        ax.plot(*zip(*points, strict=True), marker=marker, label=name.replace("$", r"\$"))
+        epochs, values = zip(*points, strict=True)
+        marker = "." if len(points) <= _MOST_MARKERS else None
+        label = name.replace("$", r"\$")  # matplotlib would start a formula there
+        ax.plot(epochs, values, marker=marker, label=label)
+
+    ticker = import_extra("matplotlib.ticker", "plot")
+    whole_numbers = ticker.MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1)
+    ax.xaxis.set_major_locator(whole_numbers)
     ax.set_xlabel("epoch")
-    ax.xaxis.set_major_locator(
-        import_extra("matplotlib.ticker", "plot").MaxNLocator(
-            "auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1
-        )
-    )
     ax.legend()
     return ax
+
+
+def _curve(rows: Sequence[Row], name: str) -> list[tuple[object, object]]:
+    """List the epochs that have a number under `name`, each with that number."""
+    points = [(row["epoch"], row[name]) for row in rows if name in numbers(row)]
+    if not points:
+        raise ValueError(f"Cannot plot {name!r}: the history holds no number under that name.")
+    return points

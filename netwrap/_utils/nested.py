@@ -1,4 +1,4 @@
-"""The one walk over nested containers, and what is built on it."""
+"""Applying a function to the leaves of nested lists, tuples, mappings and dataclasses."""
 
 import copy
 import dataclasses
@@ -12,34 +12,37 @@ import numpy as np
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-MAX_DEPTH = 100
+from netwrap._utils.types import Nested
+
+MAX_DEPTH = 100  # deeper data gets a clear error, well before Python's RecursionError
 _ARRAYS = (np.ndarray, torch.Tensor)
 
 
-class PerRow(list[Any]):
+class PerRow(list[Nested]):
     """An entry for each row of a batch. Unlike a plain list, a module gets it as one argument."""
 
 
 def map_leaves(
-    function: Callable[..., Any],
-    data: Any,
-    *others: Any,
-    is_leaf: Callable[[Any], bool] | None = None,
-) -> Any:
+    function: Callable[..., object],
+    data: Nested,
+    *others: Nested,
+    is_leaf: Callable[[object], bool] | None = None,
+) -> Nested:
     """Rebuild `data` with `function` applied to each leaf.
 
-    `others` have the structure of `data`; their leaves are further arguments.
+    `others` have the structure of `data`; their leaves are further arguments. `is_leaf` picks
+    containers that go to `function` whole.
     """
-    if data is None or isinstance(data, _ARRAYS):
+    if data is None or isinstance(data, _ARRAYS):  # for speed: most batches are one array
         return function(data, *others)
     return _Walk(function, is_leaf)(data, *others)
 
 
-def leaves(data: Any) -> list[Any]:
+def leaves(data: Nested) -> list[Nested]:
     """List the leaves of `data`, leaving out `None`."""
-    found: list[Any] = []
+    found: list[Nested] = []
 
-    def visit(leaf: Any) -> Any:
+    def visit(leaf: object) -> object:
         if leaf is not None:
             found.append(leaf)
         return leaf
@@ -48,26 +51,31 @@ def leaves(data: Any) -> list[Any]:
     return found
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
+def map_tensors(function: Callable[[torch.Tensor], object], data: Nested) -> Nested:
     """Apply `function` to the tensors in `data`; other leaves pass through."""
-    if isinstance(data, torch.Tensor):
+    if isinstance(data, torch.Tensor):  # for speed, as in `map_leaves`
         return function(data)
-    return map_leaves(lambda x: function(x) if isinstance(x, torch.Tensor) else x, data)
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, data)
 
 
-def concatenate(parts: Sequence[Any], *, uneven: bool = False) -> Any:
+def concatenate(parts: Sequence[Nested], *, uneven: bool = False) -> Nested:
     """Join equally nested batches row-wise; with `uneven`, rows of unequal shape in a list."""
 
-    def join(*same: Any) -> Any:
-        if same[0] is None:
+    def join(*pieces: Nested) -> PerRow | torch.Tensor | None:
+        if pieces[0] is None:
             return None
-        is_list = isinstance(same[0], PerRow) or (uneven and len({x.shape[1:] for x in same}) > 1)
-        return PerRow(itertools.chain(*same)) if is_list else torch.cat(same)
+        if isinstance(pieces[0], PerRow):
+            return PerRow(itertools.chain(*pieces))
+        if uneven and len({piece.shape[1:] for piece in pieces}) > 1:
+            return PerRow(itertools.chain(*pieces))
+        return torch.cat(pieces)
 
     return map_leaves(join, *parts, is_leaf=lambda node: isinstance(node, PerRow))
 
 
-def to_device(data: Any, device: str | torch.device | None, *, non_blocking: bool = False) -> Any:
+def to_device(
+    data: Nested, device: str | torch.device | None, *, non_blocking: bool = False
+) -> Nested:
     """Move every tensor and module inside `data` to a device.
 
     Lists, tuples, namedtuples, mappings and dataclasses are rebuilt with their own types; the
@@ -94,11 +102,10 @@ def to_device(data: Any, device: str | torch.device | None, *, non_blocking: boo
     >>> to_device({"ids": [torch.zeros(2)], "name": "a"}, "meta")
     {'ids': [tensor(..., device='meta', size=(2,))], 'name': 'a'}
     """
-
     if device is None:
         return data
 
-    def move(leaf: Any) -> Any:
+    def move(leaf: Nested) -> Nested:
         if isinstance(leaf, torch.Tensor | PackedSequence):
             return leaf.to(device, non_blocking=non_blocking)  # type: ignore[arg-type]
         return leaf.to(device) if _moves_itself(leaf) else leaf
@@ -106,12 +113,13 @@ def to_device(data: Any, device: str | torch.device | None, *, non_blocking: boo
     return map_leaves(move, data)
 
 
-def _moves_itself(value: Any) -> bool:
+def _moves_itself(value: object) -> bool:
     return not isinstance(value, type) and callable(getattr(value, "to", None))
 
 
-def _keys(node: Any) -> Sequence[Any] | None:
-    """Return what addresses the children of a container, or `None` for a leaf."""
+def _keys(node: object) -> Sequence[Any] | None:
+    """List a container's indices, keys or field names. A leaf gives `None`."""
+    # A PackedSequence is a tuple, and a dataclass's class passes `is_dataclass`.
     if isinstance(node, torch.Tensor | PackedSequence | type):
         return None
     if isinstance(node, list | tuple):
@@ -124,42 +132,60 @@ def _keys(node: Any) -> Sequence[Any] | None:
 
 
 class _Walk:
-    def __init__(self, function: Callable[..., Any], is_leaf: Callable[[Any], bool] | None) -> None:
-        self.function, self.is_leaf = function, is_leaf
-        self.path: set[int] = set()
-        # A container that is reached twice is walked once, so sharing cannot blow up the time.
-        # Each entry holds its nodes, which keeps their ids unique.
-        self.done: dict[tuple[int, ...], tuple[Any, Any]] = {}
+    """One call of `map_leaves`. It refuses cycles and data that is nested too deep."""
 
-    def __call__(self, *nodes: Any) -> Any:
+    def __init__(
+        self, function: Callable[..., object], is_leaf: Callable[[object], bool] | None
+    ) -> None:
+        self.function = function
+        self.is_leaf = is_leaf
+        self.path: set[int] = set()  # the ids of the containers around the present node
+        # A container that is reached twice is walked once, so sharing cannot blow up the time.
+        # Each entry holds its nodes beside their result, which keeps their ids unique.
+        self.done: dict[tuple[int, ...], tuple[Nested, Nested]] = {}
+
+    def __call__(self, *nodes: Nested) -> Nested:
+        """Map the nodes that stand at the same place in `data` and in the `others`."""
         node = nodes[0]
         keys = None if self.is_leaf and self.is_leaf(node) else _keys(node)
         if keys is None:
             return self.function(*nodes)
+
         identity = tuple(map(id, nodes))
-        if identity not in self.done:
-            if id(node) in self.path:
-                raise ValueError(f"The data has a cycle: a {type(node).__name__} contains itself.")
-            if len(self.path) >= MAX_DEPTH:
-                raise ValueError(f"The data is nested more than {MAX_DEPTH} containers deep.")
-            self.path.add(id(node))
-            child: Any = operator.getitem if isinstance(node, list | tuple | Mapping) else getattr
-            values = [self(*(child(each, key) for each in nodes)) for key in keys]
-            self.path.remove(id(node))
-            self.done[identity] = (nodes, _rebuild(node, keys, values))
-        return self.done[identity][1]
+        if identity in self.done:
+            _, result = self.done[identity]
+            return result
+        if id(node) in self.path:
+            raise ValueError(f"The data has a cycle: a {type(node).__name__} contains itself.")
+        if len(self.path) >= MAX_DEPTH:
+            raise ValueError(f"The data is nested more than {MAX_DEPTH} containers deep.")
+
+        child = operator.getitem if isinstance(node, list | tuple | Mapping) else getattr
+        self.path.add(id(node))
+        values = []
+        for key in keys:
+            children = [child(each, key) for each in nodes]
+            values.append(self(*children))
+        self.path.remove(id(node))
+
+        result = _rebuild(node, keys, values)
+        self.done[identity] = (nodes, result)
+        return result
 
 
-def _rebuild(node: Any, keys: Sequence[Any], values: list[Any]) -> Any:
+def _rebuild(node: Nested, keys: Sequence[Any], values: list[Nested]) -> Nested:
+    """Make a container of the type of `node` that holds `values`."""
+    kind = type(node)
     if isinstance(node, list | tuple):
-        return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
-    if isinstance(node, Mapping) and not isinstance(node, dict | UserDict):
-        mapping_type: Any = type(node)
-        return mapping_type(dict(zip(keys, values, strict=True)))
-    twin = copy.copy(node)
+        is_namedtuple = hasattr(node, "_fields")
+        return kind(*values) if is_namedtuple else kind(values)
+    if isinstance(node, Mapping) and not isinstance(node, dict | UserDict):  # may be read-only
+        return kind(dict(zip(keys, values, strict=True)))
+    # A copy keeps what else the object has, such as a defaultdict's factory.
+    rebuilt = copy.copy(node)
     for key, value in zip(keys, values, strict=True):
-        if isinstance(twin, dict | UserDict):
-            twin[key] = value
+        if isinstance(rebuilt, dict | UserDict):
+            rebuilt[key] = value
         else:
-            object.__setattr__(twin, key, value)  # also fills a frozen dataclass
-    return twin
+            object.__setattr__(rebuilt, key, value)  # also fills a frozen dataclass
+    return rebuilt

@@ -27,7 +27,7 @@ class Workers:
         return items
 
     def total(self, value: Any) -> Any:
-        """Sum a number over the workers."""
+        """Sum a number, a tensor or a list of numbers over the workers."""
         return value
 
     @contextlib.contextmanager
