@@ -20,6 +20,10 @@ from netwrap._tasks.general import Task
 from netwrap._tasks.heads import are_heads
 from netwrap._utils.errors import warn
 from netwrap._utils.params import check_keywords, signature, with_prefix
+from netwrap._utils.types import Params
+
+# What a constructor can ask for, by the name of its argument. `None` where the data does not tell.
+_Sizes = Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -60,31 +64,30 @@ class Recipe:
     """A component as the parameters describe it."""
 
     spec: Any  # a class, a factory, an instance, or `None`
-    settings: Mapping[str, Any]
+    settings: Params  # its `name__*` parameters, without the prefix
     optimizer: str | None
     sizes: Mapping[str, int | Infer] = field(default_factory=dict)  # where not the module's
 
     @property
     def asks_for_table(self) -> bool:
         """Whether the constructor requires `cardinalities`, and the user has not given them."""
-        is_built = callable(self.spec) and not isinstance(self.spec, nn.Module)
-        is_open = is_built and "cardinalities" not in self.settings
-        return is_open and bool(_open_sizes(self.spec, {"cardinalities": None}))
+        if _is_instance(self.spec) or "cardinalities" in self.settings:
+            return False
+        return bool(_sizes_to_fill(self.spec, {"cardinalities": None}))
 
 
 def build_all(recipes: Mapping[str, Recipe], schema: Schema, task: Task) -> dict[str, Any]:
     """Make each component that is not `None`, sized for the data."""
-    defaults, components = {"module": MLP, "criterion": task.default_criterion()}, {}
+    defaults = {"module": MLP, "criterion": task.default_criterion()}
+    components = {}
     for name, recipe in recipes.items():
         spec = defaults.get(name) if recipe.spec is None else recipe.spec
-        if spec is None and recipe.settings:
-            raise ValueError(f"{name}__{next(iter(recipe.settings))} is set, but {name} is None.")
-        in_features = schema.in_features(flattened=getattr(spec, "func", spec) is MLP)
-        sizes: dict[str, Any] = {"in_features": in_features, "out_features": task.n_outputs}
-        sizes["cardinalities"] = schema.encoding.cardinalities if schema.encoding else None
-        sizes |= {k: sizes[n.value] if isinstance(n, Infer) else n for k, n in recipe.sizes.items()}
         if spec is not None:
-            components[name] = _uncompiled(name, _build(name, spec, recipe.settings, sizes))
+            sizes = _sizes_for(spec, recipe, schema, task)
+            part = _build(name, spec, recipe.settings, sizes)
+            components[name] = _uncompiled(name, part)
+        elif recipe.settings:
+            raise ValueError(f"{name}__{next(iter(recipe.settings))} is set, but {name} is None.")
     if not isinstance(components["module"], nn.Module):
         raise TypeError(
             "module must be a torch.nn.Module, its class or a function that returns one; got "
@@ -93,57 +96,122 @@ def build_all(recipes: Mapping[str, Recipe], schema: Schema, task: Task) -> dict
     return components
 
 
-def _build(name: str, spec: Any, settings: Mapping[str, Any], sizes: Mapping[str, Any]) -> Any:
+def _sizes_for(spec: object, recipe: Recipe, schema: Schema, task: Task) -> _Sizes:
+    """Read the sizes from the data, and put those that the recipe sets in their place."""
+    of_data = {
+        "in_features": schema.in_features(flattened=_unbound(spec) is MLP),
+        "out_features": task.n_outputs,
+        "cardinalities": schema.encoding.cardinalities if schema.encoding else None,
+    }
+    sizes = dict(of_data)
+    for key, size in recipe.sizes.items():
+        sizes[key] = of_data[size.value] if isinstance(size, Infer) else size
+    return sizes
+
+
+def _build(name: str, spec: Any, settings: Params, sizes: _Sizes) -> object:
     """Make the component `name` without touching anything the user passed."""
-    if name == "criterion" and are_heads(spec):
-        for key in (key for key in settings if key.partition("__")[0] not in spec):
-            raise ValueError(f"criterion__{key} names no head: write criterion__<head>__{key}.")
-        return {k: _build(name, x, with_prefix(settings, k), sizes) for k, x in spec.items()}
-    if isinstance(spec, str) and ((name, spec) != ("criterion", "module") or settings):
-        other = ", or 'module' without settings" * (name == "criterion")
+    is_criterion = name == "criterion"
+    if is_criterion and are_heads(spec):
+        return _build_heads(spec, settings, sizes)
+
+    if isinstance(spec, str):
+        if is_criterion and spec == "module" and not settings:
+            return spec
+        other = ", or 'module' without settings" if is_criterion else ""
         raise ValueError(f"{name} must be a class, a function or an instance{other}, got {spec!r}.")
-    if isinstance(spec, nn.Module) or not callable(spec):
+
+    if _is_instance(spec):
         if settings:
             raise ValueError(
                 f"{name} is an instance, so {name}__{next(iter(settings))} cannot take effect. "
                 f"Pass the class instead: {name}={type(spec).__name__}."
             )
         return copy_instance(spec)
+
     check_keywords(name, spec, settings)
-    if name == "criterion" and not isinstance(getattr(spec, "func", spec), type | nn.Module):
+    if is_criterion and not isinstance(_unbound(spec), type | nn.Module):
         # A function is the loss itself, so it is bound to its settings and not called.
         return copy_instance(functools.partial(spec, **settings) if settings else spec)
-    inferred = {key: key for key in _open_sizes(spec, sizes) if key not in settings}
-    inferred |= {key: value.value for key, value in settings.items() if isinstance(value, Infer)}
-    for key, size in inferred.items():
-        if sizes[size] is None:
-            raise ValueError(f"{size} cannot be read from this data. Set {name}__{key}.")
-    wanted = {**settings, **{key: sizes[size] for key, size in inferred.items()}}
-    built = spec(**copy_instance(wanted))
+    return _construct(spec, _arguments(name, spec, settings, sizes))
+
+
+def _build_heads(specs: Mapping[str, object], settings: Params, sizes: _Sizes) -> dict[str, object]:
+    """Make a criterion for each head of the module."""
+    for key in settings:
+        head = key.partition("__")[0]
+        if head not in specs:
+            raise ValueError(f"criterion__{key} names no head: write criterion__<head>__{key}.")
+    return {
+        head: _build("criterion", spec, with_prefix(settings, head), sizes)
+        for head, spec in specs.items()
+    }
+
+
+def _arguments(name: str, spec: Callable[..., object], settings: Params, sizes: _Sizes) -> Params:
+    """Return the settings, with the sizes that `spec` declares or that an `Infer` asks for."""
+    size_by_argument = {key: key for key in _sizes_to_fill(spec, sizes) if key not in settings}
+    for key, value in settings.items():
+        if isinstance(value, Infer):
+            size_by_argument[key] = value.value
+
+    arguments = dict(settings)
+    for key, size_name in size_by_argument.items():
+        if sizes[size_name] is None:
+            raise ValueError(f"{size_name} cannot be read from this data. Set {name}__{key}.")
+        arguments[key] = sizes[size_name]
+    return arguments
+
+
+def _sizes_to_fill(spec: Callable[..., object], sizes: _Sizes) -> list[str]:
+    """List the sizes that `spec` declares, but for those a `partial` or the default must fill."""
+    declared = signature(spec).parameters
+    bound = getattr(spec, "keywords", ())
+    names = []
+    for key, size in sizes.items():
+        if key not in declared or key in bound:
+            continue
+        is_required = declared[key].default is inspect.Parameter.empty
+        if size is not None or is_required:
+            names.append(key)
+    return names
+
+
+def _construct(spec: Callable[..., object], arguments: Params) -> object:
+    """Call a class or a factory. Copy the module if it may hold weights that are the user's."""
+
+    def build() -> object:
+        return spec(**copy_instance(arguments))
+
+    built = build()
     if not isinstance(built, nn.Module) or spec is MLP:
         return built
-    if isinstance(spec, type) and not _is_shared(built, lambda: spec(**copy_instance(wanted))):
+    # A factory may return any existing module, so its result is always copied.
+    if isinstance(spec, type) and not _shares_weights(built, build):
         return built
     return copy_instance(built)
 
 
-def _is_shared(built: nn.Module, build_again: Callable[[], nn.Module]) -> bool:
-    """Tell whether a class reaches for weights that existed before, as of a pretrained backbone."""
-
-    def memory(module: nn.Module) -> set[int]:
-        tensors = (x for x in (*module.parameters(), *module.buffers()) if not is_lazy(x))
-        return {x.data_ptr() for x in tensors if x.layout is torch.strided} - {0}
-
-    if not memory(built):
+def _shares_weights(built: nn.Module, build_again: Callable[[], Any]) -> bool:
+    """Tell whether a class uses weights that existed before, as of a pretrained backbone."""
+    addresses = _addresses(built)
+    if not addresses:
         return False
     # A class that can be built only once shares nothing with a second build.
     with contextlib.suppress(Exception), preserved_generators(torch.device("cpu")):
         again = build_again()
-        return not memory(built).isdisjoint(memory(again))
+        return not addresses.isdisjoint(_addresses(again))
     return False
 
 
-def _uncompiled(name: str, part: Any) -> Any:
+def _addresses(module: nn.Module) -> set[int]:
+    """Return where a module's dense weights and buffers are in memory."""
+    tensors = (*module.parameters(), *module.buffers())
+    dense = [x for x in tensors if not is_lazy(x) and x.layout is torch.strided]
+    return {x.data_ptr() for x in dense} - {0}  # 0 is that of all empty tensors
+
+
+def _uncompiled(name: str, part: object) -> object:
     """Take a module out of `torch.compile`'s private wrapper, which renames its weights."""
     if not hasattr(part, "_orig_mod"):
         return part
@@ -151,13 +219,11 @@ def _uncompiled(name: str, part: Any) -> Any:
     return part._orig_mod
 
 
-def _open_sizes(spec: Any, sizes: Mapping[str, Any]) -> list[str]:
-    """List the sizes that `spec` declares, but for those a `partial` or the default must fill."""
-    declared = signature(spec).parameters
-    return [
-        key
-        for key, size in sizes.items()
-        if key in declared
-        and key not in getattr(spec, "keywords", ())
-        and (size is not None or declared[key].default is inspect.Parameter.empty)
-    ]
+def _is_instance(spec: object) -> bool:
+    """Tell a finished component from a class or a function."""
+    return isinstance(spec, nn.Module) or not callable(spec)
+
+
+def _unbound(spec: object) -> object:
+    """Return what a `functools.partial` calls; anything else as it is."""
+    return getattr(spec, "func", spec)

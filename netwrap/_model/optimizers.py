@@ -10,37 +10,41 @@ from torch import nn
 from torch.optim import LBFGS, Adam, AdamW, Optimizer
 
 from netwrap._utils.params import check_keywords
+from netwrap._utils.types import Params
+
+_MOST_NAMES_SHOWN = 20  # in an error; a large module has hundreds
+# With any of these settings, the user has chosen how Adam computes.
+_IMPLEMENTATION_SETTINGS = {"fused", "foreach", "differentiable", "capturable"}
+
+Group = tuple[list[nn.Parameter], Params]  # an entry of `param_groups`: its matches and options
 
 
 def match_parameters(modules: Mapping[str, nn.Module], pattern: str) -> list[nn.Parameter]:
     """Find parameters by `component.name`; those of the component "module" also by `name`."""
-    named = [
-        (alias, parameter)
-        for component, module in modules.items()
-        for name, parameter in module.named_parameters(remove_duplicate=False)
-        for alias in ([name] if component == "module" else []) + [f"{component}.{name}"]
-    ]
-    found = unique(parameter for alias, parameter in named if fnmatch.fnmatchcase(alias, pattern))
+    named = []
+    for component, module in modules.items():
+        for name, parameter in module.named_parameters(remove_duplicate=False):
+            if component == "module":
+                named.append((name, parameter))
+            named.append((f"{component}.{name}", parameter))
+
+    # By id, as tied weights match under several names.
+    found = {id(p): p for name, p in named if fnmatch.fnmatchcase(name, pattern)}
     if not found:
-        names = [alias for alias, _ in named if not alias.startswith("module.")]
-        raise ValueError(
-            f"The pattern {pattern!r} matches no parameter. Their names are: "
-            f"{', '.join(names[:20])}{', ...' if len(names) > 20 else ''}"
-        )
-    return found
-
-
-def unique(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
-    """Drop repeats, as of tied weights."""
-    return list({id(parameter): parameter for parameter in parameters}.values())
+        names = [name for name, _ in named if not name.startswith("module.")]
+        shown = ", ".join(names[:_MOST_NAMES_SHOWN])
+        if len(names) > _MOST_NAMES_SHOWN:
+            shown += ", ..."
+        raise ValueError(f"The pattern {pattern!r} matches no parameter. Their names are: {shown}")
+    return list(found.values())
 
 
 def build_optimizer(
     name: str,
-    spec: Any,
-    settings: Mapping[str, Any],
+    spec: object,
+    settings: Params,
     modules: Sequence[nn.Module],
-    groups: Sequence[tuple[list[nn.Parameter], Mapping[str, Any]]],
+    groups: Sequence[Group],
 ) -> Optimizer:
     """Make the optimizer of `modules`. A parameter joins the first of `groups` that holds it."""
     if not callable(spec):
@@ -49,56 +53,79 @@ def build_optimizer(
             f"from {name}__* parameters."
         )
     check_keywords(name, spec, settings)
-    left = {id(p): p for module in modules for p in module.parameters()}
-    if not left:
+    by_id = {id(p): p for module in modules for p in module.parameters()}
+    parameters = list(by_id.values())
+    if not parameters:
         raise ValueError(f"{name} has nothing to train: its modules have no parameters.")
+
     arguments = dict(settings)
-    named = {*settings, *(key for _, options in groups for key in options)}
-    if _can_fuse(spec, left.values(), named):
+    given = set(settings)
+    for _, options in groups:
+        given.update(options)
+    if _can_fuse(spec, parameters, given):
         arguments["fused"] = True
-    chosen = [
-        {"params": [left.pop(id(p)) for p in members if id(p) in left], **options}
-        for members, options in groups
-    ]
-    chosen = [group for group in [{"params": list(left.values())}, *chosen] if group["params"]]
-    optimizer: Optimizer = spec(chosen if groups else chosen[0]["params"], **arguments)
+    if not groups:
+        return spec(parameters, **arguments)
+
+    param_groups = _param_groups(parameters, groups)
+    optimizer: Optimizer = spec(param_groups, **arguments)
     # Not every wrapper of an optimizer has `defaults`, so they are read only where needed.
-    for key in {key for group in chosen for key in group} - {"params"}:
+    for key in {key for group in param_groups for key in group} - {"params"}:
         if key not in optimizer.defaults:
             known = list(optimizer.defaults)
             raise ValueError(f"param_groups sets {key!r}; {name} has only {known}.")
     return optimizer
 
 
-def _can_fuse(spec: Any, parameters: Iterable[nn.Parameter], settings: set[str]) -> bool:
+def _param_groups(parameters: list[nn.Parameter], groups: Sequence[Group]) -> list[Params]:
+    """Divide `parameters` as torch takes them: first those that no group holds, none empty."""
+    ungrouped = {id(p): p for p in parameters}
+    param_groups = []
+    for matches, options in groups:
+        members = [ungrouped.pop(id(p)) for p in matches if id(p) in ungrouped]
+        param_groups.append({"params": members, **options})
+    param_groups.insert(0, {"params": list(ungrouped.values())})
+    return [group for group in param_groups if group["params"]]
+
+
+def _can_fuse(spec: object, parameters: Iterable[nn.Parameter], settings: set[str]) -> bool:
     """Tell whether the fused kernel is known to work. Adam never takes sparse gradients anyway."""
-    return (
-        spec in (Adam, AdamW)
-        and not {"fused", "foreach", "differentiable", "capturable"} & settings
-        and all(adam_kernel({"decoupled_weight_decay": each}) for each in (False, True))
-        and all(
-            p.is_floating_point() and (p.is_cpu or p.is_cuda) and p.is_contiguous()
-            for p in parameters
-        )
+    if spec not in (Adam, AdamW) or settings & _IMPLEMENTATION_SETTINGS:
+        return False
+    if not all(adam_kernel({"decoupled_weight_decay": each}) for each in (False, True)):
+        return False
+    return all(
+        p.is_floating_point() and (p.is_cpu or p.is_cuda) and p.is_contiguous() for p in parameters
     )
 
 
-def follow(
+def adam_kernel(options: Params) -> Any:
+    """Return torch's private kernel for a parameter group of Adam or AdamW, if it is there."""
+    name = "_fused_adamw_" if options["decoupled_weight_decay"] else "_fused_adam_"
+    return getattr(torch, name, None)
+
+
+# Following changes of the modules. `fresh` is an optimizer that was just built for them.
+
+
+def exchange_parameters(
     optimizer: Optimizer, fresh: Optimizer, gone: set[nn.Parameter], new: set[nn.Parameter]
 ) -> None:
     """Exchange parameters in place, as `fresh` groups them. The others keep their state."""
     for parameter in gone:
         optimizer.state.pop(parameter, None)
     optimizer.state.update({p: fresh.state[p] for p in new if p in fresh.state})
+
     groups = optimizer.param_groups
     if len(groups) == len(fresh.param_groups):
         for group, wanted in zip(groups, fresh.param_groups, strict=True):
             group["params"][:] = wanted["params"]
         return
-    for group in groups:  # the user has added one
+    # The user has added a group, so the groups stay. New parameters in none join the first.
+    for group in groups:
         group["params"][:] = [p for p in group["params"] if p not in gone]
-    missing = new - {p for group in groups for p in group["params"]}
-    groups[0]["params"] += [p for g in fresh.param_groups for p in g["params"] if p in missing]
+    missing = new - set(parameters_of(optimizer))
+    groups[0]["params"] += [p for p in parameters_of(fresh) if p in missing]
 
 
 def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
@@ -119,7 +146,9 @@ def requiring_gradients(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
             parameter.requires_grad = False
 
 
-def take_in(optimizer: Optimizer, fresh: Optimizer, offered: set[nn.Parameter]) -> None:
+def add_thawed_parameters(
+    optimizer: Optimizer, fresh: Optimizer, offered: set[nn.Parameter]
+) -> None:
     """Add those of the `offered` parameters that `fresh` has, in its groups and its order."""
     position = {parameter: index for index, parameter in enumerate(parameters_of(fresh))}
     if offered.isdisjoint(position):
@@ -137,6 +166,9 @@ def take_in(optimizer: Optimizer, fresh: Optimizer, offered: set[nn.Parameter]) 
     optimizer.state.update({p: fresh.state[p] for p in offered if p in fresh.state})
 
 
+# Optimizers with a training and an eval mode
+
+
 def has_modes(optimizer: Optimizer) -> bool:
     """Tell whether an optimizer has a `train` and an `eval`, as schedule-free ones do.
 
@@ -148,13 +180,13 @@ def has_modes(optimizer: Optimizer) -> bool:
 
 @contextlib.contextmanager
 def at_eval_weights(stepping: list[Any]) -> Iterator[None]:
-    """Put optimizers that are in training mode in eval mode for a while, and leave no trace."""
+    """Put the `stepping` optimizers, which are in training mode, in eval mode for a while."""
     if not stepping:
         yield
         return
     optimizers = list(stepping)
-    parameters = [p for optimizer in optimizers for p in parameters_of(optimizer)]
-    parameters = [p for p in parameters if p.is_floating_point() or p.is_complex()]
+    held = [p for optimizer in optimizers for p in parameters_of(optimizer)]
+    parameters = [p for p in held if p.is_floating_point() or p.is_complex()]
     before = [parameter.detach().clone() for parameter in parameters]
     with _unnoticed_by_autograd(parameters):
         try:
@@ -166,16 +198,16 @@ def at_eval_weights(stepping: list[Any]) -> Iterator[None]:
             for optimizer in optimizers:
                 optimizer.train()
             for parameter, value in zip(parameters, before, strict=True):
-                parameter.detach().copy_(value)  # the way there and back rounds
+                parameter.detach().copy_(value)  # switching there and back has rounded it
             stepping.extend(optimizers)
 
 
-def _unnoticed_by_autograd(tensors: Sequence[torch.Tensor]) -> Any:
+def _unnoticed_by_autograd(
+    tensors: Sequence[torch.Tensor],
+) -> contextlib.AbstractContextManager[None]:
     """Let a pending backward pass go on after edits in place that are undone. Private in torch."""
     return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
 
 
-def adam_kernel(options: Mapping[str, Any]) -> Any:
-    """Return torch's private kernel for a parameter group of Adam or AdamW, if it is there."""
-    name = "_fused_adamw_" if options["decoupled_weight_decay"] else "_fused_adam_"
-    return getattr(torch, name, None)
+follow = exchange_parameters  # SHIM
+take_in = add_thawed_parameters  # SHIM
