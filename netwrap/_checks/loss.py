@@ -2,15 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
 from netwrap._checks.dry_run import DryRun
-from netwrap._data.casts import tensors
-from netwrap._data.targets import IGNORED
+from netwrap._data.batch import tensors
+from netwrap._data.sequences import IGNORED
 from netwrap._model.means import as_output
 from netwrap._model.module_loss import ModuleLoss
 from netwrap._model.trials import on_cpu
@@ -21,9 +20,11 @@ from netwrap._utils.nested import leaves, map_tensors, to_device
 
 USE_MODULE_LOSS = "To train on the module's loss, use NeuralNet(module, criterion='module')."
 
-_SURE_LOGIT = 5.0
+_SURE_LOGIT = 5.0  # of a made-up output that is sure of its class
 _NUDGE = 0.003  # by which an output is moved, to see whether the loss rises on both sides
 _MOST_ANGLE = 0.02  # between two gradients that count as the same
+_CLEARLY_LOWER = 0.5  # of the loss of a constant, for that of the targets themselves
+# Transformations of the targets that a loss may expect of the output.
 _LINKS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "log(y)": torch.log,
     "log(1 + y)": torch.log1p,
@@ -32,13 +33,14 @@ _LINKS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 def loss_on_cpu(run: DryRun, output: torch.Tensor, y: torch.Tensor) -> float:
-    """Return the loss of made-up values, which must not reach a GPU. Call it in a trial."""
+    """Return the loss of made-up values, which must not reach a GPU. Call it in an attempt."""
     model = run.model
     batch = dataclasses.replace(to_device(run.batch, "cpu"), y=y, weight=None)
     if run.steps and model.config.overrides("get_loss"):
         return float(as_output(run.steps.get_loss(output, batch))["loss"])
     criterion = model.loss.criterion
-    criterion = on_cpu(criterion) if isinstance(criterion, nn.Module) else criterion
+    if isinstance(criterion, nn.Module):
+        criterion = on_cpu(criterion)
     return float(as_output(model.task.loss(Loss(criterion), output, batch))["loss"])
 
 
@@ -52,7 +54,9 @@ def has_an_output_per_target(run: DryRun) -> bool:
 def broadcast(run: DryRun) -> str | None:
     """A loss that compares each row's output with the targets of all rows."""
     shapes = run.training_pass.broadcast
-    if not shapes or (not run.model.config.overrides("get_loss") and _prefers_the_targets(run)):
+    if not shapes:
+        return None
+    if not run.model.config.overrides("get_loss") and _prefers_the_targets(run):
         return None
     return (
         f"The loss combines shapes {tuple(shapes[0])} and {tuple(shapes[1])}, which would "
@@ -63,17 +67,19 @@ def broadcast(run: DryRun) -> str | None:
 
 def _prefers_the_targets(run: DryRun) -> bool:
     """Tell a loss between two sets, such as an MMD, from a slip, under which a constant is best."""
-    with run.trial():
+    with run.attempt():
+        # Values between 0 and 1 suit any loss. The constant is their mean.
         y = torch.linspace(0.1, 0.9, run.rows.y.numel(), dtype=run.output.dtype)
         exact = y.reshape(run.output.shape)
         targets = y.reshape(run.rows.y.shape)
         constant = torch.full_like(exact, 0.5)
-        return loss_on_cpu(run, exact, targets) < 0.5 * loss_on_cpu(run, constant, targets)
+        exact_loss = loss_on_cpu(run, exact, targets)
+        return exact_loss < _CLEARLY_LOWER * loss_on_cpu(run, constant, targets)
     return False
 
 
 def ignored_class(run: DryRun) -> str | None:
-    """An `ignore_index` inside a loss of one's own, which meets positions and not labels."""
+    """An `ignore_index` inside the user's loss, which gets positions and not labels."""
     task = run.model.task
     if not isinstance(task, Classification) or task.multilabel or run.has_stock_loss:
         return None
@@ -92,7 +98,7 @@ def ignored_class(run: DryRun) -> str | None:
 
 
 def double_softmax(run: DryRun) -> str | None:
-    """A loss of one's own that takes the module's probabilities for logits."""
+    """A loss of the user's that takes the module's probabilities for logits."""
     if run.model.task.output != "probabilities" or not run.training_pass.treats_output_as_logits:
         return None
     if run.model.config.overrides("get_loss"):
@@ -150,14 +156,15 @@ def _rewards_low_logits(run: DryRun) -> bool:
     task = run.model.task
     if type(task) is not Classification or task.multilabel or task.output != "logits":
         return False
-    with run.trial():
+    with run.attempt():
         y = run.rows.y.cpu()
-        signs = 2 * F.one_hot(y, len(task.classes)) - 1
-        right = _SURE_LOGIT * signs[:, -(task.n_columns or 0) :].reshape(run.output.shape)
-        right = right.to(run.output.dtype)
-        # Other labels for the same output leave out the terms that ignore them, as a teacher's.
-        wrong = (y + 1) % len(task.classes)
-        return loss_on_cpu(run, right, wrong) < loss_on_cpu(run, right, y)
+        signs = 2 * F.one_hot(y, len(task.classes)) - 1  # 1 for the right class, and else -1
+        if task.n_columns:  # a single column stands for the second of two classes
+            signs = signs[:, -task.n_columns :]
+        sure_output = (_SURE_LOGIT * signs.reshape(run.output.shape)).to(run.output.dtype)
+        # The labels vary and the output stays, so a term without labels, as a teacher's, cancels.
+        wrong_y = (y + 1) % len(task.classes)
+        return loss_on_cpu(run, sure_output, wrong_y) < loss_on_cpu(run, sure_output, y)
     return False
 
 
@@ -167,7 +174,8 @@ def _link_of_loss(run: DryRun) -> str | None:
         return None
     if run.model.task.output == "logits":
         return None
-    with run.trial():
+    with run.attempt():
+        # Each of the links is defined between 0 and 1.
         y = torch.linspace(0.2, 0.8, run.output.numel(), dtype=run.rows.y.dtype)
         targets = y.reshape(run.rows.y.shape)
 
@@ -193,6 +201,7 @@ def weighted_criterion(run: DryRun) -> str | None:
         return None
 
     def direction(weight: torch.Tensor | None) -> torch.Tensor:
+        """Return the gradient of the loss by the output, scaled to length 1."""
         output = map_tensors(lambda x: x.clone().requires_grad_(x.is_floating_point()), run.output)
         batch = dataclasses.replace(run.batch, weight=weight)
         loss = as_output(model.loss_of(output, batch))["loss"]
@@ -201,7 +210,7 @@ def weighted_criterion(run: DryRun) -> str | None:
         gradient = torch.cat([part.flatten() for part in parts]).float()
         return gradient / gradient.norm()  # a factor changes no minimum
 
-    with run.trial(), torch.enable_grad():
+    with run.attempt(), torch.enable_grad():
         ones = torch.ones_like(run.rows.weight, device=model.runtime.device)
         if torch.dist(direction(None), direction(ones)) > _MOST_ANGLE:
             return (
@@ -225,14 +234,16 @@ def shifted_labels(run: DryRun) -> str | None:
             "The module's loss compares each output with the next label, as a language model's "
             f"does, so a classifier's predictions and scores would not match y. {USE_MODULE_LOSS}"
         )
-    own = ModuleLoss(run.module)
-    takes_labels = "labels" in own.names or own.takes_more
-    if not takes_labels or model.config.overrides("get_loss") or not _are_the_inputs(run):
+    module_loss = ModuleLoss(run.module)
+    takes_labels = "labels" in module_loss.names or module_loss.takes_more
+    if not takes_labels or model.config.overrides("get_loss"):
         return None
-    with run.trial():
+    if not _labels_are_the_inputs(run):
+        return None
+    with run.attempt():
         batch = run.batch
-        own.learn(dataclasses.replace(batch, y=_labels(run, batch.y), weight=None))
-    if not own.skipped:
+        module_loss.learn(dataclasses.replace(batch, y=_labels(run, batch.y), weight=None))
+    if not module_loss.skipped:
         return None
     return (
         "y equals the input, and the criterion compares each output with the label at its own "
@@ -241,15 +252,15 @@ def shifted_labels(run: DryRun) -> str | None:
     )
 
 
-def _are_the_inputs(run: DryRun) -> bool:
+def _labels_are_the_inputs(run: DryRun) -> bool:
     """Tell whether the labels that count are the tokens that the module gets."""
     labels = _labels(run, run.rows.y).cpu().long()
-    counts = labels != IGNORED
-    alike = (x.cpu().long() for x in tensors(run.rows.X) if x.shape == labels.shape)
-    return any(bool((x == labels)[counts].all()) for x in alike)
+    is_counted = labels != IGNORED
+    same_shape = [x.cpu().long() for x in tensors(run.rows.X) if x.shape == labels.shape]
+    return any(bool((x == labels)[is_counted].all()) for x in same_shape)
 
 
-def _labels(run: DryRun, y: Any) -> torch.Tensor:
+def _labels(run: DryRun, y: torch.Tensor) -> torch.Tensor:
     """Turn a classifier's positions in `classes_` back into its labels, if those are numbers."""
     task = run.model.task
     if not isinstance(task, Classification) or task.classes.dtype.kind not in "iu":

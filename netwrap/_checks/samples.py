@@ -1,42 +1,43 @@
 """Some rows of the user's data as a matrix of numbers, whatever its type."""
 
 import zlib
-from typing import Any
 
 import numpy as np
-from torch.utils.data import TensorDataset
 
 from netwrap._data.columns import is_frame, to_numpy
-from netwrap._data.rows import Rows, is_dataset, map_fields, select_fields
+from netwrap._data.rows import is_dataset, map_fields, select_fields, unwrapped
 from netwrap._utils.nested import leaves
+from netwrap._utils.types import UserData
 
-BUDGET = 2**19  # numbers in a sample
-
-
-def unwrapped(data: Any) -> Any:
-    """Return what `Rows` holds; of a `TensorDataset`, its tensors."""
-    data = data.data if isinstance(data, Rows) else data
-    return data.tensors if type(data) is TensorDataset else data
+SAMPLE_BUDGET = 2**19  # numbers in a sample
 
 
-def sample(data: Any, rows: np.ndarray) -> np.ndarray:
+def sample(data: UserData, rows: np.ndarray) -> np.ndarray:
     """Return these rows, each flattened. Text and dates become numbers that are equal if they are.
 
     It raises an error for rows of unequal length.
     """
     data = unwrapped(data)
     if is_dataset(data):
-        items = [[np.ravel(to_numpy(x)) for x in leaves(data[row])] for row in rows.tolist()]
-        return _as_numbers(np.array([np.concatenate(item) for item in items]))
+        return _as_numbers(np.array([_flat_item(data[row]) for row in rows.tolist()]))
     parts: list[np.ndarray] = []
 
-    def add(field: Any) -> None:
+    def add(field: UserData) -> None:
         if field is not None:
             values = np.asarray(field) if is_frame(field) else to_numpy(field)
             parts.append(_as_numbers(values.reshape(len(rows), -1)))
 
     map_fields(add, select_fields(data, rows))
     return np.hstack(parts)
+
+
+def row_width(data: UserData) -> int:
+    """Count the numbers in a row of a `sample`."""
+    return sample(data, np.arange(1)).size
+
+
+def _flat_item(item: object) -> np.ndarray:
+    return np.concatenate([np.ravel(to_numpy(leaf)) for leaf in leaves(item)])
 
 
 def _as_numbers(values: np.ndarray) -> np.ndarray:
@@ -52,8 +53,9 @@ def _column_as_numbers(column: np.ndarray) -> np.ndarray:
         return np.array([_as_number(value) for value in column])
 
 
-def _as_number(value: Any) -> float:
+def _as_number(value: UserData) -> float:
     try:
         return float(value)
     except (TypeError, ValueError):
+        # Unlike `hash`, a checksum is the same in every process.
         return float(zlib.crc32(str(value).encode(errors="replace")))

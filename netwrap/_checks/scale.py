@@ -1,19 +1,18 @@
 """Checks of a regressor's targets against what its module and its loss can take."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import IterableDataset
 
 from netwrap._checks.dry_run import DryRun
 from netwrap._checks.loss import has_an_output_per_target, loss_on_cpu
-from netwrap._checks.output import Limits, limits_of
-from netwrap._data.casts import tensors
+from netwrap._checks.module import Limits, limits_of
+from netwrap._data.batch import tensors
 from netwrap._data.columns import to_numpy
+from netwrap._data.inputs import has_iterable_dataset
 from netwrap._model.trials import holding
 from netwrap._tasks.distributions import Distribution
 from netwrap._tasks.loss import setting_of
@@ -24,20 +23,28 @@ from netwrap._tasks.scanning import scan_targets
 _LARGEST = 3.0  # mean or standard deviation
 _LEAST_SPREAD = 0.1
 # How an untrained module's outputs compare with targets outside them.
-_UNTRAINED_SIZE = 2.0
-_LARGEST_INPUT = 10.0
+_UNTRAINED_SIZE = 2.0  # the largest root mean square of such outputs
+_LARGEST_INPUT = 10.0  # from larger inputs, even an untrained module computes large outputs
 _FAR_BELOW = 0.25  # of the targets' size
 _FAR_BESIDE = 5.0  # standard deviations of the targets
 
 _LAST_LAYERS = 4  # that may be the head, in the order of their definition
 _ROUNDING = 0.02  # which covers mixed precision
 _MOST_LOST = 0.05  # of the targets' variance, that may lie beyond the output's limits
-_THRESHOLDS: dict[Any, str] = {
+_NO_VARIANCE = 1e-9  # lets constant targets pass in spite of rounding
+
+# A loss without a minimum falls by more than `_FALL` when the output is lowered by `_PLUNGE`.
+_PLUNGE = 1000
+_FALL = 10
+
+# The argument at which a Huber loss turns from squared to absolute errors.
+_THRESHOLDS: dict[object, str] = {
     nn.HuberLoss: "delta",
     F.huber_loss: "delta",
     nn.SmoothL1Loss: "beta",
     F.smooth_l1_loss: "beta",
 }
+# The losses that depend only on the difference of output and target.
 _OF_DIFFERENCES = (nn.MSELoss, F.mse_loss, nn.L1Loss, F.l1_loss, *_THRESHOLDS)
 
 
@@ -59,13 +66,16 @@ def target_scale(run: DryRun) -> None:
     assert task.seen is not None
     _, mean, variance = task.seen
     spread = math.sqrt(variance.max())
-    if abs(mean).max() <= _LARGEST and (not spread or _LEAST_SPREAD <= spread <= _LARGEST):
-        task.awaits_scale = not spread or (run.source.y is not None and task.has_seen_few)
+    is_constant = spread == 0
+    if abs(mean).max() <= _LARGEST and (is_constant or _LEAST_SPREAD <= spread <= _LARGEST):
+        # Constant or few targets say too little, so a later call's may still be scaled.
+        task.awaits_scale = is_constant or (run.source.y is not None and task.has_seen_few)
         return
     if not (_is_far_from_targets(run, task, spread) and _ends_in_linear_layer(run, task)):
         return
     if threshold := _threshold_name(run):
         recipe = run.model.config.recipes["criterion"]
+        # A threshold that the user has chosen is in the targets' units. torch's default is 1.
         is_set = threshold in recipe.settings
         task.keeps_threshold = is_set or setting_of(recipe.spec, {}, threshold, 1.0) != 1.0
     # A scale for each pixel or time step would tie the net to one size, and to each position.
@@ -77,7 +87,7 @@ def target_scale(run: DryRun) -> None:
 
 
 def _may_scale(run: DryRun, task: Regression) -> bool:
-    """Tell whether nothing of the user's counts on the targets' own units."""
+    """Tell whether nothing of the user's counts on the targets' original units."""
     config = run.model.config
     if config.params.get("scale_target") != "auto" or config.overridden or run.shows_targets:
         return False
@@ -98,21 +108,22 @@ def output_range(run: DryRun) -> str | None:
     if not (task.scaled or run.has_stock_loss):  # the loss may take the output in other units
         return None
     y = _encoded_targets(run)
-    if task.output == "logits":
+    if task.output == "logits":  # of a binary cross-entropy
         limits = Limits(0.0, 1.0)
     else:
-        outputs = map(task.centre, run.heads[0].trials(False))
+        outputs = map(task.centre, run.heads[0].perturbed_outputs(False))
         limits = limits_of(outputs, float(np.nanmin(y)), float(np.nanmax(y)))
     if _are_within(y, limits):
         return None
     if task.scaled:
-        raw, weight = _targets(run, task)
+        # Try a scale that keeps the targets positive, and then none.
+        y, weight = _targets(run, task)
         task.stays_positive = True
-        _learn_scale(run, task, raw, weight)
-        if _are_within(task.encode(raw), limits):
+        _learn_scale(run, task, y, weight)
+        if _are_within(task.encode(y), limits):
             return None
-        is_chosen = run.model.config.params["scale_target"] != "auto"
-        if _are_within(raw, limits) and is_chosen:
+        fits_unscaled = _are_within(y, limits)
+        if fits_unscaled and run.model.config.params["scale_target"] != "auto":
             return (
                 f"scale_target takes the targets out of the range from {limits.floor:.3g} to "
                 f"{limits.ceiling:.3g}, to which the module's last function keeps its output. Set "
@@ -120,8 +131,7 @@ def output_range(run: DryRun) -> str | None:
             )
         task.drop_scale()
         run.encode_again()
-        y = raw
-        if _are_within(y, limits):
+        if fits_unscaled:
             return None
     if task.output != "auto":
         return (
@@ -144,12 +154,14 @@ def negative_targets(run: DryRun) -> str | None:
         return None
     if not has_an_output_per_target(run):
         return None
-    with run.trial():
+    with run.attempt():
         y = torch.linspace(-2, -1, run.output.numel(), dtype=run.rows.y.dtype)
         exact = y.reshape(run.output.shape)
-        near = loss_on_cpu(run, exact, y.reshape(run.rows.y.shape))
-        far = loss_on_cpu(run, exact - 1000, y.reshape(run.rows.y.shape))
-        if far < near - 10 or (math.isnan(near) and math.isnan(far)):
+        targets = y.reshape(run.rows.y.shape)
+        near = loss_on_cpu(run, exact, targets)
+        far = loss_on_cpu(run, exact - _PLUNGE, targets)
+        is_undefined = math.isnan(near) and math.isnan(far)
+        if far < near - _FALL or is_undefined:
             return (
                 "scale_target makes some targets negative, and this loss is not made for those, as "
                 "a Poisson loss is not. Set scale_target=False."
@@ -160,18 +172,18 @@ def negative_targets(run: DryRun) -> str | None:
 def _is_far_from_targets(run: DryRun, task: Regression, spread: float) -> bool:
     """Tell an untrained module from one whose outputs are in the units of the targets already."""
     inputs = [to_numpy(x) for x in tensors(run.batch.X) if x.is_floating_point()]
-    if any(_size(x) > _LARGEST_INPUT for x in inputs):  # small weights give large outputs then
+    if any(_root_mean_square(x) > _LARGEST_INPUT for x in inputs):
         return False
     y = to_numpy(run.rows.y).astype(float).ravel()
     output = to_numpy(task.centre(run.output)).astype(float).ravel()
-    if _size(output) > _UNTRAINED_SIZE:
+    if _root_mean_square(output) > _UNTRAINED_SIZE:
         return False
-    if 0 < spread < _LEAST_SPREAD and _size(y) <= _LARGEST:
-        return _size(output - y) > _FAR_BESIDE * spread
-    return _size(output) < _FAR_BELOW * max(_size(y), spread)
+    if 0 < spread < _LEAST_SPREAD and _root_mean_square(y) <= _LARGEST:
+        return _root_mean_square(output - y) > _FAR_BESIDE * spread
+    return _root_mean_square(output) < _FAR_BELOW * max(_root_mean_square(y), spread)
 
 
-def _size(values: np.ndarray) -> float:
+def _root_mean_square(values: np.ndarray) -> float:
     known = values[~np.isnan(values)]
     return math.sqrt(np.square(known).mean()) if len(known) else 0.0
 
@@ -183,7 +195,7 @@ def _ends_in_linear_layer(run: DryRun, task: Regression) -> bool:
     expected = 2 * task.centre(run.output) + 1
     layers = [layer for layer in run.module.modules() if _has_trained_bias(layer)]
     for layer in reversed(layers[-_LAST_LAYERS:]):
-        with run.trial():
+        with run.attempt():
             weight = layer.get_parameter("weight")
             bias = layer.get_parameter("bias")
             with holding([weight, bias], [2 * weight, 2 * bias + 1]):
@@ -194,23 +206,21 @@ def _ends_in_linear_layer(run: DryRun, task: Regression) -> bool:
 
 
 def _has_trained_bias(layer: nn.Module) -> bool:
-    own = dict(layer.named_parameters(recurse=False))
-    return all(name in own and own[name].requires_grad for name in ("weight", "bias"))
+    trained = {name for name, p in layer.named_parameters(recurse=False) if p.requires_grad}
+    return "weight" in trained and "bias" in trained
 
 
-def _function_of(run: DryRun) -> Any:
+def _function_of(run: DryRun) -> object:
     """Return the criterion's class, or its function."""
     criterion = run.model.loss.criterion
-    return (
-        type(criterion)
-        if isinstance(criterion, nn.Module)
-        else getattr(criterion, "func", criterion)
-    )
+    if isinstance(criterion, nn.Module):
+        return type(criterion)
+    return getattr(criterion, "func", criterion)  # of a `functools.partial`
 
 
 def _threshold_name(run: DryRun) -> str | None:
     """Name the argument at which a Huber loss turns from squared to absolute errors."""
-    function = _function_of(run)
+    function = _function_of(run)  # the user's may not be hashable
     return next((name for known, name in _THRESHOLDS.items() if known is function), None)
 
 
@@ -218,7 +228,7 @@ def _are_within(y: np.ndarray, limits: Limits) -> bool:
     if limits == Limits():
         return True
     lost = np.nanmean(np.square(y - y.clip(limits.floor, limits.ceiling)))
-    return bool(lost <= _MOST_LOST * np.nanvar(y) + 1e-9)
+    return bool(lost <= _MOST_LOST * np.nanvar(y) + _NO_VARIANCE)
 
 
 def _encoded_targets(run: DryRun) -> np.ndarray:
@@ -226,14 +236,11 @@ def _encoded_targets(run: DryRun) -> np.ndarray:
 
 
 def _targets(run: DryRun, task: Regression) -> tuple[np.ndarray, np.ndarray | None]:
-    """Return the targets in their own units, with their weights; of a stream, the first ones."""
+    """Return the targets unscaled, with their weights; of a stream, the first ones."""
     source = run.source
     if source.raw_y is not None:
         return task.read(source.raw_y), source.sample_weight
-    given = source.inputs.original
-    if source.scanned[0] is None and not isinstance(
-        getattr(given, "dataset", given), IterableDataset
-    ):
+    if source.scanned[0] is None and not has_iterable_dataset(source.inputs):
         source.scanned = scan_targets(source.inputs, task, run.model.config.batch_size, None)
     if source.scanned[0] is None:
         return task.decode(run.rows.y), None

@@ -3,26 +3,29 @@
 import copy
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
+from netwrap._data.sequences import Collate
 from netwrap._utils.nested import leaves
 from netwrap._utils.params import signature
+from netwrap._utils.types import Nested, UserData
 
 
-def is_graph(value: Any) -> bool:
+def is_graph(value: object) -> bool:
     """Tell whether `value` is a graph or a batch of them, without importing the library."""
     library = sys.modules.get("torch_geometric.data")
     return library is not None and isinstance(value, library.Data | library.HeteroData)
 
 
-def as_graphs(X: Any) -> Sequence[Any] | None:
+def as_graphs(X: UserData) -> Sequence[object] | None:
     """Return the graphs of a list, a batch or a single one; `None` for other data."""
     if is_graph(X):
         return X.to_data_list() if hasattr(X, "to_data_list") else [X]
-    return X if isinstance(X, list | tuple) and X and is_graph(X[0]) else None
+    if isinstance(X, list | tuple) and X and is_graph(X[0]):
+        return X
+    return None
 
 
-def graph_collater(item: Any) -> Any:
+def graph_collater(item: Nested) -> Collate | None:
     """Return the library's collate function, if a dataset's `item` holds a graph."""
     if "torch_geometric" not in sys.modules or not any(map(is_graph, leaves(item))):
         return None
@@ -31,11 +34,18 @@ def graph_collater(item: Any) -> Any:
     return DataLoader([item]).collate_fn
 
 
-def call_on_graph(module: Callable[..., Any], graph: Any) -> Any:
+def call_on_graph(module: Callable[..., Nested], graph: object) -> Nested:
     """Pass a batch; or its attributes by name, to a `forward(x, edge_index, ...)`."""
     declared = signature(getattr(module, "forward", module)).parameters.values()
     named = [p for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    if sum(p.default is p.empty for p in named) < 2:
+    n_required = sum(p.default is p.empty for p in named)
+    if n_required < 2:
         return module(copy.copy(graph))  # it may assign to it, and run again on these rows
-    found = {p.name: getattr(graph, p.name, None) for p in named if p.name != "y"}
-    return module(**{k: x for k, x in found.items() if x is not None and not callable(x)})
+    arguments = {}
+    for parameter in named:
+        if parameter.name == "y":  # the module must not see the targets
+            continue
+        value = getattr(graph, parameter.name, None)
+        if value is not None and not callable(value):  # `size`, for one, is a graph's method
+            arguments[parameter.name] = value
+    return module(**arguments)

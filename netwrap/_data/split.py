@@ -1,42 +1,78 @@
-"""Holding out rows for validation."""
+"""Holding out rows for validation.
+
+A *unit* is what must stay on one side of a split: a group, a row with its copies, or else a row.
+"""
 
 import contextlib
 import copy
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import scipy.sparse as sp
 
 from netwrap._data.arguments import as_groups
+from netwrap._data.batch import DEFAULT_BATCH_SIZE
 from netwrap._data.batches import cut
 from netwrap._data.columns import on_host, to_numpy
 from netwrap._data.inputs import Items, Stream
 from netwrap._data.rows import select_fields
 from netwrap._data.source import Source
+from netwrap._utils.types import UserData
 
-Split = tuple[np.ndarray, np.ndarray]
+# Rows in time order
+_LATEST = 0.2  # the share of them that must hold every common class
+_COMMON = 5  # rows that such a class would have among those, if it were spread evenly
 
-_LATEST = 0.2  # the share of rows in time order that must hold every common class
-_COMMON = 5  # rows that a class would have among those, if it were spread evenly
-_MOST_ADDED = 10  # units that a small validation part may gain, for labels that it lacks
+# A random split is left as it is if each class has this part of its due among the held-out units.
+_ENOUGH_ROWS = 0.75
+_ENOUGH_GROUPS = 0.5  # groups are coarse
+_ROUNDING = 1e-9  # so that a product such as 0.29 * 100 counts as 29
+
+# Many rare classes or labels would swell the validation part, so it may gain only so many units.
+_ADDED_FOR_CLASSES = 3  # or a tenth of its size, if that is more
+_ADDED_FOR_LABELS = 10  # or half of its size
+
+
+class Split(NamedTuple):
+    """Positions of rows."""
+
+    train: np.ndarray
+    valid: np.ndarray
+
+
+class Splitter(Protocol):
+    """One of scikit-learn's cross-validators."""
+
+    def split(
+        self, X: np.ndarray, y: UserData, groups: np.ndarray | None, /
+    ) -> Iterable[tuple[np.ndarray, np.ndarray]]: ...
 
 
 @dataclass(frozen=True)
-class Kinship:
+class RowDependence:
     """What ties rows to each other, so that a random split would leak."""
 
     time: np.ndarray | None = None  # for each row, a number that grows from old to new
     copies: np.ndarray | None = None  # for each row, a number that it shares with its copies
 
 
+class _Candidates(NamedTuple):
+    """The rows that may be held out, which are those with weight."""
+
+    rows: np.ndarray
+    units: np.ndarray  # of each of `rows`, numbered from 0
+    labels: np.ndarray  # the class of each of `rows`; all 0 where there are no classes
+
+
 def hold_out(
     source: Source,
-    how: Any,
-    strata: Any,
-    groups: Any,
+    how: float | Splitter,
+    strata: np.ndarray | None,
+    groups: UserData,
     rng: np.random.Generator,
-    kinship: Kinship | None = None,
+    dependence: RowDependence | None = None,
 ) -> tuple[Source, Source]:
     """Split into training and validation rows, by a fraction or a scikit-learn splitter.
 
@@ -45,43 +81,30 @@ def hold_out(
     if isinstance(source.inputs, Stream):
         raise ValueError("A stream or DataLoader cannot be split for validation. Pass X_val.")
     n_rows = len(source.inputs)
-    groups = None if groups is None else as_groups(groups)
-    kinship = kinship or Kinship()
-    if groups is not None and len(groups) != n_rows:
-        raise ValueError(f"groups has {len(groups)} entries for {n_rows} rows.")
-    rows = _rows_with_weight(source)
-    indicators = None
-    if strata is not None and strata.ndim == 2:
-        indicators = sp.csc_array(strata[rows])
-        strata = None
-    labels = np.zeros(len(rows), int) if strata is None else strata[rows]
-    # What stays on one side: a group, a row with its copies, or else a row.
-    together = kinship.copies if groups is None else groups
-    if together is None:
-        units = np.arange(len(rows))
-    else:
-        units = np.unique(together[rows], return_inverse=True)[1]
+    if groups is not None:
+        groups = as_groups(groups)
+        if len(groups) != n_rows:
+            raise ValueError(f"groups has {len(groups)} entries for {n_rows} rows.")
+    if dependence is None:
+        dependence = RowDependence()
+    classes = strata if strata is not None and strata.ndim == 1 else None
+    candidates = _find_candidates(source, classes, dependence.copies if groups is None else groups)
+    rows = candidates.rows
 
     if hasattr(how, "split"):
-        y = on_host(source.raw_y) if strata is None else strata
-        train, valid = _ask_among(how, rows, n_rows, y, groups)
+        y = on_host(source.raw_y) if classes is None else classes
+        train, valid = _split_among(how, rows, n_rows, y, groups)
         train = train[np.isin(train, source.rows())]
-        train, valid = _keep_classes(train, valid[np.isin(valid, rows)], rows, units, labels)
-    elif kinship.time is not None:
-        valid = rows[time_ranks(kinship.time[rows], labels) >= 1 - how]
+        valid = valid[np.isin(valid, rows)]
+        train, valid = _train_on_every_class(Split(train, valid), candidates)
+    elif dependence.time is not None:
+        valid = rows[time_ranks(dependence.time[rows], candidates.labels) >= 1 - how]
         train = np.setdiff1d(source.rows(), valid, assume_unique=True)
-        train, valid = _keep_classes(train, valid, rows, units, labels)
+        train, valid = _train_on_every_class(Split(train, valid), candidates)
     else:
-        unit_labels = np.zeros(units.max(initial=-1) + 1, int)
-        if groups is None:  # a group may hold several classes
-            unit_labels[units] = labels
-        held = _pick(unit_labels, how, rng)
-        if strata is not None:
-            _share_out(held, units, labels, how, rng)
-        if indicators is not None:
-            _share_out_labels(held, units, indicators, rng)
-        valid = rows[held[units]]
+        valid = _pick_at_random(candidates, how, strata, rng, has_groups=groups is not None)
         train = np.setdiff1d(source.rows(), valid, assume_unique=True)
+
     if not len(train) or not len(valid):
         raise ValueError(
             f"Too few rows to hold some out for validation (n_samples={n_rows}, {len(rows)} with "
@@ -91,138 +114,232 @@ def hold_out(
     return source.subset(train, grows=True), source.subset(valid)
 
 
-def time_ranks(time: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Place each row between 0, the oldest, and 1, the latest.
-
-    Where the classes follow each other, as in recordings of one activity each, the latest rows
-    would lack some. Then each row is placed within its own class.
-    """
-
-    def ranks(values: np.ndarray) -> np.ndarray:
-        return (values.argsort().argsort() + 0.5) / len(values)
-
-    overall = ranks(time)
-    sizes = np.bincount(labels)
-    latest = np.bincount(labels[overall > 1 - _LATEST], minlength=len(sizes))
-    if not ((latest == 0) & (_LATEST * sizes >= _COMMON)).any():
-        return overall
-    for label in np.flatnonzero(sizes):
-        overall[labels == label] = ranks(time[labels == label])
-    return overall
+def _find_candidates(
+    source: Source, classes: np.ndarray | None, unit_ids: np.ndarray | None
+) -> _Candidates:
+    rows = _rows_with_weight(source)
+    labels = np.zeros(len(rows), int) if classes is None else classes[rows]
+    if unit_ids is None:
+        units = np.arange(len(rows))
+    else:
+        _, units = np.unique(unit_ids[rows], return_inverse=True)
+    return _Candidates(rows, units, labels)
 
 
 def _rows_with_weight(source: Source) -> np.ndarray:
     """Class weights do not count here, as scorers see the rows of every class."""
-    inputs, rows = source.inputs, source.rows()
+    inputs = source.inputs
+    rows = source.rows()
     if isinstance(inputs, Items) and inputs.has_weights:
-        rows = rows[np.concatenate([to_numpy(inputs.take(x).weight) > 0 for x in cut(rows, 128)])]
-    return rows if source.sample_weight is None else rows[source.sample_weight[rows] > 0]
+        weights = [to_numpy(inputs.take(part).weight) for part in cut(rows, DEFAULT_BATCH_SIZE)]
+        rows = rows[np.concatenate(weights) > 0]
+    if source.sample_weight is not None:
+        rows = rows[source.sample_weight[rows] > 0]
+    return rows
 
 
-def _ask_among(splitter: Any, rows: np.ndarray, n_rows: int, y: Any, groups: Any) -> Split:
-    """Ask a splitter; again among the `rows` that have weight, if one side has none of them."""
-    train, valid = _ask(splitter, n_rows, y, groups)
-    if len(rows) == n_rows or all(np.isin(side, rows).any() for side in (train, valid)):
-        return train, valid
-    # A splitter that is bound to the positions in X fails here, or repeats itself.
-    with contextlib.suppress(ValueError, IndexError):
-        among = _ask(splitter, len(rows), select_fields(y, rows), select_fields(groups, rows))
-        if not np.array_equal(among[1], valid):
-            return rows[among[0]], rows[among[1]]
-    return train, valid
-
-
-def _ask(splitter: Any, n_rows: int, y: Any, groups: Any) -> Split:
-    """Return the first split that uses all rows, as a TimeSeriesSplit's last one does."""
-    train = valid = np.empty(0, int)
-    for split in copy.deepcopy(splitter).split(np.empty((n_rows, 0)), y, groups):
-        train, valid = max((train, valid), split, key=lambda pair: sum(map(len, pair)))
-        if len(train) + len(valid) >= n_rows:
-            break
-    return np.asarray(train), np.asarray(valid)
-
-
-def _pick(strata: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:
-    """Mark `fraction` of each stratum at random, but never a stratum's only row."""
-    order = rng.permutation(len(strata))
-    order = order[np.argsort(strata[order], kind="stable")]
-    spare = order[1:][strata[order[1:]] == strata[order[:-1]]]
-    count = min(max(1, round(fraction * len(strata))), len(spare))
-    held = np.zeros(len(strata), bool)
-    held[spare[((np.arange(count) + 0.5) * len(spare) / max(count, 1)).astype(int)]] = True
-    return held
-
-
-def _share_out(
-    held: np.ndarray, units: np.ndarray, labels: np.ndarray, part: float, rng: np.random.Generator
-) -> None:
-    """Move units if a class is missing in training, or clearly short of its `part` in `held`."""
-    size, enough = np.bincount(labels), 0.75
-    if len(held) < len(units):  # a group counts once for each of its classes
-        units, labels = np.divmod(np.unique(units * len(size) + labels), len(size))
-        enough = 0.5  # groups are coarse
-    total, count = np.bincount(labels), np.bincount(labels, held[units])
-    least = np.floor(part * total + 1e-9)
-    rare = (least == 0) & (total > 1) & (part * size >= 0.5)
-    if (rare & (count == 0)).sum() <= max(3, held.sum() / 10):  # many would swell the held part
-        least[rare] = 1
-    if not ((count < enough * least) | ((count == total) & (total > 0))).any():
-        return
-
-    def move(label: np.intp, step: int, goal: float, low: np.ndarray, high: np.ndarray) -> None:
-        """Bring a class's count to `goal`, while others' stay between `low` and `high`."""
-        for unit in rng.permutation(units[(labels == label) & (held[units] == (step < 0))]):
-            if (goal - count[label]) * step <= 0:
-                return
-            own = labels[units == unit]
-            if (count[own] < high[own] if step > 0 else count[own] > low[own]).all():
-                held[unit] = step > 0
-                count[own] += step
-
-    for label in np.flatnonzero((count == total) & (total > 0)):
-        move(label, -1, total[label] - 1, 0 * least, total)
-    for label in np.flatnonzero(count < least):
-        move(label, 1, least[label], least, total - 1)
-    for label in np.flatnonzero(count > np.ceil(part * total)):
-        move(label, -1, np.ceil(part * total[label]), least, total)
-
-
-def _share_out_labels(
-    held: np.ndarray, units: np.ndarray, indicators: sp.csc_array, rng: np.random.Generator
-) -> None:
-    """Move units until each label of a multilabel matrix is on both sides, where it can be."""
-    entries = indicators.tocoo()
-    shape = (len(held), indicators.shape[1])
-    has = sp.csr_array((entries.data != 0, (units[entries.row], entries.col)), shape).astype(int)
-    units_by_label = has.T.tocsr()
-    total = has.sum(0)
-    count = held.astype(int) @ has
-    room = max(_MOST_ADDED, held.sum() // 2)  # many rare labels would swell the held part
-    for label in np.argsort(total, kind="stable"):
-        if 0 < count[label] < total[label] or not total[label]:
-            continue
-        step = 1 if count[label] == 0 else -1
-        if step > 0 and (total[label] < 2 or not room):  # a label's only unit trains
-            continue
-        for unit in rng.permutation(units_by_label[[label]].indices):
-            own = has[[unit]].indices
-            if step < 0 or (total[own] - count[own] > 1).all():  # each keeps a unit in training
-                held[unit] = step > 0
-                count[own] += step
-                room -= step
-                break
-
-
-def _keep_classes(
-    train: np.ndarray, valid: np.ndarray, rows: np.ndarray, units: np.ndarray, labels: np.ndarray
-) -> Split:
-    """Give training the first units of each class that a splitter has left it none of."""
+def _train_on_every_class(split: Split, candidates: _Candidates) -> Split:
+    """Give training the first units of each class that a split has left it none of."""
+    train, valid = split
+    rows, units, labels = candidates
     is_trained = np.isin(rows, train)
     if not is_trained.any():
-        return train[:0], valid
-    lost = np.setdiff1d(labels, labels[is_trained])
-    for label in lost:
-        own = np.unique(units[labels == label])
-        moved = rows[np.isin(units, own[: max(1, int(is_trained.mean() * len(own)))])]
-        train, valid = np.union1d(train, moved), valid[~np.isin(valid, moved)]
-    return train, valid
+        return Split(train[:0], valid)
+    for label in np.setdiff1d(labels, labels[is_trained]):
+        units_of_class = np.unique(units[labels == label])
+        n_moved = max(1, int(is_trained.mean() * len(units_of_class)))
+        moved = rows[np.isin(units, units_of_class[:n_moved])]
+        train = np.union1d(train, moved)
+        valid = valid[~np.isin(valid, moved)]
+    return Split(train, valid)
+
+
+# By time
+
+
+def time_ranks(time: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Place each row between 0, the oldest, and 1, the latest.
+
+    Where the classes follow each other, as in recordings of one activity each, the latest rows
+    would lack some. Then each row is placed within its class.
+    """
+    ranks = _relative_ranks(time)
+    sizes = np.bincount(labels)
+    n_among_latest = np.bincount(labels[ranks > 1 - _LATEST], minlength=len(sizes))
+    is_common = _LATEST * sizes >= _COMMON
+    if (is_common & (n_among_latest == 0)).any():
+        for label in np.flatnonzero(sizes):
+            ranks[labels == label] = _relative_ranks(time[labels == label])
+    return ranks
+
+
+def _relative_ranks(values: np.ndarray) -> np.ndarray:
+    return (values.argsort().argsort() + 0.5) / len(values)
+
+
+# By a splitter
+
+
+def _split_among(
+    splitter: Splitter, rows: np.ndarray, n_rows: int, y: UserData, groups: np.ndarray | None
+) -> Split:
+    """Ask a splitter; again among the `rows` that have weight, if one side has none of them."""
+    split = _widest_split(splitter, n_rows, y, groups)
+    if len(rows) == n_rows or all(np.isin(side, rows).any() for side in split):
+        return split
+    # A splitter that is bound to the positions in X fails here, or repeats itself.
+    with contextlib.suppress(ValueError, IndexError):
+        y = select_fields(y, rows)
+        groups = select_fields(groups, rows)
+        among = _widest_split(splitter, len(rows), y, groups)
+        if not np.array_equal(among.valid, split.valid):
+            return Split(rows[among.train], rows[among.valid])
+    return split
+
+
+def _widest_split(splitter: Splitter, n_rows: int, y: UserData, groups: np.ndarray | None) -> Split:
+    """Return the first split that uses the most rows, as a TimeSeriesSplit's last one does."""
+    widest = Split(np.empty(0, int), np.empty(0, int))
+    n_used = 0
+    splitter = copy.deepcopy(splitter)  # splitting may advance its generator
+    for train, valid in splitter.split(np.empty((n_rows, 0)), y, groups):
+        if len(train) + len(valid) > n_used:
+            widest = Split(np.asarray(train), np.asarray(valid))
+            n_used = len(train) + len(valid)
+        if n_used >= n_rows:
+            break
+    return widest
+
+
+# At random
+
+
+def _pick_at_random(
+    candidates: _Candidates,
+    fraction: float,
+    strata: np.ndarray | None,
+    rng: np.random.Generator,
+    *,
+    has_groups: bool,
+) -> np.ndarray:
+    """Return the rows to hold out, with each class or label on both sides where it can be."""
+    rows, units, labels = candidates
+    unit_labels = np.zeros(units.max(initial=-1) + 1, int)
+    if not has_groups:  # a group may hold several classes
+        unit_labels[units] = labels
+    is_held = _pick_stratified(unit_labels, fraction, rng)
+    if strata is not None:
+        if strata.ndim == 1:
+            _balance_classes(is_held, units, labels, fraction, rng)
+        else:
+            _balance_labels(is_held, units, sp.csc_array(strata[rows]), rng)
+    return rows[is_held[units]]
+
+
+def _pick_stratified(labels: np.ndarray, fraction: float, rng: np.random.Generator) -> np.ndarray:
+    """Mark `fraction` of each class's units at random, but never its only one."""
+    order = rng.permutation(len(labels))
+    order = order[np.argsort(labels[order], kind="stable")]
+    follows_same_class = labels[order[1:]] == labels[order[:-1]]
+    spare = order[1:][follows_same_class]  # all but the first of each class
+    count = min(max(1, round(fraction * len(labels))), len(spare))
+    # As `spare` is sorted by class, evenly spaced picks give each class its share.
+    picks = (np.arange(count) + 0.5) * len(spare) / max(count, 1)
+    is_held = np.zeros(len(labels), bool)
+    is_held[spare[picks.astype(int)]] = True
+    return is_held
+
+
+def _balance_classes(
+    is_held: np.ndarray,
+    units: np.ndarray,
+    labels: np.ndarray,
+    fraction: float,
+    rng: np.random.Generator,
+) -> None:
+    """Move units if a class is missing in training, or clearly short of its `fraction`.
+
+    `is_held` has an entry for each unit, and is changed in place.
+    """
+    row_counts = np.bincount(labels)
+    n_classes = len(row_counts)
+    enough = _ENOUGH_ROWS
+    if len(is_held) < len(units):  # a group counts once for each of its classes
+        distinct_pairs = np.unique(units * n_classes + labels)
+        units, labels = np.divmod(distinct_pairs, n_classes)
+        enough = _ENOUGH_GROUPS
+
+    # These count units, by class.
+    total = np.bincount(labels)
+    n_held = np.bincount(labels, is_held[units])
+    n_due = np.floor(fraction * total + _ROUNDING)
+    # A rare class is due one unit if it can spare one, and its share of rows rounds up to one.
+    is_rare = (n_due == 0) & (total > 1) & (fraction * row_counts >= 0.5)
+    if (is_rare & (n_held == 0)).sum() <= max(_ADDED_FOR_CLASSES, is_held.sum() / 10):
+        n_due[is_rare] = 1
+    is_untrained = (n_held == total) & (total > 0)
+    if not (is_untrained | (n_held < enough * n_due)).any():
+        return
+
+    def hold(label: np.intp, goal: float) -> None:
+        """Hold out units of a class up to `goal`, while each class keeps one in training."""
+        for unit in rng.permutation(units[(labels == label) & ~is_held[units]]):
+            if n_held[label] >= goal:
+                return
+            classes = labels[units == unit]
+            if (n_held[classes] < total[classes] - 1).all():
+                is_held[unit] = True
+                n_held[classes] += 1
+
+    def release(label: np.intp, goal: float, fewest: np.ndarray) -> None:
+        """Give back units of a class down to `goal`, while each class keeps its `fewest`."""
+        for unit in rng.permutation(units[(labels == label) & is_held[units]]):
+            if n_held[label] <= goal:
+                return
+            classes = labels[units == unit]
+            if (n_held[classes] > fewest[classes]).all():
+                is_held[unit] = False
+                n_held[classes] -= 1
+
+    for label in np.flatnonzero(is_untrained):
+        release(label, total[label] - 1, fewest=np.zeros_like(n_due))
+    for label in np.flatnonzero(n_held < n_due):
+        hold(label, n_due[label])
+    most = np.ceil(fraction * total)
+    for label in np.flatnonzero(n_held > most):
+        release(label, most[label], fewest=n_due)
+
+
+def _balance_labels(
+    is_held: np.ndarray, units: np.ndarray, indicators: sp.csc_array, rng: np.random.Generator
+) -> None:
+    """Move units until each label of a multilabel matrix is on both sides, where it can be.
+
+    `is_held` has an entry for each unit, and is changed in place.
+    """
+    entries = indicators.tocoo()
+    shape = (len(is_held), indicators.shape[1])
+    places = (units[entries.row], entries.col)
+    labels_by_unit = sp.csr_array((entries.data != 0, places), shape).astype(int)
+    units_by_label = labels_by_unit.T.tocsr()
+
+    # These count units, by label.
+    total = labels_by_unit.sum(0)
+    n_held = is_held.astype(int) @ labels_by_unit
+    room = max(_ADDED_FOR_LABELS, is_held.sum() // 2)
+    for label in np.argsort(total, kind="stable"):  # the rarest first
+        if 0 < n_held[label] < total[label] or not total[label]:
+            continue
+        if n_held[label]:  # training has none
+            unit = rng.permutation(units_by_label[[label]].indices)[0]
+            is_held[unit] = False
+            n_held[labels_by_unit[[unit]].indices] -= 1
+            room += 1
+        elif total[label] > 1 and room:  # a label's only unit trains
+            for unit in rng.permutation(units_by_label[[label]].indices):
+                labels = labels_by_unit[[unit]].indices
+                if (total[labels] - n_held[labels] > 1).all():  # each keeps a unit in training
+                    is_held[unit] = True
+                    n_held[labels] += 1
+                    room -= 1
+                    break

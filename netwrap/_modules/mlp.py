@@ -54,10 +54,13 @@ class MLP(nn.Sequential):
             raise ValueError(f"hidden must hold positive integers, got {hidden!r}.")
         layers: list[nn.Module] = []
         for width in widths:
-            layers += [nn.Linear(in_features, width), _activation(activation)]
-            layers += [nn.Dropout(dropout)] if dropout else []
+            layers.append(nn.Linear(in_features, width))
+            layers.append(_activation(activation))
+            if dropout:
+                layers.append(nn.Dropout(dropout))
             in_features = width
-        super().__init__(*layers, nn.Linear(in_features, out_features))
+        layers.append(nn.Linear(in_features, out_features))
+        super().__init__(*layers)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         """Map rows of shape ``(n, ...)`` to ``(n, out_features)``."""
@@ -70,7 +73,7 @@ class MLP(nn.Sequential):
 
 def _activation(spec: str | Callable[[], nn.Module] | nn.Module) -> nn.Module:
     if isinstance(spec, nn.Module):
-        return copy.deepcopy(spec)
+        return copy.deepcopy(spec)  # layers must not share its weights
     if not isinstance(spec, str):
         return spec()
     if spec not in _ACTIVATIONS:

@@ -9,9 +9,13 @@ from torch import Tensor, nn
 
 from netwrap._modules.mlp import MLP
 
-_WAVES, _NUMBER_WIDTH = 10, 4
-_SLOWEST, _FASTEST = 0.7, 40.0  # radians per interquartile range
-_MOST_ONE_HOT, _CATEGORY_WIDTH = 32, 8
+_WAVES = 10  # for each number
+_NUMBER_WIDTH = 4  # mixtures of those waves
+_SLOWEST = 0.7  # the frequency of a wave, in radians per interquartile range
+_FASTEST = 40.0
+_MOST_ONE_HOT = 32  # codes of a column; one with more is embedded
+_CATEGORY_WIDTH = 8  # of such an embedding
+_EMBEDDING_STD = 0.1
 _SCALE_GAIN = 25.0  # Adam moves the scales this many times as fast as the weights
 
 
@@ -61,9 +65,13 @@ class TabularMLP(nn.Module):
 
     def forward(self, numbers: Tensor, categories: Tensor) -> Tensor:
         """Map ``(n, in_features)`` numbers and ``(n, len(cardinalities))`` codes to the outputs."""
-        parts = self.numbers(numbers) if self.numbers else []
-        parts += self.categories(categories, numbers) if self.categories else []
-        return self.layers(self.dropout(torch.cat(parts, 1) * (1 + _SCALE_GAIN * self.scale)))
+        parts: list[Tensor] = []
+        if self.numbers is not None:
+            parts += self.numbers(numbers)
+        if self.categories is not None:
+            parts += self.categories(categories, numbers)
+        scaled = torch.cat(parts, 1) * (1 + _SCALE_GAIN * self.scale)
+        return self.layers(self.dropout(scaled))
 
 
 class _Numbers(nn.Module):
@@ -74,22 +82,26 @@ class _Numbers(nn.Module):
 
     def __init__(self, count: int) -> None:
         super().__init__()
-        self.width = count * (1 + _NUMBER_WIDTH)
+        self.width = count * (1 + _NUMBER_WIDTH)  # each number itself, and its mixtures
+        # Each wave gets a random place within its equal part of the range from 0 to 1.
         place = (torch.arange(_WAVES)[:, None] + torch.rand(count, _WAVES, 1)) / _WAVES
         self.register_buffer("frequency", _SLOWEST * (_FASTEST / _SLOWEST) ** place)
         self.register_buffer("phase", 2 * math.pi * torch.rand(count, _WAVES, 1))
-        # Learned as changes, so that weight decay does not pull all waves to one.
+        # Phases and frequencies are learned as changes, or weight decay would make all waves alike.
         self.change = nn.Parameter(torch.zeros(2, count, _WAVES, 1))
         weight = torch.empty(count, _NUMBER_WIDTH, _WAVES).uniform_(-1, 1)
         self.weight = nn.Parameter(weight / math.sqrt(_WAVES))
 
     def forward(self, numbers: Tensor) -> list[Tensor]:
-        phase, frequency = self.phase + self.change[0], self.frequency + self.change[1]
+        phase = self.phase + self.change[0]
+        frequency = self.frequency + self.change[1]
         # With the rows on the last axis, each kernel runs along contiguous memory.
-        waves = torch.addcmul(phase, frequency, numbers.T.contiguous()[:, None]).cos()
+        columns = numbers.T.contiguous()[:, None]  # (count, 1, rows)
+        waves = torch.addcmul(phase, frequency, columns).cos()  # (count, _WAVES, rows)
         # Fast waves start faint, so that a trend is learned before its wiggles.
         weight = self.weight * (4 * self.frequency.mT) ** -0.25
-        return [numbers, (weight @ waves).flatten(0, 1).T]
+        mixtures = (weight @ waves).flatten(0, 1).T  # (rows, count * _NUMBER_WIDTH)
+        return [numbers, mixtures]
 
 
 class _Categories(nn.Module):
@@ -100,22 +112,29 @@ class _Categories(nn.Module):
 
     def __init__(self, cardinalities: Sequence[int]) -> None:
         super().__init__()
+        # The columns with few codes come first.
         order = sorted(range(len(cardinalities)), key=lambda i: cardinalities[i] > _MOST_ONE_HOT)
         few = [n for n in cardinalities if n <= _MOST_ONE_HOT]
         many = [n for n in cardinalities if n > _MOST_ONE_HOT]
-        starts = [x for sizes in (few, many) for x in [0, *itertools.accumulate(sizes)][:-1]]
         self.register_buffer("order", torch.tensor(order))
-        self.register_buffer("starts", torch.tensor(starts))
-        self.n_few, self.n_hot = len(few), sum(few)
+        # Where each column's codes start: in the one-hot vector, or in the table of embeddings.
+        self.register_buffer("starts", torch.tensor(_starts(few) + _starts(many)))
+        self.n_few = len(few)
+        self.n_hot = sum(few)
         self.width = self.n_hot + len(many) * _CATEGORY_WIDTH
-        self.table = nn.Parameter(0.1 * torch.randn(sum(many), _CATEGORY_WIDTH)) if many else None
+        self.table: nn.Parameter | None = None
+        if many:
+            self.table = nn.Parameter(_EMBEDDING_STD * torch.randn(sum(many), _CATEGORY_WIDTH))
 
     def forward(self, categories: Tensor, like: Tensor) -> list[Tensor]:
+        """Return the one-hot vectors, in the type of `like`, and the embeddings."""
         codes = categories.index_select(1, self.order) + self.starts
-        few, many = codes[:, : self.n_few], codes[:, self.n_few :]
-        parts = (
-            [like.new_zeros(codes.shape[0], self.n_hot).scatter(1, few, 1.0)] if self.n_few else []
-        )
+        few = codes[:, : self.n_few]
+        many = codes[:, self.n_few :]
+        parts = []
+        if self.n_few:
+            zeros = like.new_zeros(codes.shape[0], self.n_hot)
+            parts.append(zeros.scatter(1, few, 1.0))
         if self.table is None:
             return parts
         if many.is_cpu:  # the backward pass of `embedding` is slower there
@@ -124,3 +143,8 @@ class _Categories(nn.Module):
             vectors = nn.functional.embedding(many, self.table)
         parts.append(vectors.flatten(1))
         return parts
+
+
+def _starts(sizes: list[int]) -> list[int]:
+    """Return where each of several consecutive ranges of these `sizes` starts."""
+    return list(itertools.accumulate(sizes, initial=0))[:-1]

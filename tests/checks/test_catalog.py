@@ -9,8 +9,7 @@ from torch import nn
 
 import netwrap
 from netwrap import NeuralNetEnsemble, NeuralNetTransformer
-from netwrap._checks.catalog import OF_OUTPUT, OF_TRAINING
-from netwrap._checks.names import NAMES
+from netwrap._checks.catalog import NAMES, OF_OUTPUT, OF_TRAINING
 from tests.checks.support import QUIET, refused
 from tests.support import classifier, stack
 
@@ -21,7 +20,7 @@ ROOT = Path(netwrap.__file__).parent
 def test_each_name_is_one_check_and_the_manual_has_a_row_for_it():
     on_dry_run = [check.__name__ for check in OF_OUTPUT + OF_TRAINING]
     assert list(NAMES[: len(on_dry_run)]) == on_dry_run
-    source = "".join(path.read_text() for path in ROOT.rglob("*.py") if path.name != "names.py")
+    source = "".join(path.read_text() for path in ROOT.rglob("*.py") if path.name != "catalog.py")
     assert [name for name in NAMES[len(on_dry_run) :] if f'"{name}"' not in source] == []
     page = (ROOT.parent / "docs" / "promises.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \|(.*)$", page, re.MULTILINE)

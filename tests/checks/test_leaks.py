@@ -21,7 +21,7 @@ from torch.utils.data import TensorDataset
 
 import netwrap
 from netwrap import NeuralNetClassifier, NeuralNetEnsemble, NeuralNetRegressor
-from netwrap._checks.leaks import kinship_of
+from netwrap._checks.leaks import find_row_dependence
 from netwrap._ensembles.folds import assign_folds
 from netwrap.callbacks import Callback, EarlyStopping
 from tests.checks.support import QUIET, refused
@@ -51,7 +51,7 @@ def held_out(kind, X, y, module=None, groups=None, **params):
 
 
 def kinship(X, y, labels):
-    return kinship_of({}, X, y, labels, len(netwrap.Rows(X)))
+    return find_row_dependence({}, X, y, labels, len(netwrap.Rows(X)))
 
 
 def latest(n_rows):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils import data as td
 
-from netwrap._data.fetching import _Fetcher
+from netwrap._data.batches import _Fetcher
 from netwrap._data.inputs import Reader
 from netwrap._data.source import Source
 from tests.data.support import Pairs

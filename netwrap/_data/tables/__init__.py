@@ -1,1 +1,1 @@
-"""Raw tables, with text, gaps and dates, as scaled numbers and category codes."""
+"""Raw tables, with text, dates and missing values, as scaled numbers and category codes."""
