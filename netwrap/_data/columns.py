@@ -239,14 +239,16 @@ def _from_frame(frame: UserData, name: str) -> np.ndarray:
     if is_from(frame, "polars", "DataFrame"):
         return _from_polars(frame, name)
     frame = frame.infer_objects()
-    named_types = list(frame.dtypes.items())
-    _refuse_columns(name, {key: dtype for key, dtype in named_types if dtype.kind not in "biuf"})
+    dtypes = frame.dtypes.tolist()
+    kinds = {dtype.kind for dtype in dtypes}
+    if not kinds <= set("biuf"):
+        named = frame.dtypes.items()
+        _refuse_columns(name, {key: dtype for key, dtype in named if dtype.kind not in "biuf"})
 
     # Choose the smallest type that holds all columns. pandas' nullable types are not NumPy's.
-    dtypes = [dtype for _, dtype in named_types]
     if all(isinstance(dtype, np.dtype) and dtype == dtypes[0] for dtype in dtypes):
         return frame.to_numpy()
-    if all(dtype.kind != "f" for dtype in dtypes) and not frame.isna().any(axis=None):
+    if "f" not in kinds and not frame.isna().any(axis=None):
         return frame.to_numpy(np.int64)
     if all(isinstance(dtype, np.dtype) and np.can_cast(dtype, np.float32) for dtype in dtypes):
         return frame.to_numpy(np.float32, na_value=np.nan)
