@@ -121,10 +121,9 @@ class Recorder(TorchDispatchMode):
     def _add_result(self, result: object) -> Argument:
         if isinstance(result, (list, tuple)):
             return [self._add_result(item) for item in result]
-        if result is None:
-            return None
         if not isinstance(result, Tensor):
-            self.reject(f"{READS_VALUES} (an operation returns a {type(result).__name__})")
+            if result is not None:
+                self._note_returned_value()
             return None
         if not is_ordinary(result):
             self.reject(_UNUSUAL_TENSOR)
@@ -134,6 +133,9 @@ class Recorder(TorchDispatchMode):
         self._known[id(result)] = _Known(weakref.ref(result), result.data_ptr(), ref)
         self._note_place(result, ref)
         return ref
+
+    def _note_returned_value(self) -> None:
+        self.reject(READS_VALUES)
 
     def _note_place(self, tensor: Tensor, ref: Ref) -> None:
         if self._notes_places:
@@ -198,6 +200,9 @@ class CheckingRecorder(Recorder):
     def _add_input(self, tensor: Tensor) -> Ref:
         self._before.keep_values([tensor])
         return super()._add_input(tensor)
+
+    def _note_returned_value(self) -> None:
+        """Let it pass: `_screen` has rejected all but facts about shapes and types."""
 
     def _screen(self, kernel: Kernel, args: Sequence[Any]) -> None:
         """Reject an operation after which the step may take another course on another batch."""

@@ -1,5 +1,6 @@
 """The callbacks that an estimator adds by itself: for `verbose`, and for scikit-learn's own."""
 
+import importlib
 from collections.abc import Sequence
 from types import ModuleType
 from typing import Protocol
@@ -104,9 +105,8 @@ class _FitTasks(Callback):
 def _sklearn_callback() -> ModuleType:
     """Import `sklearn.callback` when it is used: it is new, and slow to import."""
     try:
-        from sklearn import callback
+        return importlib.import_module("sklearn.callback")
     except ImportError as error:
         raise ImportError(
             f"set_callbacks needs scikit-learn 1.9 or newer; this is {sklearn.__version__}."
         ) from error
-    return callback
