@@ -1,4 +1,8 @@
-"""The public names and signatures. A line may be added to api.txt, but not changed or removed."""
+"""The public names and signatures, so that none changes by accident.
+
+A program that follows the released manual keeps working. A line of api.txt that such a program
+could rely on changes only where users gain, and with a step in docs/upgrading.md.
+"""
 
 import inspect
 import re
@@ -60,7 +64,7 @@ def api():
 
 def test_the_api_is_as_pinned():
     pinned = (ROOT / "tests" / "api.txt").read_text().splitlines()
-    assert set(pinned) - set(api()) == set(), "These lines of the API are broken."
+    assert set(pinned) - set(api()) == set(), "Gone or changed; see this file's docstring."
     assert set(api()) - set(pinned) == set(), (
         "To pin these: python -m tests.test_api > tests/api.txt"
     )

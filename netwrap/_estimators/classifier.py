@@ -10,7 +10,7 @@ from sklearn.utils import Tags
 from torch.optim import Adam
 
 from netwrap._data.targets import IGNORED
-from netwrap._estimators.arguments import (
+from netwrap._estimators.annotations import (
     Callbacks,
     ComponentSpec,
     OptimizerSpec,

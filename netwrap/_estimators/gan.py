@@ -17,7 +17,7 @@ from netwrap._data.inputs import Arrays
 from netwrap._data.rows import Rows
 from netwrap._data.source import Source
 from netwrap._estimators.adversarial import AdversarialNet
-from netwrap._estimators.arguments import (
+from netwrap._estimators.annotations import (
     Callbacks,
     ComponentSpec,
     OptimizerSpec,

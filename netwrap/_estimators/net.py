@@ -8,7 +8,7 @@ import torch
 from torch.optim import Adam
 
 from netwrap._estimators.adversarial import AdversarialNet
-from netwrap._estimators.arguments import (
+from netwrap._estimators.annotations import (
     Callbacks,
     ComponentSpec,
     OptimizerSpec,

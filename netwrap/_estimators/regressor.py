@@ -9,7 +9,7 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 from torch.optim import Adam
 
-from netwrap._estimators.arguments import (
+from netwrap._estimators.annotations import (
     Callbacks,
     ComponentSpec,
     OptimizerSpec,

@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW
 from torch.optim.sgd import sgd
-
-from netwrap._model.optimizers import adam_kernel
 
 Options = Mapping[str, Any]  # one of an optimizer's `param_groups`
 WeightState = Mapping[str, Tensor]  # what an optimizer keeps for one weight
@@ -60,8 +58,10 @@ class OptimizerRule:
     # The kernel, with which a pack steps many fits in one call. It must give the bits of `step`.
 
     kernel_options: tuple[str, ...] = ()  # all that the kernel reads
-    # Whether netwrap builds the optimizer with `fused=True`, and a single fit calls the kernel too.
-    is_fused = False
+
+    def can_fuse(self) -> bool:
+        """Tell whether to build it with `fused=True`. A single fit then calls the kernel too."""
+        return False
 
     def has_kernel(self, options: Options) -> bool:
         """Tell whether `kernel` can step a group with these options."""
@@ -119,7 +119,6 @@ class _AdamRule(OptimizerRule):
     """Adam and AdamW, which differ by the option `decoupled_weight_decay`."""
 
     kernel_options = ("lr", "betas", "eps", "weight_decay", "decoupled_weight_decay", "maximize")
-    is_fused = True
 
     def switches(self, options: Options) -> tuple[str, ...]:
         names = ("maximize", "amsgrad", "decoupled_weight_decay")
@@ -164,8 +163,12 @@ class _AdamRule(OptimizerRule):
             square = largest.copy_(torch.maximum(largest, square))
         weight.sub_(step_size * mean / (square.sqrt() * unbias + eps.to(dtype)))
 
+    def can_fuse(self) -> bool:
+        return all(_adam_kernel(decoupled) for decoupled in (False, True))
+
     def has_kernel(self, options: Options) -> bool:
-        return bool(options["fused"] and not options["amsgrad"] and adam_kernel(options))
+        is_plain = options["fused"] and not options["amsgrad"]
+        return bool(is_plain and _adam_kernel(options["decoupled_weight_decay"]))
 
     def kernel(self, groups: Sequence[Group]) -> None:
         counts = [state["step"] for group in groups for state in group.states]
@@ -193,7 +196,7 @@ class _AdamRule(OptimizerRule):
 _ADAM = _AdamRule()
 
 # By exact type, as a subclass may step in any way.
-RULES: dict[type[Optimizer], OptimizerRule] = {SGD: _SGDRule(), Adam: _ADAM, AdamW: _ADAM}
+RULES: dict[type, OptimizerRule] = {SGD: _SGDRule(), Adam: _ADAM, AdamW: _ADAM}
 
 
 def for_each(method: str, tensors: list[Tensor], other: Tensor, **options: float) -> None:
@@ -206,13 +209,18 @@ def for_each(method: str, tensors: list[Tensor], other: Tensor, **options: float
         getattr(tensor, method)(other, **options)
 
 
+def _adam_kernel(decoupled_weight_decay: bool) -> Any:
+    """Return torch's private kernel for AdamW or Adam; `None` if it is not there."""
+    return getattr(torch, "_fused_adamw_" if decoupled_weight_decay else "_fused_adam_", None)
+
+
 _adam_state = operator.itemgetter("exp_avg", "exp_avg_sq", "step")
 
 
 def _fused_adam(weights: list[Tensor], states: list[WeightState], options: Options) -> GradientStep:
     """Bind torch's fused kernel, which expects the steps to be counted already."""
     means, squares, counts = zip(*map(_adam_state, states), strict=True)
-    kernel = adam_kernel(options)
+    kernel = _adam_kernel(options["decoupled_weight_decay"])
     beta1, beta2 = options["betas"]
     return lambda grads: kernel(
         weights,

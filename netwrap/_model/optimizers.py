@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import LBFGS, Adam, AdamW, Optimizer
+from torch.optim import LBFGS, Optimizer
 
+from netwrap._model.optimizer_rules import RULES
 from netwrap._utils.params import check_keywords
 from netwrap._utils.types import Params
 
@@ -90,19 +91,12 @@ def _param_groups(parameters: list[nn.Parameter], groups: Sequence[Group]) -> li
 
 def _can_fuse(spec: object, parameters: Iterable[nn.Parameter], settings: set[str]) -> bool:
     """Tell whether the fused kernel is known to work. Adam never takes sparse gradients anyway."""
-    if spec not in (Adam, AdamW) or settings & _IMPLEMENTATION_SETTINGS:
-        return False
-    if not all(adam_kernel({"decoupled_weight_decay": each}) for each in (False, True)):
+    rule = RULES.get(spec) if isinstance(spec, type) else None
+    if rule is None or not rule.can_fuse() or settings & _IMPLEMENTATION_SETTINGS:
         return False
     return all(
         p.is_floating_point() and (p.is_cpu or p.is_cuda) and p.is_contiguous() for p in parameters
     )
-
-
-def adam_kernel(options: Params) -> Any:
-    """Return torch's private kernel for a parameter group of Adam or AdamW, if it is there."""
-    name = "_fused_adamw_" if options["decoupled_weight_decay"] else "_fused_adam_"
-    return getattr(torch, name, None)
 
 
 # Following changes of the modules. `fresh` is an optimizer that was just built for them.

@@ -86,7 +86,7 @@ def _is_a_schedulers_wrapper(step: object, optimizer: Optimizer) -> bool:
 def fast_step(optimizer: Optimizer) -> Callable[[], object]:
     """Return the equivalent of `optimizer.step`, whose bookkeeping costs more than its kernel."""
     rule = RULES.get(type(optimizer))
-    if rule is None or not rule.is_fused:
+    if rule is None or not rule.can_fuse():
         return optimizer.step
     has_stepped = False
 
@@ -110,7 +110,7 @@ def step_on_gradients(optimizer: Optimizer, parameters: list[Tensor]) -> Gradien
     It checks nothing again, so it holds only until other code runs.
     """
     rule = RULES.get(type(optimizer))
-    if rule is None or not rule.is_fused:
+    if rule is None or not rule.can_fuse():
         return None
     groups = _groups_for_kernel(optimizer, rule)
     if len(groups) != 1 or list(map(id, groups[0].weights)) != list(map(id, parameters)):

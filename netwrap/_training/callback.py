@@ -17,7 +17,6 @@ from netwrap._utils.params import (
     collect_params,
     keywords,
     named_parameters,
-    store_arguments,
     with_prefix,
 )
 from netwrap._utils.types import Nested, Params, State
@@ -154,8 +153,6 @@ class Callback:
         """
         assign_params(self, params)
         return self
-
-    _store = store_arguments  # SHIM
 
     def __sklearn_clone__(self) -> Self:
         return copy_callback(self)

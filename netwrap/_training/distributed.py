@@ -21,8 +21,7 @@ from netwrap._data.source import Source
 from netwrap._model.means import Output, as_output
 from netwrap._model.modes import layers_of
 from netwrap._model.optimizers import parameters_of
-from netwrap._training.parallel import Parallel
-from netwrap._training.state import FitState, LossFunction
+from netwrap._training.state import FitState, LossFunction, Parallel
 from netwrap._utils.nested import to_device
 from netwrap._utils.workers import Workers
 

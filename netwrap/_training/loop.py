@@ -18,8 +18,7 @@ from netwrap._training.callback import Callback, Hooks, overrides
 from netwrap._training.context import Context
 from netwrap._training.diagnosis import check_result, remedy_for_nan
 from netwrap._training.overrides import OwnStepWatch, check_methods
-from netwrap._training.parallel import Parallel
-from netwrap._training.state import FitState, LossFunction
+from netwrap._training.state import FitState, LossFunction, Parallel
 from netwrap._training.step import Stepper
 from netwrap._utils.errors import NonFiniteLossError
 from netwrap._utils.exports import is_own

@@ -29,9 +29,8 @@ from netwrap._training.building import explaining_items, learn_targets, new_mode
 from netwrap._training.callback import Callback, build_callbacks, named_callbacks, overrides
 from netwrap._training.diagnosis import explaining_gpu_errors
 from netwrap._training.loop import Trainer
-from netwrap._training.parallel import Parallel
 from netwrap._training.splitting import split_rows, widen_scale
-from netwrap._training.state import FitCall, FitState, Host
+from netwrap._training.state import FitCall, FitState, Host, Parallel
 from netwrap._utils.exports import is_own
 from netwrap._utils.workers import ALONE, Workers
 

@@ -1,7 +1,8 @@
 """What the loop, the step and the callbacks of one fit share."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -123,3 +124,21 @@ class FitState:
         if isinstance(total, torch.Tensor):
             total = total.to(model.runtime.dtype)
         return total * self.mean_weight
+
+
+class Parallel:
+    """The points of a fit at which workers exchange tensors. `distributed.py` has the ways."""
+
+    def begin(self) -> None:
+        """Run before the first step, once a checkpoint is resumed."""
+
+    @contextlib.contextmanager
+    def exchanging(self, optimizer_name: str, loss_fn: LossFunction) -> Iterator[LossFunction]:
+        """Enclose one forward and backward pass, and yield the loss function to use for it."""
+        yield loss_fn
+
+    def finish_gradients(self, parameters: list[torch.Tensor]) -> None:
+        """Run before an update. Afterwards, each gradient is the mean over the workers."""
+
+    def synchronize(self) -> None:
+        """Run before the model is validated or stored."""

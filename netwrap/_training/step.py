@@ -20,8 +20,7 @@ from netwrap._model.runtime import Runtime
 from netwrap._training import capturing
 from netwrap._training.callback import Hooks
 from netwrap._training.channels_last import ChannelsLast, channels_last_for
-from netwrap._training.parallel import Parallel
-from netwrap._training.state import FitState, LossFunction
+from netwrap._training.state import FitState, LossFunction, Parallel
 from netwrap._training.weights import WatchedBatch, needs_rescaling, rescaled
 from netwrap._utils.accumulators import per_weight
 from netwrap._utils.errors import did_you_mean

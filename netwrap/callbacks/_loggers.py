@@ -19,6 +19,7 @@ from netwrap._history.rendering import numbers
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap._utils.errors import import_extra, warn
+from netwrap._utils.params import store_arguments
 from netwrap._utils.types import State
 
 _MLFLOW_LONGEST_VALUE = 500  # that all of MLflow's stores take
@@ -228,7 +229,7 @@ class WandB(Logger):
     _borrowed: bool  # whether the run is the user's, which stays open
 
     def __init__(self, project: str | None = None, **kwargs: object) -> None:
-        self._store(locals())
+        store_arguments(self, locals())
 
     def _open(self, ctx: Context, wandb: ModuleType) -> None:
         given = {name: value for name, value in self.get_params().items() if value is not None}

@@ -16,7 +16,7 @@ from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap._utils.errors import did_you_mean
 from netwrap._utils.nested import map_leaves
-from netwrap._utils.params import check_keywords, keywords
+from netwrap._utils.params import check_keywords, keywords, store_arguments
 from netwrap._utils.types import Params, State
 from netwrap.callbacks._monitor import Monitor, comes_from_validation
 from netwrap.callbacks._rules import check_choice
@@ -98,7 +98,7 @@ class LRScheduler(Callback):
         monitor: str | None = None,
         **kwargs: object,
     ) -> None:
-        self._store(locals())
+        store_arguments(self, locals())
 
     @property
     def needs_validation(self) -> bool:
