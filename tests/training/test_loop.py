@@ -1,9 +1,14 @@
 """The loop against a plain PyTorch loop."""
 
+import re
+import traceback
+from pathlib import Path
+
 import numpy as np
 import pytest
 from torch import nn, optim
 
+import netwrap
 from netwrap.callbacks import Callback
 from tests.support import Interrupt, classifier, stack
 from tests.training.support import assert_same, plain_loop, unshuffled
@@ -58,3 +63,22 @@ def test_an_interrupt_outlasts_a_callback_that_fails_at_the_end(blobs):
     assert isinstance(caught.value.__cause__, OSError)
     with pytest.raises(OSError, match="disk full"):
         classifier(callbacks=[Failing()], max_epochs=1).fit(*blobs)
+
+
+def test_the_way_of_a_batch_is_the_one_that_the_architecture_page_gives(blobs):
+    source = str(Path(netwrap.__file__).parent)
+    ways = []
+
+    class Module(nn.Linear):
+        def forward(self, X):
+            frames = [
+                each for each in traceback.extract_stack() if each.filename.startswith(source)
+            ]
+            ways.append([(Path(each.filename).relative_to(source), each.name) for each in frames])
+            return super().forward(X)
+
+    classifier(Module(5, 3), max_epochs=1).fit(*blobs)
+    way = next(way for way in ways if "train_step" in dict(map(reversed, way)))
+    page = (Path(source).parent / "docs" / "architecture.md").read_text()
+    rows = re.findall(r"^\| \d+ \| `(\S+)` \| `(?:\w+\.)?(\w+)` \|", page, re.MULTILINE)
+    assert [(path.as_posix(), name) for path, name in way] == rows

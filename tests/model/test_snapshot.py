@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from netwrap import NeuralNetClassifier, NeuralNetRegressor
+from netwrap._model.snapshot import Snapshot
 from netwrap.callbacks import Checkpoint
 from tests.support import classifier
 
@@ -73,3 +74,19 @@ def test_an_estimator_keeps_only_the_steps(blobs, tmp_path):
     net.calls, net.sizes = 0, []
     net.fit(*blobs)
     assert (net.calls, net.sizes) == (2, [len(blobs[1]), len(blobs[1])])
+
+
+def test_a_snapshot_puts_values_back_in_place_and_only_when_asked():
+    weight = torch.ones(3)
+    address = weight.data_ptr()
+    with Snapshot() as snapshot:
+        snapshot.keep_values([weight])
+        snapshot.keep_generators(torch.device("cpu"))
+        drawn = weight.uniform_().clone()
+    assert weight.tolist() == [1, 1, 1] and weight.data_ptr() == address
+
+    dropped = Snapshot()
+    dropped.keep_generators(torch.device("cpu"))
+    assert torch.equal(torch.empty(3).uniform_(), drawn)
+    del dropped
+    assert not torch.equal(torch.empty(3).uniform_(), drawn)
