@@ -12,6 +12,7 @@ from netwrap._capture.captured_step import CapturedStep
 from netwrap._capture.inductor import Inductor, Notices
 from netwrap._capture.replay import Replay
 from netwrap._data.batch import Batch
+from netwrap._model.update import backward
 
 
 class Scaled(nn.Linear):
@@ -25,7 +26,7 @@ class Scaled(nn.Linear):
     def forward_backward(self, batch):
         self.zero_grad()
         loss = self.loss(batch)
-        loss.backward()
+        backward(loss, None)
         return {"loss": loss.detach()}
 
 
