@@ -7,58 +7,101 @@ import re
 import types
 from collections.abc import Mapping
 from numbers import Number
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from netwrap._capture.guard import same
 from netwrap._data.inputs import Arrays
-from netwrap._data.rows import Rows, is_dataset
+from netwrap._data.rows import is_dataset
 from netwrap._estimators.base import BaseNet
 from netwrap._estimators.reporting import reporting_callbacks
 from netwrap._model.config import same_value
 from netwrap._model.copying import hooks_of
 from netwrap._model.parameters import describe_parameter
 from netwrap._model.update import has_step_hooks
-from netwrap._packs.differences import is_number
-from netwrap._packs.fits import Unpackable
+from netwrap._packs.dropout import is_number
+from netwrap._packs.fits import Unpackable, inputs_of
+from netwrap._tasks.classification import Classification
+from netwrap._tasks.general import Task
+from netwrap._tasks.positions import PositionLabels
+from netwrap._tasks.regression import Regression
 from netwrap._training.callback import build_callbacks
 from netwrap._training.loop import Trainer
 from netwrap._utils.params import stock_defaults
-from netwrap._utils.types import Params
+from netwrap._utils.types import Params, UserData
 from netwrap.callbacks import EarlyStopping, LRScheduler
 
+# Below this size a pack's overhead is more than it saves.
+FEWEST_MEMBERS = 3
 # A CPU gains from a pack only while one step's tensors stay in its cache.
 _CACHE_BYTES = 12 * 2**20
-# Below this size a pack's own overhead is more than it saves.
-FEWEST_MEMBERS = 3
-_LOSS_SETTINGS = (
-    "out_features",
-    "output",
-    "one_vs_rest",
-    "multilabel",
-    "exclusive",
-    "reshaped",
-    "levels",
-    "gives_variance",
-    "axis",
+
+# How often a member holds a tensor of each sort, for the estimates of memory.
+_COPIES_OF_TRAINED = 5  # the module's, the pack's, the gradient, and Adam's two moments
+_COPIES_OF_FIXED = 2  # the module's and the pack's
+_COPIES_OF_ACTIVATIONS = 2  # each has a gradient
+_COPIES_OF_ROWS = 3  # the fit's, the pack's dense one, and that one joined with the other folds
+
+# A pack computes all losses with the first member's task, so the tasks must be equal in every
+# attribute but these. They only encode targets and weights before the steps, or decode outputs
+# after them. An attribute that is missing here makes packs smaller, but never wrong.
+_ENCODING_ATTRIBUTES = frozenset(
+    {
+        "target_names",
+        # Labels
+        "classes",
+        "given_classes",
+        "given_order",
+        "label_dtype",
+        "ignore_label",
+        "weight_of_class",
+        "_is_one_hot",  # the loss reads `exclusive`, which follows from it
+        "class_axis",  # the loss reads `axis`, which follows from it
+        # The standardization of numeric targets
+        "scaled",
+        "mean",
+        "scale",
+        "constant",
+        "seen",
+        "shares_scale",
+        "stays_positive",
+        "awaits_scale",
+        # Predicted intervals
+        "quantiles",  # the loss reads `levels`, which follow from them
+        "offsets",
+        "spread_factor",
+    }
 )
+
 _IS_DATASET = "X is a dataset, which is read afresh each epoch"
-_REGISTERED = ("_parameters", "_buffers", "_modules", "training")
-_GLOBAL_HOOKS = [v for k, v in vars(nn.modules.module).items() if re.match("_global.*ward.*s$", k)]
-_OWN: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
+# The attributes of a layer that are no settings. Its tensors and layers are described apart, and
+# the pack compares the modes at each epoch.
+_NO_SETTINGS = ("_parameters", "_buffers", "_modules", "training")
+# torch's tables of the forward and backward hooks that apply to all modules.
+_GLOBAL_HOOKS = [
+    table for name, table in vars(nn.modules.module).items() if re.match("_global.*ward.*s$", name)
+]
+# Types whose `repr` tells all about a value.
 _PLAIN = (Number, str, bytes, slice, range, enum.Enum, torch.dtype, torch.device, np.bool_)
 
+# Nested tuples that serve only to be compared and hashed.
+Description: TypeAlias = object
 
-def is_net(estimator: Any) -> bool:
-    """Tell whether `estimator` is a netwrap estimator with netwrap's own `fit`."""
+
+# Before a fit is set up
+
+
+def is_net(estimator: object) -> bool:
+    """Tell whether `estimator` is a netwrap estimator that does not override `fit`."""
     return isinstance(estimator, BaseNet) and type(estimator).fit is BaseNet.fit
 
 
-def obstacle(net: BaseNet) -> str | None:
-    """Return what in its class or its parameters keeps `net` out of packs."""
+def obstacle(net: BaseNet) -> str:
+    """Say what in its class or its parameters keeps `net` out of packs, if anything does."""
     params = net.get_params()
     config = net._config(params)
     if config.overridden:
@@ -77,31 +120,34 @@ def obstacle(net: BaseNet) -> str | None:
     for callback in build_callbacks(params).values():
         if type(callback) not in (EarlyStopping, LRScheduler) and not _wants_pack(callback):
             return f"the callback {type(callback).__name__} needs fits of its own"
-    return None
+    return ""
 
 
-def _unpackable_setting(estimator_type: type, params: Params) -> str | None:
+def _unpackable_setting(estimator_type: type, params: Params) -> str:
     """Name a parameter that is set, and of which the table does not say that it packs."""
     defaults = stock_defaults(estimator_type)
     for name, value in params.items():
         if describe_parameter(estimator_type, name).packs:
             continue
-        if name not in defaults:
+        if name not in defaults:  # a prefixed one, such as `loader__sampler`
             return f"{name} is set"
         if not same_value(value, defaults[name]):
             return f"{name} is set" if defaults[name] is None else f"{name}={value!r}"
-    return None
-
-
-def data_obstacle(data: Mapping[str, Any]) -> str:
-    """Return what among the arguments of `fit` keeps it out of packs."""
-    X = data["X"].data if isinstance(data["X"], Rows) else data["X"]
-    return _IS_DATASET if is_dataset(X) or isinstance(X, DataLoader) else ""
+    return ""
 
 
 def _wants_pack(callback: object) -> bool:
-    """Tell whether one of netwrap's own callbacks compares fits epoch by epoch."""
+    """Tell whether a stock callback compares fits epoch by epoch."""
+    # Not `getattr`: a user's subclass may do anything, so it does not inherit the flag.
     return bool(vars(type(callback)).get("_wants_pack"))
+
+
+def data_obstacle(data: Mapping[str, UserData]) -> str:
+    """Say what among the arguments of `fit` keeps it out of packs, if anything does."""
+    X = inputs_of(data)
+    if is_dataset(X) or isinstance(X, DataLoader):
+        return _IS_DATASET
+    return ""
 
 
 def is_start_of_longer_fit(net: BaseNet) -> bool:
@@ -111,93 +157,165 @@ def is_start_of_longer_fit(net: BaseNet) -> bool:
         type(net.max_epochs) is int
         and net.max_epochs > 0
         and net.random_state is not None
-        and not any(each.depends_on_max_epochs for each in callbacks)
+        and not any(callback.depends_on_max_epochs for callback in callbacks)
     )
 
 
-def kinds(trainer: Trainer) -> tuple[Any, Any]:
-    """Describe the step that a prepared fit takes, roughly and exactly.
+# The kind of a fit that has been set up
 
-    Equal steps can be taken together. Those that are roughly equal differ in numbers that the
-    module holds or in the width of the input, and a pack finds out whether that matters.
+
+class CodeState(NamedTuple):
+    """All that a pack takes from one member's module and criterion, and uses for all."""
+
+    module: Description
+    criterion: Description
+
+
+class Kind(NamedTuple):
+    """Describes the step that a fit takes. Equal steps can be taken together.
+
+    Steps that are equal only in `rough` differ in numbers that the module holds, or in the width
+    of the input. A pack finds out whether that matters.
     """
-    model, source, updater = (
-        trainer.model,
-        trainer.fit.source,
-        trainer.stepper.updaters["optimizer"],
-    )
-    module, task = model.components["module"], vars(model.task)
+
+    rough: Description
+    row_shapes: tuple[tuple[int, ...], ...]  # of each input
+    code_state: CodeState
+
+    @property
+    def exact(self) -> Description:
+        """What steps that are roughly equal may still differ in."""
+        return self.row_shapes, self.code_state
+
+
+def kind_of(trainer: Trainer) -> Kind:
+    """Describe the step of a fit that has been set up. Raise `Unpackable` if no pack takes it."""
+    model = trainer.model
+    source = trainer.fit.source
     if not isinstance(source.inputs, Arrays):
         raise Unpackable(_IS_DATASET)
-    if updater.needs_closure:
-        raise Unpackable(
-            f"{type(updater.optimizer).__name__} evaluates the loss several times a step"
-        )
-    if not type(updater.optimizer).__module__.startswith("torch.optim."):
-        raise Unpackable(
-            f"the optimizer {type(updater.optimizer).__name__} is not one of torch's own"
-        )
-    if has_step_hooks(updater.optimizer):
-        raise Unpackable("the optimizer has step hooks")
-    if {id(p) for p in module.parameters() if p.requires_grad} - set(map(id, updater.parameters())):
-        raise Unpackable("the optimizer leaves out some parameters")
-    if any(isinstance(part, nn.RNNBase) for part in module.modules()):
-        raise Unpackable("the module has a recurrent layer")  # which `describe` says less clearly
-    if any(isinstance(part, nn.MultiheadAttention) for part in module.modules()):
-        raise Unpackable("the module has an attention layer")  # found before a pack is spoilt
-    if any(p.dtype != model.runtime.dtype for p in module.parameters()):
-        raise Unpackable("a parameter has a dtype of its own")
-    if any(map(hooks_of, module.parameters())) or any(_GLOBAL_HOOKS):
-        raise Unpackable("there is a hook on a parameter, or on all modules")
-    criterion = model.loss.criterion
-    if isinstance(criterion, nn.Module) and list(criterion.parameters()):
-        raise Unpackable("the criterion has parameters")
-    common = (
+    _check_optimizer(trainer)
+    _check_components(trainer)
+
+    task = _describe_task(model.task)
+    state = code_state(trainer)
+    row_shapes = tuple(source.inputs.row_shapes)
+    is_table = len(row_shapes) == 1 and len(row_shapes[0]) == 1
+    rough = (
         model.config.estimator_type,
-        type(updater.optimizer),
+        type(trainer.stepper.updaters["optimizer"].optimizer),
         model.runtime,
         trainer.fit.batching.size,
         source.weight is None,
-        # The other attributes of a task only encode targets and weights.
-        (type(model.task), describe([task.get(name) for name in _LOSS_SETTINGS])),
-        len(task.get("classes", ())),
-        float(task["scale"]) if task.get("keeps_threshold") else None,
+        task,
+        "a table" if is_table else row_shapes,  # a table can be padded to any width
+        state.criterion,
+        _describe_component(model.components["module"], roughly=True),
     )
-    state, shapes = code_state(trainer), tuple(source.inputs.row_shapes)
-    rough_shapes = "a table" if [len(shape) for shape in shapes] == [1] else shapes
-    return (common, rough_shapes, state[1:], _structure(module, roughly=True)), (shapes, state)
+    return Kind(rough, row_shapes, state)
 
 
-def code_state(trainer: Trainer) -> Any:
-    """Describe all that a pack takes from one member's module and criterion, and uses for all."""
-    module, criterion = trainer.model.components["module"], trainer.model.loss.criterion
+def _check_optimizer(trainer: Trainer) -> None:
+    updater = trainer.stepper.updaters["optimizer"]
+    optimizer_type = type(updater.optimizer)
+    if updater.needs_closure:
+        raise Unpackable(f"{optimizer_type.__name__} evaluates the loss several times a step")
+    if not optimizer_type.__module__.startswith("torch.optim."):
+        raise Unpackable(f"the optimizer {optimizer_type.__name__} is not one of torch's own")
+    if has_step_hooks(updater.optimizer):
+        raise Unpackable("the optimizer has step hooks")
+    optimized = {id(parameter) for parameter in updater.parameters()}
+    for parameter in trainer.model.components["module"].parameters():
+        if parameter.requires_grad and id(parameter) not in optimized:
+            raise Unpackable("the optimizer leaves out some parameters")
+
+
+def _check_components(trainer: Trainer) -> None:
+    model = trainer.model
+    module = model.components["module"]
+    criterion = model.loss.criterion
+    # These two would be refused later too, but less clearly, and after a pack has been spoilt.
+    if any(isinstance(layer, nn.RNNBase) for layer in module.modules()):
+        raise Unpackable("the module has a recurrent layer")
+    if any(isinstance(layer, nn.MultiheadAttention) for layer in module.modules()):
+        raise Unpackable("the module has an attention layer")
+    if any(parameter.dtype != model.runtime.dtype for parameter in module.parameters()):
+        raise Unpackable("a parameter has a dtype of its own")
+    if any(map(hooks_of, module.parameters())) or any(_GLOBAL_HOOKS):
+        raise Unpackable("there is a hook on a parameter, or on all modules")
+    if isinstance(criterion, nn.Module) and list(criterion.parameters()):
+        raise Unpackable("the criterion has parameters")
+
+
+def _describe_task(task: Task) -> Description:
+    """Describe all of a task that its loss may read."""
+    settings = {}
+    for name, value in sorted(vars(task).items()):
+        # One task may assign a value that another has as the default of its class.
+        is_default = hasattr(type(task), name) and same(value, getattr(type(task), name))
+        if name not in _ENCODING_ATTRIBUTES and not is_default:
+            settings[name] = value
+
+    # Where a loss does read a part of the encoding:
+    if isinstance(task, Classification):
+        settings["classes"] = len(task.classes)
+    if isinstance(task, PositionLabels):  # a batch has no weight for each position
+        settings["weight_of_class"] = task.weight_of_class
+    if isinstance(task, Regression) and task.keeps_threshold:
+        settings["scale"] = float(task.scale)
+    return type(task), describe(settings)
+
+
+def code_state(trainer: Trainer) -> CodeState:
+    """Describe a fit's module and criterion as they are now."""
+    module = trainer.model.components["module"]
+    criterion = trainer.model.loss.criterion
+    # Each member has its module's buffers, but all use those of the first one's criterion.
     buffers = list(criterion.buffers()) if isinstance(criterion, nn.Module) else []
-    return _structure(module), describe(buffers), _structure(criterion)
+    return CodeState(
+        module=_describe_component(module),
+        criterion=(describe(buffers), _describe_component(criterion)),
+    )
 
 
-def _structure(component: Any, roughly: bool = False) -> Any:
+def _describe_component(component: object, roughly: bool = False) -> Description:
+    """Describe a function, or a module's layers with their settings and the shapes of tensors."""
     if not isinstance(component, nn.Module):
         return describe(component)
-    parts = []
-    first_use: dict[int, Any] = {}  # shows which tensors are tied
-    for path, part in component.named_modules(remove_duplicate=False):
-        settings = []
-        for name, value in vars(part).items():
-            if name in _REGISTERED or (isinstance(value, dict | set) and not value):
-                continue
-            if "hook" in name and isinstance(value, dict):
-                raise Unpackable(f"{type(part).__name__} has a hook")
-            settings.append((name, Number if roughly and is_number(value) else describe(value)))
+    layers = []
+    first_places: dict[int, tuple[str, str]] = {}  # of each tensor, which shows those that are tied
+    for path, layer in component.named_modules(remove_duplicate=False):
+        settings = _describe_settings(layer, roughly)
         tensors = []
-        for name, x in (*part.named_parameters(**_OWN), *part.named_buffers(**_OWN)):
-            shape = len(x) if roughly and x.ndim == 2 and x.requires_grad else x.shape
-            first = first_use.setdefault(id(x), (path, name))
-            tensors.append((name, shape, x.dtype, x.requires_grad, first))
-        parts.append((path, type(part), tuple(settings), tuple(tensors)))
-    return tuple(parts)
+        for name, tensor in (
+            *layer.named_parameters(recurse=False, remove_duplicate=False),
+            *layer.named_buffers(recurse=False, remove_duplicate=False),
+        ):
+            can_be_padded = roughly and tensor.ndim == 2 and tensor.requires_grad
+            shape = len(tensor) if can_be_padded else tensor.shape
+            first_place = first_places.setdefault(id(tensor), (path, name))
+            tensors.append((name, shape, tensor.dtype, tensor.requires_grad, first_place))
+        layers.append((path, type(layer), settings, tuple(tensors)))
+    return tuple(layers)
 
 
-def describe(value: Any) -> Any:
+def _describe_settings(layer: nn.Module, roughly: bool) -> Description:
+    """Describe a layer's plain attributes. `roughly`, one number is as good as another."""
+    settings: list[tuple[str, Description]] = []
+    for name, value in vars(layer).items():
+        is_empty_table = isinstance(value, dict | set) and not value
+        if name in _NO_SETTINGS or is_empty_table:
+            continue
+        if "hook" in name and isinstance(value, dict):
+            raise Unpackable(f"{type(layer).__name__} has a hook")
+        if roughly and is_number(value):
+            settings.append((name, Number))
+        else:
+            settings.append((name, describe(value)))
+    return tuple(settings)
+
+
+def describe(value: object) -> Description:
     """Turn a value into a key that is equal only for values that act alike."""
     if value is None or isinstance(value, _PLAIN):
         return type(value), repr(value)
@@ -208,43 +326,60 @@ def describe(value: Any) -> Any:
     if type(value) is torch.Tensor and not value.requires_grad:
         return torch.Tensor, describe(value.cpu().numpy())
     if isinstance(value, np.ndarray):
-        content = describe(value.tolist()) if value.dtype.kind in "OT" else value.tobytes()
+        holds_pointers = value.dtype.kind in "OT"  # to objects or to strings
+        content = describe(value.tolist()) if holds_pointers else value.tobytes()
         return value.shape, value.dtype, content
     if isinstance(value, functools.partial):
         return describe((value.func, value.args, value.keywords))
     if isinstance(value, type | types.BuiltinFunctionType):
         return value
     if isinstance(value, types.FunctionType):
-        if value.__module__.startswith("torch."):
-            return value
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        bound = describe([cells, value.__defaults__, value.__kwdefaults__])
-        return value.__code__, id(value.__globals__), bound
-    if isinstance(value, types.SimpleNamespace) or hasattr(value, "__dataclass_fields__"):
-        return type(value), describe(getattr(value, "__dict__", object()))
+        return _describe_function(value)
+    is_record = isinstance(value, types.SimpleNamespace) or hasattr(value, "__dataclass_fields__")
+    if is_record and hasattr(value, "__dict__"):
+        return type(value), describe(vars(value))
     raise Unpackable(
         f"the module or the criterion holds a {type(value).__name__} that torch does not manage"
     )
 
 
+def _describe_function(function: types.FunctionType) -> Description:
+    """Describe a function by its code, as each module that a constructor makes has a new lambda."""
+    if function.__module__.startswith("torch."):
+        return function
+    captured = [cell.cell_contents for cell in function.__closure__ or ()]
+    bound = describe([captured, function.__defaults__, function.__kwdefaults__])
+    return function.__code__, id(function.__globals__), bound
+
+
+# The size of a pack
+
+
 def step_bytes(trainer: Trainer) -> int:
     """Estimate the memory of one member's step: weights, optimizer state and activations."""
-    module, n_rows = trainer.model.components["module"], len(trainer.fit.source.rows())
-    weights = sum(p.nbytes * (5 if p.requires_grad else 2) for p in module.parameters())
-    weights += 2 * sum(buffer.nbytes for buffer in module.buffers())
-    rows = min(trainer.fit.batching.size or n_rows, n_rows)
-    return weights + 2 * rows * (trainer.model.schema.activation_bytes or 0)
+    module = trainer.model.components["module"]
+    total = _COPIES_OF_FIXED * sum(buffer.nbytes for buffer in module.buffers())
+    for parameter in module.parameters():
+        copies = _COPIES_OF_TRAINED if parameter.requires_grad else _COPIES_OF_FIXED
+        total += copies * parameter.nbytes
+
+    n_rows = len(trainer.fit.source.rows())
+    batch_size = min(trainer.fit.batching.size or n_rows, n_rows)
+    activations = batch_size * (trainer.model.schema.activation_bytes or 0)
+    return total + _COPIES_OF_ACTIVATIONS * activations
 
 
 def data_bytes(trainer: Trainer) -> int:
     """Estimate the memory of a fold: its rows, and a pack's dense copies of them."""
     source = trainer.fit.source
-    return 3 * len(source.rows()) * (source.row_size or 0) * trainer.model.runtime.dtype.itemsize
+    n_values = len(source.rows()) * (source.row_size or 0)
+    return _COPIES_OF_ROWS * n_values * trainer.model.runtime.dtype.itemsize
 
 
 def most_members(trainer: Trainer) -> float:
     """Return the size up to which a pack of such fits gains speed."""
     if any(map(_wants_pack, trainer.hooks.callbacks)):
         return math.inf
-    on_cpu = trainer.model.runtime.device.type == "cpu"
-    return _CACHE_BYTES // step_bytes(trainer) if on_cpu else math.inf
+    if trainer.model.runtime.device.type != "cpu":
+        return math.inf
+    return _CACHE_BYTES // step_bytes(trainer)

@@ -3,11 +3,12 @@
 import contextlib
 import copy
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from torch import nn
 
 from netwrap._estimators.base import BaseNet
+from netwrap._packs.eligibility import Kind
 from netwrap._packs.fits import Fit, keeping_interrupts, seed_source
 from netwrap._training.context import Context
 from netwrap._training.diagnosis import explaining_gpu_errors
@@ -18,23 +19,31 @@ from netwrap.callbacks import LRScheduler
 
 
 class Member:
-    """The run of the last of `fits`. The others are the same but shorter, and get copies."""
+    """Trains the last of `fits`.
 
-    # Set if it can be packed, from `eligibility.kinds`.
-    row_shapes: Any
-    code_state: Any
+    The others are the same but for fewer `max_epochs`. Each gets a copy of the model at its end.
+    """
+
+    kind: Kind  # set once it is known that the member can be packed
 
     def __init__(self, fits: list[Fit], call: FitCall) -> None:
-        self.fits, self.data, self.net = fits, fits[-1].data, fits[-1].net
-        preparing = self.net._set_up(call, continued=False)
-        with seed_source(fits[-1].generator_state), preparing as trainer:
+        longest = fits[-1]
+        self.fits = fits
+        self.unfinished = list(fits)
+        self.data = longest.data
+        self.net = longest.net
+        with (
+            seed_source(longest.generator_state),
+            self.net._set_up(call, continued=False) as trainer,
+        ):
             self.trainer = trainer
         self.model = trainer.model
-        self.module = self.model.components["module"]
+        self.module: nn.Module = self.model.components["module"]
         self.optimizer = self.model.optimizers["optimizer"]
-        self.unfinished = list(fits)
         self._error: Exception | None = None
-        self._running = contextlib.ExitStack()
+        self._running = contextlib.ExitStack()  # closing it ends the training
+
+    # While it waits
 
     def drop_shorter_fits(self) -> None:
         """Serve only the last of the fits."""
@@ -43,37 +52,35 @@ class Member:
 
     def share_rows_with(self, other: "Member") -> None:
         """Give up each column on the device for the equal one of a member with the same data."""
-        for own, theirs in zip(self._columns(), other._columns(), strict=False):
-            if not (isinstance(own, torch.Tensor) and isinstance(theirs, torch.Tensor)):
+        for mine, theirs in zip(self._columns(), other._columns(), strict=False):
+            if not (isinstance(mine, torch.Tensor) and isinstance(theirs, torch.Tensor)):
                 continue
-            is_alike = (own.shape, own.dtype, own.device) == (
-                theirs.shape,
-                theirs.dtype,
-                theirs.device,
-            )
-            if is_alike and own is not theirs and own.isclose(theirs, 0, 0, equal_nan=True).all():
-                own.data = theirs.data  # in place, as several sources refer to it
+            if mine is not theirs and _are_equal(mine, theirs):
+                mine.data = theirs.data  # in place, as several sources refer to it
 
-    def _columns(self) -> list[Any]:
-        fit = self.trainer.fit
-        sources = [fit.source, fit.validation.source] if fit.validation else [fit.source]
-        return leaves([(getattr(s.inputs, "columns", None), s.y, s.weight) for s in sources])
+    def _columns(self) -> list[object]:
+        columns = []
+        for source in self.trainer.fit.sources():
+            columns += [getattr(source.inputs, "columns", None), source.y, source.weight]
+        return leaves(columns)
 
-    def start(self, stack: contextlib.ExitStack[Any]) -> None:
+    # Training
+
+    def start(self, stack: contextlib.ExitStack) -> None:
         """Begin training. It ends with `stack` at the latest, and learns of an interrupt there."""
         stack.enter_context(self._running)
         self._running.enter_context(self.net._serving(self.trainer))
-        with self.on_its_own():
+        with self.catching_errors():
             self._drop_refused_fits()
             self._running.enter_context(self.trainer.running())
 
     def _drop_refused_fits(self) -> None:
         """Leave a shorter fit to itself if its schedule would refuse a fit of that length."""
-        if not any(type(each) is LRScheduler for each in self.model.callbacks.values()):
+        if not any(type(callback) is LRScheduler for callback in self.model.callbacks.values()):
             return
         for fit in self.fits[:-1]:
             try:
-                state = self._copy_for(fit.net)
+                state = self._copy_state_for(fit.net)
                 for callback in state.model.callbacks.values():
                     if type(callback) is LRScheduler:
                         callback.on_train_begin(Context(state))
@@ -82,51 +89,69 @@ class Member:
                 self.unfinished.remove(fit)
 
     @contextlib.contextmanager
-    def on_its_own(self) -> Iterator[None]:
-        """Keep an error to this member."""
+    def catching_errors(self) -> Iterator[None]:
+        """Let an error end only this member, and not its pack."""
         try:
             with keeping_interrupts(), explaining_gpu_errors(self.model):
                 yield
         except Exception as error:
-            self._error = self._error or error
+            if self._error is None:
+                self._error = error
+
+    def train_epoch_alone(self) -> None:
+        """Train for an epoch as a plain fit does."""
+        trainer = self.trainer
+        with self.catching_errors():
+            rng = trainer.begin_epoch()
+            means = trainer.train_epoch(trainer.batches(rng))
+            trainer.end_epoch(means)
+
+    # The end of a fit
 
     @property
     def is_due(self) -> bool:
         """Whether one of the fits has come to its end."""
-        if self._error or not self.trainer.has_epochs_left():
+        if self._error is not None or not self.trainer.has_epochs_left():
             return True
         shortest = self.unfinished[0].net
         return shortest is not self.net and len(self.model.history) == shortest.max_epochs
 
-    def finish(self) -> None:
-        """Finish the fits that are due. The member must not be in a pack."""
+    def finish_due_fits(self) -> None:
+        """Give the fits that are due their models or their errors. No pack may hold the member."""
         while self.unfinished and self.is_due:
             fit = self.unfinished.pop(0)
             fit.error = self._error
             try:
                 with keeping_interrupts():
                     if fit.error is None:
-                        finish_fit(self._finished(fit.net))
+                        finish_fit(self._end_training_of(fit.net))
                     elif fit.net is self.net:  # the callbacks learn that training has failed
                         self._running.__exit__(type(fit.error), fit.error, None)
             except Exception as error:
                 fit.error = error
 
-    def _finished(self, net: BaseNet) -> FitState:
+    def _end_training_of(self, net: BaseNet) -> FitState:
         if net is self.net:
             self._running.close()
             return self.trainer.fit
-        fit = self._copy_for(net)
-        net._model = fit.model
-        for callback in fit.model.callbacks.values():
-            callback.on_train_end(Context(fit))
-        return fit
+        state = self._copy_state_for(net)
+        net._model = state.model
+        for callback in state.model.callbacks.values():
+            callback.on_train_end(Context(state))
+        return state
 
-    def _copy_for(self, net: BaseNet) -> FitState:
+    def _copy_state_for(self, net: BaseNet) -> FitState:
         """Return the state that the fit of a shorter `net` would have now."""
-        fit = copy.copy(self.trainer.fit)
-        fit.model = self.model.snapshot(with_callbacks=True)
-        fit.model.config = net._configure()
-        fit.host = net._host()
-        fit.last_epoch = net.max_epochs
-        return fit
+        state = copy.copy(self.trainer.fit)
+        state.model = self.model.snapshot(with_callbacks=True)
+        state.model.config = net._configure()
+        state.host = net._host()
+        state.last_epoch = int(net.max_epochs)  # a net with "auto" shares no run
+        return state
+
+
+def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Compare exactly. A missing value equals a missing value."""
+    if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
+        return False
+    return bool(one.isclose(other, rtol=0, atol=0, equal_nan=True).all())

@@ -1,4 +1,7 @@
-"""What a pack adds to the recorder. Like that, it is imported only when a step is recorded."""
+"""What a pack adds to the recorder of `netwrap._capture`.
+
+That one needs a private module of torch, so this file is imported only when a step is recorded.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,10 +21,11 @@ class PackRecorder(Recorder):
     def __init__(self) -> None:
         super().__init__(notes_places=True)
         self._is_paused = False
-        self._left_factors: set[torch.UntypedStorage] = set()  # of the forward pass
+        # The memory of the left operands of the forward pass's matrix products: layers' inputs.
+        self._layer_inputs: set[torch.UntypedStorage] = set()
 
-    def outside(self, make: Callable[[], Tensor]) -> Tensor:
-        """Record `make` as one call."""
+    def as_one_call(self, make: Callable[[], Tensor]) -> Tensor:
+        """Put `make` itself on the tape, and not the kernels that it runs."""
         self._is_paused = True
         try:
             result = make()
@@ -31,13 +35,15 @@ class PackRecorder(Recorder):
         return result
 
     def record(self, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, object]) -> Any:
+        """Run one operation, and add it to the tape."""
         if self._is_paused:
             return kernel(*args, **kwargs)
         if kernel is _BMM:
             left, right = args
-            if torch.is_grad_enabled():
-                self._left_factors.add(left.untyped_storage())
-            elif left.untyped_storage() in self._left_factors:
+            is_forward_pass = torch.is_grad_enabled()
+            if is_forward_pass:
+                self._layer_inputs.add(left.untyped_storage())
+            elif left.untyped_storage() in self._layer_inputs:
                 # Autograd makes a weight's gradient transposed, which is slow to compute and to
                 # copy. This changes the result's layout, so it cannot be a pass over the tape.
                 return super().record(kernel, (right.mT, left.mT), {}).mT

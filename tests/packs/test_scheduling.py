@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 
 from netwrap import NeuralNetEnsemble
 from netwrap._packs.fits import Fit
-from netwrap._packs.many import fit_many
+from netwrap._packs.scheduling import fit_many
 from netwrap.callbacks import LRScheduler
 from netwrap.model_selection import GridSearchCV
 from tests.packs.test_packs import Branching, Counting, Noisy, X, Y, classifier
@@ -106,7 +106,9 @@ def test_fits_that_would_train_alone_can_be_left_to_the_caller():
 
 
 def test_packs_know_nothing_of_searches():
-    code = "import sys, netwrap._packs.many; assert 'netwrap.model_selection' not in sys.modules"
+    code = (
+        "import sys, netwrap._packs.scheduling; assert 'netwrap.model_selection' not in sys.modules"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
