@@ -249,7 +249,7 @@ class _ForwardFunctions(_KnownFunctions):
         self,
         function: TorchFunction,
         args: tuple[Any, ...],
-        kwargs: dict[str, object],
+        kwargs: dict[str, Any],
         result: object,
     ) -> None:
         """Refuse a call whose result may show the padding."""
