@@ -11,6 +11,7 @@ from torch import nn
 
 from netwrap import callbacks, distances
 from netwrap._data.sequences import pack_sequences, pad_sequences
+from netwrap._ensembles.checkpoints import CheckpointEnsemble
 from netwrap._ensembles.ensemble import NeuralNetEnsemble
 from netwrap._estimators.classifier import NeuralNetClassifier
 from netwrap._estimators.gan import NeuralNetGAN
@@ -32,7 +33,7 @@ _ESTIMATORS: dict[str, type] = {
     kind.__name__: kind
     for kind in (
         *(NeuralNet, NeuralNetClassifier, NeuralNetRegressor, NeuralNetGAN),
-        *(NeuralNetEnsemble, TabularClassifier, TabularRegressor),
+        *(CheckpointEnsemble, NeuralNetEnsemble, TabularClassifier, TabularRegressor),
     )
 }
 # No prediction depends on these, nor on the parameters that they are a prefix of.
