@@ -3,23 +3,38 @@
 import math
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 
 from netwrap._data.batch import Batch
 from netwrap._estimators.base import BaseNet
+from netwrap._model.means import Output
 from netwrap._model.seeds import preserved_generators
 from netwrap._training.callback import Callback, build_callbacks
 from netwrap._training.context import Context
 from netwrap._utils.errors import import_extra, warn
+from netwrap._utils.types import UserData
 from netwrap.callbacks import Augment, Freeze, Mixup
 
-_FIRST = 10  # the steps that show where the loss starts
-_OFF = {"scoring": None, "valid_split": None, "validate_every_steps": None, "verbose": 0}
-_OFF |= {"compile": False, "distributed": False}
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_BASELINE_STEPS = 10  # the first steps, which show where the loss starts
+_MIN_STEPS = 2 * _BASELINE_STEPS  # fewer give no curve to read
+_DIVERGENCE = 3  # how far above its baseline a loss has diverged, in multiples of its scale
+_SMOOTHING = 1 / 40  # the Gaussian kernel's standard deviation, as a share of the steps
+_SAFETY_FACTOR = 5  # the rate of the lowest loss is close to diverging, so suggest a fifth
+_OFF = {
+    "scoring": None,
+    "valid_split": None,
+    "validate_every_steps": None,
+    "verbose": 0,
+    "compile": False,
+    "distributed": False,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,16 +46,19 @@ class RangeTest:
     smoothed: np.ndarray = field(repr=False)
     suggestion: float | None
 
-    def plot(self, ax: Any = None) -> Any:
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw the loss against the rate, on the matplotlib axes `ax` or new ones; return them."""
-        ax = ax or import_extra("matplotlib.pyplot", "plot").subplots()[1]
+        if ax is None:
+            _, ax = import_extra("matplotlib.pyplot", "plot").subplots()
         ax.semilogx(self.lrs, self.losses, color="C0", alpha=0.3, label="each step")
         ax.semilogx(self.lrs, self.smoothed, color="C0", label="smoothed")
         if self.suggestion:
             ax.axvline(self.suggestion, color="C1", ls="--", label=f"lr={self.suggestion:.2g}")
-        low, start = self.losses.min(), self.losses[:_FIRST].max()
-        if start > low:  # the divergence would flatten the rest
-            ax.set_ylim(low - 0.05 * (start - low), start + 0.5 * (start - low))
+        lowest = self.losses.min()
+        baseline = self.losses[:_BASELINE_STEPS].max()
+        fall = baseline - lowest
+        if fall > 0:  # zoom in on the fall, which the divergence would flatten
+            ax.set_ylim(lowest - 0.05 * fall, baseline + 0.5 * fall)
         ax.set(xlabel="learning rate", ylabel="training loss")
         ax.legend()
         return ax
@@ -51,57 +69,73 @@ class _Finished(BaseException):
 
 
 class _Sweep(Callback):
-    """Sets each step's rate, and notes its loss and the weight of its rows."""
+    """Sets each step's rate, and records its loss and the weight of its rows."""
 
     def __init__(self, lrs: np.ndarray) -> None:
         self.lrs = lrs
         self.losses: list[float] = []
         self.weights: list[float] = []
 
-    def __deepcopy__(self, memo: Any) -> "_Sweep":
-        return self  # so that `find_lr` sees what the fit's copy notes
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # so that `find_lr` sees what the fit's copy records
 
     def on_train_begin(self, ctx: Context) -> None:
         optimizer = ctx.optimizers["optimizer"]
-        if not (base := optimizer.defaults.get("lr")):
-            raise ValueError(f"{type(optimizer).__name__} has lr={base}. Set lr above 0.")
-        self._ratios = [float(group["lr"] / base) for group in optimizer.param_groups]
-        self.losses, self.weights, self._sums = [], [], np.zeros(2)
+        base_lr = optimizer.defaults.get("lr")
+        if not base_lr:
+            raise ValueError(f"{type(optimizer).__name__} has lr={base_lr}. Set lr above 0.")
+        self._ratios = [float(group["lr"] / base_lr) for group in optimizer.param_groups]
+        self.losses = []
+        self.weights = []
+        self._begin_step()
 
     def on_batch_begin(self, ctx: Context, batch: Batch) -> None:
+        lr = float(self.lrs[len(self.losses)])
         groups = ctx.optimizers["optimizer"].param_groups
         for group, ratio in zip(groups, self._ratios, strict=True):
-            group["lr"] = ratio * float(self.lrs[len(self.losses)])
+            group["lr"] = ratio * lr
 
-    def on_batch_end(self, ctx: Context, batch: Batch, output: dict[str, Any]) -> None:
+    def on_batch_end(self, ctx: Context, batch: Batch, output: Output) -> None:
         means, weight = ctx.batch_means(batch, output)
-        self._sums += [means["loss"] * weight if weight else 0, weight]
-        if ctx.accumulating or not self._sums[1]:
+        if weight:  # a batch without weight has no mean
+            self._step_loss += float(means["loss"] * weight)
+            self._step_weight += float(weight)
+        if ctx.accumulating or not self._step_weight:
             return
-        (total, weight), self._sums = self._sums.tolist(), np.zeros(2)
-        if not math.isfinite(total):
+        self._record(self._step_loss / self._step_weight, self._step_weight)
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        """Reset the sums over the batches of one optimizer step."""
+        self._step_loss = 0.0
+        self._step_weight = 0.0
+
+    def _record(self, loss: float, weight: float) -> None:
+        if not math.isfinite(loss):
             if self.losses:
                 raise _Finished
-            return  # the rate is not the cause, and `fit` names it
-        self.losses.append(total / weight)
+            return  # at the first step the rate is not the cause, and `fit` names what is
+        self.losses.append(loss)
         self.weights.append(weight)
         if len(self.losses) == len(self.lrs) or self._has_diverged():
             raise _Finished
 
     def _has_diverged(self) -> bool:
-        start, recent = max(self.losses[:_FIRST]), min(self.losses[-2:])
-        return recent > start + 3 * max(abs(start), start - min(self.losses))
+        baseline = max(self.losses[:_BASELINE_STEPS])
+        recent = min(self.losses[-2:])  # a single spike is no divergence
+        scale = max(abs(baseline), baseline - min(self.losses))  # a loss may start at 0, or below
+        return recent > baseline + _DIVERGENCE * scale
 
 
 def find_lr(
-    estimator: Any,
-    X: Any,
-    y: Any = None,
+    estimator: BaseEstimator,
+    X: UserData,
+    y: UserData = None,
     *,
     min_lr: float = 1e-6,
     max_lr: float = 10.0,
     n_steps: int = 100,
-    **fit_params: Any,
+    **fit_params: object,
 ) -> RangeTest:
     """Train a clone while its learning rate rises step by step, and suggest a rate.
 
@@ -144,53 +178,69 @@ def find_lr(
     """
     if not 0 < min_lr < max_lr < math.inf:
         raise ValueError(f"find_lr needs 0 < min_lr < max_lr, got {min_lr} and {max_lr}.")
-    if not isinstance(n_steps, Integral) or n_steps < 2 * _FIRST:
-        raise ValueError(f"n_steps must be an integer of {2 * _FIRST} or more, got {n_steps!r}.")
-    twin, sweep = clone(estimator), _Sweep(np.geomspace(min_lr, max_lr, n_steps))
-    nets = [net for key, net in _nets(twin).items() if key not in _nets(estimator)]  # not frozen
-    if len(nets) != 1:
-        raise ValueError(
-            f"find_lr needs an estimator with one netwrap net to train, and found {len(nets)} in "
-            f"this {type(estimator).__name__}. Pass the net itself, with the rows that it gets."
-        )
-    _prepare(nets[0], sweep)
+    if not isinstance(n_steps, Integral) or n_steps < _MIN_STEPS:
+        raise ValueError(f"n_steps must be an integer of {_MIN_STEPS} or more, got {n_steps!r}.")
+    cloned = clone(estimator)
+    sweep = _Sweep(np.geomspace(min_lr, max_lr, n_steps))
+    _set_up_sweep(_net_to_train(cloned, estimator), sweep)
     try:
         with preserved_generators(torch.device("cpu")):
-            twin.fit(X, y, **fit_params)
+            cloned.fit(X, y, **fit_params)
     except _Finished:
         pass
     except (RuntimeError, ValueError) as error:  # a module or a loss may refuse NaN by itself
-        if len(sweep.losses) < 2 * _FIRST:
+        if len(sweep.losses) < _MIN_STEPS:
             raise
         warn(f"The range test ended at lr={sweep.lrs[len(sweep.losses)]:.2g}, on: {error}")
     return _result(sweep)
 
 
-def _nets(estimator: Any) -> dict[int, BaseNet]:
+def _net_to_train(cloned: BaseEstimator, original: BaseEstimator) -> BaseNet:
+    # A net inside a `FrozenEstimator` is not cloned, so both estimators have it.
+    originals = _nets_by_id(original)
+    nets = [net for key, net in _nets_by_id(cloned).items() if key not in originals]
+    if len(nets) != 1:
+        raise ValueError(
+            f"find_lr needs an estimator with one netwrap net to train, and found {len(nets)} in "
+            f"this {type(original).__name__}. Pass the net itself, with the rows that it gets."
+        )
+    return nets[0]
+
+
+def _nets_by_id(estimator: BaseEstimator) -> dict[int, BaseNet]:
     parts = [estimator, *estimator.get_params().values()]
     return {id(part): part for part in parts if isinstance(part, BaseNet)}
 
 
-def _prepare(net: BaseNet, sweep: _Sweep) -> None:
-    """Leave `net` with only what shapes a step."""
+def _set_up_sweep(net: BaseNet, sweep: _Sweep) -> None:
+    """Leave `net` with only what shapes a step, and with the `sweep`."""
     callbacks = build_callbacks(net.get_params()).values()
     kept = [each for each in callbacks if isinstance(each, Augment | Freeze | Mixup)]
-    net.set_params(**net.get_params())  # which gathers the prefixed ones in one place
-    net._extra_params = {k: v for k, v in net._extra_params.items() if "callbacks__" not in k}
-    net.__dict__.pop("_skl_callbacks", None)
+    # The kept callbacks have their `callbacks__*` settings already, and the others are gone.
+    net.set_params(**net.get_params())  # gathers all prefixed parameters in `_extra_params`
+    net._extra_params = {
+        name: value for name, value in net._extra_params.items() if "callbacks__" not in name
+    }
+    if hasattr(net, "_skl_callbacks"):  # those of `set_callbacks`
+        del net._skl_callbacks
     net.set_params(callbacks=[*kept, sweep], max_epochs=len(sweep.lrs), **_OFF)
 
 
 def _result(sweep: _Sweep) -> RangeTest:
     from scipy.ndimage import gaussian_filter1d  # slow to import
 
-    losses, weights = np.array(sweep.losses), np.array(sweep.weights)
-    lrs, first = sweep.lrs[: len(losses)], losses[:_FIRST]
+    losses = np.array(sweep.losses)
+    weights = np.array(sweep.weights)
+    lrs = sweep.lrs[: len(losses)]
+    baseline = losses[:_BASELINE_STEPS]
     # A spike counts only so much, or it would hide the lowest point just before it.
-    sums = np.array([np.minimum(losses, first.max()) * weights, weights])
-    smoothed = np.divide(*gaussian_filter1d(sums, len(sweep.lrs) / 40, mode="nearest"))
-    if smoothed.min() < first.mean() - first.std():
-        return RangeTest(lrs, losses, smoothed, float(lrs[smoothed.argmin()] / 5))
+    capped = np.minimum(losses, baseline.max())
+    sigma = len(sweep.lrs) * _SMOOTHING
+    smoothed_sums = gaussian_filter1d(capped * weights, sigma, mode="nearest")
+    smoothed = smoothed_sums / gaussian_filter1d(weights, sigma, mode="nearest")
+    has_fallen = smoothed.min() < baseline.mean() - baseline.std()  # by more than the noise
+    if has_fallen:
+        return RangeTest(lrs, losses, smoothed, float(lrs[smoothed.argmin()] / _SAFETY_FACTOR))
     warn(
         f"The loss did not clearly fall at any rate from {lrs[0]:.2g} to {lrs[-1]:.2g}, so there "
         "is no suggestion. Scale the data, or raise n_steps or batch_size."
