@@ -1,1 +1,1 @@
-"""Predictors made of several nets."""
+"""Estimators made of several nets: by seed or fold, from checkpoints, and for raw tables."""

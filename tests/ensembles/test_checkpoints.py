@@ -1,6 +1,7 @@
 """CheckpointEnsemble, against members that are loaded and averaged by hand."""
 
 import copy
+import io
 import pickle
 import shutil
 
@@ -16,10 +17,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch import nn
 
+import netwrap
 from netwrap import (
     CheckpointEnsemble,
     NeuralNet,
     NeuralNetClassifier,
+    NeuralNetEnsemble,
     NeuralNetGAN,
     NeuralNetRegressor,
 )
@@ -293,3 +296,187 @@ def test_an_ensemble_knows_the_restored_epoch_without_the_callback(blobs, tmp_pa
         best.append(min(net.history_[:, "valid_loss"]))
     shares = np.array(CheckpointEnsemble(classifier(), tmp_path, weights="score").fit().weights_)
     assert shares[0] / shares[1] == pytest.approx(best[1] / best[0])
+
+
+def as_file(estimator, **options):
+    estimator.save(file := io.BytesIO(), **options)
+    return io.BytesIO(file.getvalue())
+
+
+@pytest.mark.parametrize("training_state", [True, False])
+def test_a_saved_ensemble_needs_its_checkpoints_no_more(run, blobs, training_state):
+    (net, epochs), (X, y) = run, blobs
+    folder = net.callbacks_["Checkpoint"].folder_
+    ensemble = CheckpointEnsemble(net, folder, weights=[0, 1, 2, 5]).fit()
+    content = as_file(ensemble, training_state=training_state).getvalue()
+    shutil.rmtree(folder)
+    expected = np.average([each.predict_proba(X) for each in epochs], 0, [0, 1, 2, 5])
+    into_another = CheckpointEnsemble(net, "nowhere").load(io.BytesIO(content))
+    for loaded in (into_another, netwrap.load(io.BytesIO(content))):
+        np.testing.assert_allclose(loaded.predict_proba(X), expected, atol=1e-6)
+        np.testing.assert_array_equal(loaded.predict_proba(X), ensemble.predict_proba(X))
+        assert loaded.weights_.tolist() == [0, 1 / 8, 2 / 8, 5 / 8] and loaded.n_features_in_ == 5
+        assert loaded.evaluate_members(X, y) == ensemble.evaluate_members(X, y)
+        assert bool(loaded.estimators_[0].optimizer_.state) == training_state
+    assert type(loaded) is CheckpointEnsemble and loaded.checkpoints == folder
+
+
+def test_a_file_keeps_different_classes_and_the_outcome_of_an_iterator(blobs, tmp_path):
+    X, y = pd.DataFrame(blobs[0], columns=list("abcde")), np.array(["a", "b", "long"])[blobs[1]]
+    saved(tmp_path, [classifier().fit(X[y != c], y[y != c]) for c in ("a", "long")])
+    ensemble = CheckpointEnsemble(classifier(), tmp_path.iterdir(), weights=pd.Series([1, 3])).fit()
+    loaded = netwrap.load(as_file(ensemble))
+    assert loaded.classes_.tolist() == ["a", "b", "long"]
+    assert loaded.feature_names_in_.tolist() == list("abcde")
+    for each in (loaded, clone(loaded).fit()):
+        np.testing.assert_array_equal(each.predict_proba(X), ensemble.predict_proba(X))
+
+
+def test_a_file_asks_for_the_users_module(blobs, tmp_path):
+    X, y, net = blobs[0], blobs[0][:, :1], NeuralNet(Heads, max_epochs=1)
+    nets = saved(tmp_path, [clone(net).set_params(random_state=n).fit(X, y) for n in range(2)])
+    ensemble = CheckpointEnsemble(net, tmp_path).fit()
+    with pytest.raises(ValueError, match="estimator__module="):
+        netwrap.load(as_file(ensemble))
+    mean, std = netwrap.load(as_file(ensemble), estimator__module=Heads).predict(X, return_std=True)
+    each = [member.predict(X)["main"] for member in nets]
+    np.testing.assert_allclose(mean["main"], np.mean(each, 0), atol=1e-6)
+    np.testing.assert_allclose(std["main"], np.std(each, 0), atol=1e-6)
+    assert std["more"][1] is None
+
+
+def test_a_file_of_gans_still_gives_their_mean_weights(blobs, tmp_path):
+    gan = NeuralNetGAN(max_epochs=2, callbacks=[Checkpoint(tmp_path, keep=None)], random_state=0)
+    ensemble = CheckpointEnsemble(gan.fit(blobs[0]), tmp_path).fit()
+    means = [each.average_weights() for each in (ensemble, netwrap.load(as_file(ensemble)))]
+    np.testing.assert_array_equal(weights(means[0].module_), weights(means[1].module_))
+
+
+def test_the_files_of_other_estimators_are_refused(run, blobs, tmp_path):
+    ensemble = CheckpointEnsemble(run[0], tmp_path)
+    with pytest.raises(NotFittedError, match=r"fit\(\)"):
+        as_file(ensemble)
+    members = ensemble.fit().estimators_
+    by_seed = NeuralNetEnsemble(classifier(max_epochs=1), 2).fit(*blobs)
+    for reader, writer, message in [
+        (ensemble, run[0], "holds a single net"),
+        (ensemble, by_seed, "another kind of ensemble"),
+        (by_seed, ensemble, "holds a CheckpointEnsemble"),
+        (classifier(), ensemble, "holds an ensemble"),
+        (CheckpointEnsemble(regressor(), tmp_path), ensemble, "holds a classification model"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            reader.load(as_file(writer))
+    assert ensemble.estimators_ is members
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"weights": [1, 1]},
+        {"weights": [1, -1, 1, 1]},
+        {"weights": None},
+        {"paths": ["a", "a", "b", "c"]},
+        {"paths": [1, 2, 3, 4]},
+    ],
+)
+def test_damaged_weights_and_paths_change_nothing(run, tmp_path, damage):
+    ensemble = CheckpointEnsemble(run[0], tmp_path).fit()
+    members = ensemble.estimators_
+    torch.save(torch.load(as_file(ensemble), "cpu") | damage, tmp_path / "damaged")
+    with pytest.raises(ValueError, match="is damaged"):
+        ensemble.load(tmp_path / "damaged")
+    assert ensemble.estimators_ is members and ensemble.weights_.tolist() == [0.25] * 4
+
+
+def test_trim_reaches_members_without_weight_too(run, blobs, tmp_path):
+    ensemble = CheckpointEnsemble(run[0], tmp_path, weights=[0, 0, 0, 1]).fit()
+    sizes = [len(pickle.dumps(each)) for each in ensemble.estimators_]
+    assert ensemble.trim() is ensemble
+    for each, size in zip(ensemble.estimators_, sizes, strict=True):
+        assert len(pickle.dumps(each)) < size - 2 * weights(each.module_).size * 4  # Adam's moments
+    np.testing.assert_array_equal(ensemble.predict_proba(blobs[0]), run[0].predict_proba(blobs[0]))
+
+
+def test_the_spread_follows_the_weights(run, blobs, tmp_path):
+    X, y, folder = blobs[0], 100 * blobs[0][:, 0], tmp_path / "regressors"
+    with pytest.raises(ValueError, match="Labels have no standard deviation"):
+        CheckpointEnsemble(run[0], tmp_path).fit().predict(X, return_std=True)
+    folder.mkdir()
+    nets = saved(folder, [regressor().set_params(random_state=n).fit(X, y) for n in range(3)])
+    ensemble = CheckpointEnsemble(regressor(), folder, weights=[0, 1, 3]).fit()
+    repeated = [nets[n].predict(X) for n in (1, 2, 2, 2)]
+    expected = [np.mean(repeated, 0), np.std(repeated, 0)]
+    np.testing.assert_allclose(ensemble.predict(X, return_std=True), expected, atol=1e-3)
+
+
+def test_gaussian_members_give_the_spread_of_their_weighted_mixture(blobs, tmp_path):
+    X, y, net = blobs[0], 100 * blobs[0][:, 0], regressor(criterion=nn.GaussianNLLLoss)
+    nets = saved(tmp_path, [clone(net).fit(X, target) for target in (y, 3 * y + 200)])
+    mean, std = CheckpointEnsemble(net, tmp_path, weights=[1, 3]).fit().predict(X[:4], True)
+    each = np.array([nets[n].predict(X[:4], return_std=True) for n in (0, 1, 1, 1)])
+    draws = np.random.default_rng(0).normal(each[:, 0], each[:, 1], (20_000, 4, 4))
+    np.testing.assert_allclose(mean, each[:, 0].mean(0), atol=1e-3)
+    np.testing.assert_allclose(std, draws.std((0, 1)), 0.015)
+
+
+def test_quantiles_are_averaged_and_exported(blobs, tmp_path):
+    X, y, net = blobs[0], blobs[0][:, 0], regressor(quantiles=[0.1, 0.9])
+    nets = saved(tmp_path, [clone(net).set_params(random_state=n).fit(X, y) for n in range(2)])
+    ensemble = CheckpointEnsemble(net, tmp_path, weights=[1, 3]).fit()
+    expected = 0.25 * nets[0].predict_quantiles(X) + 0.75 * nets[1].predict_quantiles(X)
+    ensemble.export(tmp_path / "mean.pt2", X[:2], "predict_quantiles")
+    np.testing.assert_allclose(ensemble.predict_quantiles(X), expected, atol=1e-5)
+    in_file = torch.export.load(tmp_path / "mean.pt2").module()
+    for module in (ensemble.to_module("predict_quantiles"), in_file):
+        np.testing.assert_allclose(module(ensemble.encode(X)).detach(), expected, atol=1e-5)
+
+
+def test_a_class_that_only_a_member_without_weight_knows_is_not_dropped(blobs, tmp_path):
+    X, y = blobs
+    saved(tmp_path, [classifier().fit(X, y), classifier().fit(X[y > 0], y[y > 0])])
+    with pytest.raises(ValueError, match="different classes"):
+        CheckpointEnsemble(classifier(), tmp_path, weights=[0, 1]).fit().to_module()
+    ensemble = CheckpointEnsemble(classifier(), tmp_path, weights=[1, 0]).fit()
+    np.testing.assert_array_equal(ensemble.to_module()(ensemble.encode(X)), ensemble.predict(X))
+
+
+class InPlace(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.mul_(2))
+
+
+class Masked(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).masked_fill(x[:, :2] < 0, -torch.inf)
+
+
+@pytest.mark.parametrize("module", [InPlace, Masked])
+def test_members_may_change_their_input_or_return_infinity(blobs, tmp_path, module):
+    X = blobs[0]
+    nets = saved(tmp_path, [NeuralNet(module(5, 2)).initialize() for _ in range(2)])
+    expected = np.mean([net.predict(X) for net in nets], 0)
+    ensemble = CheckpointEnsemble(NeuralNet(module(5, 2)), tmp_path).fit()
+    np.testing.assert_allclose(ensemble.predict(X), expected, atol=1e-5)
+    output = ensemble.to_module()(ensemble.encode(X)).detach()
+    np.testing.assert_allclose(output, expected, atol=1e-5)
+
+
+def test_members_encode_a_table_each_along_a_second_axis(tmp_path):
+    X = pd.DataFrame({"size": np.arange(60.0), "town": list("abc") * 20})
+    y, net = X["size"] / 60, NeuralNetRegressor(netwrap.TabularMLP, max_epochs=1)
+    nets = saved(tmp_path, [clone(net).fit(X.assign(size=X["size"] * n), y) for n in (1, 2, 3)])
+    ensemble = netwrap.load(as_file(CheckpointEnsemble(net, tmp_path, weights=[1, 0, 3]).fit()))
+    numbers, categories = ensemble.encode(X)
+    assert numbers.shape[:2] == categories.shape[:2] == (60, 2)
+    expected = 0.25 * nets[0].predict(X) + 0.75 * nets[2].predict(X)
+    output = ensemble.to_module()(numbers, categories).detach()
+    np.testing.assert_allclose(output, expected, atol=1e-5)
+
+
+def test_members_that_encode_a_table_in_other_shapes_share_no_input(tmp_path):
+    X = pd.DataFrame({"size": np.arange(60.0)})
+    y, net = X["size"] / 60, NeuralNetRegressor(netwrap.TabularMLP, max_epochs=1)
+    saved(tmp_path, [clone(net).fit(table, y) for table in (X, X.mask(X % 3 == 0))])
+    with pytest.raises(ValueError, match="different shapes.*one by one"):
+        CheckpointEnsemble(net, tmp_path).fit().encode(X)

@@ -17,20 +17,22 @@ from sklearn.utils import estimator_checks
 import netwrap
 from netwrap import TabularClassifier, TabularRegressor
 from netwrap._ensembles import ensemble
-from netwrap._tabular.base import plan
+from netwrap._ensembles.tabular_recipe import budget_for
 
 QUICK = {"n_members": 3, "max_epochs": 10, "random_state": 0}
 KINDS = [TabularClassifier, TabularRegressor]
 
 
 def shops(n, seed=0):
-    """A frame with text, gaps and dates, and a signal in each."""
+    """A frame with text, missing values and dates, and a signal in each."""
     rng = np.random.default_rng(seed)
     city, size = rng.choice(["Oslo", "Lima", "Pune", None], n), rng.lognormal(4, 0.5, n)
     day = pd.Timestamp("2020") + pd.to_timedelta(rng.integers(0, 1000, n), "D")
     signal = 2 * (city == "Lima") + 2 * np.log(size) + (day.day_of_week > 4) - 9
-    gaps = np.where(rng.random(n) < 0.05, np.nan, size)
-    return pd.DataFrame({"city": city, "size": gaps, "day": day}), signal + rng.normal(0, 0.3, n)
+    with_missing = np.where(rng.random(n) < 0.05, np.nan, size)
+    return pd.DataFrame({"city": city, "size": with_missing, "day": day}), signal + rng.normal(
+        0, 0.3, n
+    )
 
 
 X, Y = shops(600)
@@ -218,7 +220,7 @@ def test_wrong_settings_are_named(settings, message):
 
 
 def test_the_work_grows_no_faster_than_the_rows():
-    epochs = [plan(np.ones(n))[1] for n in (5000, 10**4, 10**5, 10**6)]
+    epochs = [budget_for(np.ones(n)).max_epochs for n in (5000, 10**4, 10**5, 10**6)]
     assert epochs == sorted(epochs, reverse=True) and epochs[-1] >= 10
 
 
