@@ -23,7 +23,7 @@ from netwrap._ensembles.tabular_recipe import (
     ScheduleWithEMA,
     budget_for,
 )
-from netwrap._estimators.arguments import RandomState
+from netwrap._estimators.annotations import RandomState
 from netwrap._estimators.base import ROUTED, BaseNet
 from netwrap._estimators.classifier import NeuralNetClassifier
 from netwrap._estimators.portable import TABLE_INPUTS
