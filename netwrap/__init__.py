@@ -4,21 +4,23 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 from netwrap import callbacks, distances, metrics
+from netwrap import stored as _stored
 from netwrap._data.batch import Batch
 from netwrap._data.rows import Rows
 from netwrap._data.sequences import pack_sequences, pad_sequences
 from netwrap._ensembles.checkpoints import CheckpointEnsemble
 from netwrap._ensembles.ensemble import NeuralNetEnsemble
+from netwrap._estimators.base import BaseNet as _BaseNet
 from netwrap._estimators.classifier import NeuralNetClassifier
 from netwrap._estimators.gan import NeuralNetGAN
 from netwrap._estimators.net import NeuralNet
 from netwrap._estimators.regressor import NeuralNetRegressor
 from netwrap._history.history import History
-from netwrap._loading.load import load
+from netwrap._loading import load
 from netwrap._model.components import Component, Infer
 from netwrap._modules.mlp import MLP
 from netwrap._modules.tabular import TabularMLP
-from netwrap._storage.migrations import install_first_homes as _install_first_homes
+from netwrap._storage import legacy as _legacy
 from netwrap._tabular.estimators import TabularClassifier, TabularRegressor
 from netwrap._utils.errors import NetwrapWarning, NonFiniteLossError
 from netwrap._utils.exports import export as _export
@@ -61,7 +63,8 @@ __all__ = [
     "to_device",
 ]
 
-_install_first_homes(_export(globals()) | vars(callbacks) | vars(metrics))
+_export(globals())
+_legacy.install([globals(), *map(vars, (callbacks, distances, metrics, _stored))], _BaseNet)
 
 
 def __getattr__(name: str) -> object:

@@ -14,8 +14,8 @@ FILES = {
 }
 LAYERS = """_utils _history _data _tasks _modules _model _checks _storage _export _capture
     _training
-    distances metrics callbacks _estimators _packs _ensembles _tabular _wrappers _loading
-    model_selection
+    distances metrics callbacks stored _estimators _packs _ensembles _tabular _wrappers
+    _loading model_selection
 """.split()  # noqa: SIM905
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
@@ -11,8 +11,12 @@ from netwrap._data.batch import Batch
 from netwrap._data.graphs import is_graph
 from netwrap._data.inputs import Arrays, Inputs
 from netwrap._data.tables.encoding import TableEncoding
+from netwrap._utils.entries import check_counts, entry
+from netwrap._utils.types import State
 
 _ACTIVATION_BUDGET = 2**22  # bytes; more would be slower, as it leaves the processor's cache
+_FULL_BATCH_ROWS = 128  # the least to predict at a time, for a net that trains on all rows at once
+_MOST_NAMED = 10  # columns in a message
 
 
 @dataclass
@@ -25,23 +29,55 @@ class Schema:
     probed_shapes: list[tuple[int, ...]] = field(default_factory=list)
     activation_bytes: int | None = None  # per row, for arrays of `probed_shapes`
     casts: tuple[str, dict[Any, str]] | None = None  # the `Casts` that the module ran under
-    is_probed: bool = False  # whether the present module and criterion have been tried on rows
+    is_probed: bool = False  # whether the present module and criterion have had a dry run
     row_wise_outputs: bool = False  # whether a row's output is known not to depend on its chunk
     row_wise_loss: bool = False  # the same of its loss
-    table: dict[str, Any] | None = None  # the state of a raw table's encoding
+    table: State | None = None  # the state of a raw table's encoding
 
     @classmethod
-    def of(cls, inputs: Inputs, first: Batch | None) -> "Schema":
+    def of(cls, inputs: Inputs, first: Batch | None) -> Self:
         """Describe `inputs`, given its first rows."""
-        X = first.X if first else None
-        values = X.data if isinstance(X, PackedSequence) else X
-        values = getattr(X, "x", None) if is_graph(X) else values
-        row_shape = tuple(values.shape[1:]) if isinstance(values, torch.Tensor) else None
-        has_floats = isinstance(values, torch.Tensor) and values.is_floating_point()
+        tensor = None if first is None else _single_tensor(first.X)
+        row_shape = None if tensor is None else tuple(tensor.shape[1:])
+        has_floats = tensor is not None and tensor.is_floating_point()
         if not isinstance(inputs, Arrays):
             return cls(row_shape, {}, has_floats)
         table = inputs.reader.table.state() if inputs.reader.table else None
         return cls(row_shape, inputs.frame_columns, has_floats, inputs.row_shapes, table=table)
+
+    def to_state(self) -> State:
+        """Return the entries that files and pickles hold. Their keys are part of the format."""
+        return {
+            "row_shape": self.row_shape,
+            "frame_columns": self.frame_columns,
+            "has_floats": self.has_floats,
+            "casts": self.casts,
+            "is_probed": self.is_probed,
+            "probed_shapes": self.probed_shapes,
+            "activation_bytes": self.activation_bytes,
+            "row_wise_outputs": self.row_wise_outputs,
+            "row_wise_loss": self.row_wise_loss,
+            "table": self.table,
+        }
+
+    @classmethod
+    def from_state(cls, state: State) -> Self:
+        """Read what `to_state` returned."""
+        schema = cls(
+            row_shape=entry(state, "row_shape", tuple | None),
+            frame_columns=entry(state, "frame_columns", dict),
+            has_floats=entry(state, "has_floats", bool),
+            casts=entry(state, "casts", tuple | None),
+            is_probed=entry(state, "is_probed", bool),
+            probed_shapes=entry(state, "probed_shapes", list),
+            activation_bytes=entry(state, "activation_bytes", int | None),
+            row_wise_outputs=entry(state, "row_wise_outputs", bool),
+            row_wise_loss=entry(state, "row_wise_loss", bool),
+            table=entry(state, "table", dict | None),
+        )
+        if schema.row_shape is not None:
+            check_counts(*schema.row_shape)
+        return schema
 
     @property
     def encoding(self) -> TableEncoding | None:
@@ -50,35 +86,58 @@ class Schema:
 
     def in_features(self, flattened: bool) -> int | None:
         """Return the length of the last axis, or of the `flattened` row."""
-        if encoding := self.encoding:
+        encoding = self.encoding
+        if encoding is not None:
             return encoding.in_features
         if not self.row_shape:
             return None
         return math.prod(self.row_shape) if flattened else self.row_shape[-1]
 
     def chunk_rows(
-        self, inputs: Any, wanted: Any, batch_size: int | None, for_loss: bool = False
+        self,
+        inputs: object,
+        wanted: int | str | None,
+        batch_size: int | None,
+        for_loss: bool = False,
     ) -> int | None:
         """Resolve `predict_batch_size` for `inputs`."""
-        if wanted != "auto":
+        if not isinstance(wanted, str):  # the only word is "auto"
             return wanted
-        rows = batch_size or 128
-        measured = getattr(inputs, "row_size", None) and inputs.row_shapes == self.probed_shapes
-        may_grow = (self.row_wise_loss if for_loss else self.row_wise_outputs) or batch_size is None
-        if measured and may_grow and self.activation_bytes:
-            return max(rows, _ACTIVATION_BUDGET // self.activation_bytes)
-        return rows
+        n_rows = _FULL_BATCH_ROWS if batch_size is None else batch_size
+        is_row_wise = self.row_wise_loss if for_loss else self.row_wise_outputs
+        if not is_row_wise and batch_size is not None:  # larger chunks would change the result
+            return n_rows
+        if not self.activation_bytes or not getattr(inputs, "row_size", None):
+            return n_rows
+        if getattr(inputs, "row_shapes", None) != self.probed_shapes:  # it measured other rows
+            return n_rows
+        return max(n_rows, _ACTIVATION_BUDGET // self.activation_bytes)
 
     def check_columns(self, inputs: Arrays, *, only_order: bool) -> None:
         """Refuse frames whose columns differ from the first fit's, also in order only."""
-        for path, now in inputs.frame_columns.items():
-            then = self.frame_columns.get(path)
-            if now and then and now != then and sorted(now) == sorted(then):
-                moved = [name for name, old in zip(now, then, strict=True) if name != old]
+        for path, columns in inputs.frame_columns.items():
+            fitted = self.frame_columns.get(path)
+            if not columns or not fitted or columns == fitted:
+                continue
+            if sorted(columns) == sorted(fitted):
+                moved = [name for name, old in zip(columns, fitted, strict=True) if name != old]
                 raise ValueError(
                     "The feature names should match those that were passed during fit.\n"
                     "Feature names must be in the same order as they were in fit.\n"
-                    f"Out of place: {moved[:10]}. Select the columns in the fitted order."
+                    f"Out of place: {moved[:_MOST_NAMED]}. Select the columns in the fitted order."
                 )
-            if now and then and now != then and not only_order:
-                raise ValueError(f"X{path} has the columns {now[:10]}, but had {then[:10]}.")
+            if not only_order:
+                raise ValueError(
+                    f"X{path} has the columns {columns[:_MOST_NAMED]}, but had "
+                    f"{fitted[:_MOST_NAMED]}."
+                )
+
+
+def _single_tensor(X: object) -> torch.Tensor | None:
+    """Return the tensor of features in a module's input, if there is just one."""
+    values = X
+    if isinstance(X, PackedSequence):
+        values = X.data
+    elif is_graph(X):
+        values = getattr(X, "x", None)
+    return values if isinstance(values, torch.Tensor) else None

@@ -2,14 +2,13 @@
 
 import json
 import random
-from typing import Any
 
 import numpy as np
 import torch
 from sklearn.utils import check_random_state
 
 
-def kind_of(value: Any) -> str | None:
+def kind_of(value: object) -> str | None:
     """Name the algorithm of a generator. The global ones do not count: each epoch seeds them."""
     if isinstance(value, torch.Generator) and value is not torch.default_generator:
         return f"torch on {value.device.type}"
@@ -20,20 +19,22 @@ def kind_of(value: Any) -> str | None:
     return "Random" if type(value) is random.Random else None
 
 
-def state_of(generator: Any) -> str:
+def state_of(generator: object) -> str:
     """Return a generator's state as JSON."""
+    state: object
     if isinstance(generator, torch.Generator):
-        state: Any = generator.get_state()
+        state = generator.get_state()
     elif isinstance(generator, np.random.Generator):
         state = generator.bit_generator.state
     elif isinstance(generator, np.random.RandomState):
         state = generator.get_state(legacy=False)
     else:
+        assert isinstance(generator, random.Random)
         state = generator.getstate()
     return json.dumps(state, default=lambda array: array.tolist())
 
 
-def set_state(generator: Any, text: str) -> None:
+def set_state(generator: object, text: str) -> None:
     """Give a generator what `state_of` returned for one of its kind."""
     state = json.loads(text)
     if isinstance(generator, torch.Generator):
@@ -43,5 +44,6 @@ def set_state(generator: Any, text: str) -> None:
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(state)
     else:
+        assert isinstance(generator, random.Random)
         version, numbers, next_gaussian = state
         generator.setstate((version, tuple(numbers), next_gaussian))

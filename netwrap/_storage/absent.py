@@ -1,9 +1,10 @@
 """What takes the place of a parameter that a file lacks, and that only training needs."""
 
-from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch import nn
+
+from netwrap._utils.types import Params
 
 
 class Absent:
@@ -11,9 +12,9 @@ class Absent:
 
     def __init__(self, name: str, what: str) -> None:
         self.name = name
-        self.what = what
+        self.what = what  # how the file describes the value that it could not hold
 
-    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         """Refuse to serve as a loss or a scorer."""
         raise _error([self])
 
@@ -28,7 +29,7 @@ class AbsentLoss(nn.Module):
         super().__init__()
         self.absent = absent
 
-    def forward(self, *args: Any) -> NoReturn:
+    def forward(self, *args: object) -> NoReturn:
         self.absent()
 
 
@@ -39,19 +40,23 @@ class AbsentGaussianLoss(nn.GaussianNLLLoss):
         super().__init__()
         self.absent = absent
 
-    def forward(self, input: Any, target: Any, var: Any) -> NoReturn:
+    def forward(self, input: object, target: object, var: object) -> NoReturn:
         self.absent()
 
 
-def find(value: Any) -> Absent | None:
+def find(value: object) -> Absent | None:
     """Return what says that a parameter is absent; the criteria of heads are in a dict."""
     candidates = value.values() if type(value) is dict else [value]
-    return next((each for each in candidates if isinstance(each, Absent)), None)
+    for candidate in candidates:
+        if isinstance(candidate, Absent):
+            return candidate
+    return None
 
 
-def refuse_absent(params: Mapping[str, Any]) -> None:
+def refuse_absent(params: Params) -> None:
     """Raise an error that names all absent parameters, if there are any."""
-    absent = [found for value in params.values() if (found := find(value))]
+    found = [find(value) for value in params.values()]
+    absent = [each for each in found if each is not None]
     if absent:
         raise _error(absent)
 

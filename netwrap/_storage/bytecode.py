@@ -1,4 +1,4 @@
-"""What a function's bytecode does, apart from how its source is laid out.
+"""What the bytecode of Python or TorchScript does, apart from how its source is laid out.
 
 Python compiles the same statements otherwise when they are spread over other lines: it keeps
 `NOP`s for the debugger, joins and reorders instructions of one line, shortens jumps and repeats
@@ -8,9 +8,12 @@ exits. So code is described as a graph of single steps, in which those that go o
 import dis
 import itertools
 import types
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
+from torch import nn
 
 _IDLE = {"NOP", "NOT_TAKEN", "EXTENDED_ARG", "RESUME"}
 _JUMPS = {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
@@ -34,14 +37,14 @@ class _Step:
     successors: dict[str, "_Step"] = field(default_factory=dict)
 
 
-def describe(code: types.CodeType) -> list[Any]:
+def describe(code: types.CodeType) -> list[object]:
     """List the steps of `code`, each with the numbers of those that can follow it."""
     steps = _reachable(_first_step(code))
     groups = _group_alike(steps)
     one_of_each = {groups[step]: step for step in steps}
     order = [groups[steps[0]]]
     numbers = {order[0]: 0}
-    described: list[Any] = [code.co_varnames]
+    described: list[object] = [code.co_varnames]
     for group in order:  # grows
         step = one_of_each[group]
         described += [step.name, step.argument]
@@ -62,12 +65,12 @@ def _first_step(code: types.CodeType) -> _Step:
         if instruction.opname not in _JUMPS | _EXITS:
             steps[instruction.offset][-1].successors["next"] = steps[following.offset][0]
     for instruction in instructions:
-        own = steps[instruction.offset]
-        for step, following_step in itertools.pairwise(own):
+        its_steps = steps[instruction.offset]
+        for step, following_step in itertools.pairwise(its_steps):
             step.successors["next"] = following_step
         if instruction.opcode in _BRANCHES:
             way = "next" if instruction.opname in _JUMPS else "branch"
-            own[-1].successors[way] = steps[instruction.argval][0]
+            its_steps[-1].successors[way] = steps[instruction.argval][0]
     for entry in vars(bytecode)["exception_entries"]:
         for offset in range(entry.start, entry.end):
             for step in steps.get(offset, ()):
@@ -177,18 +180,17 @@ def _group_alike(steps: list[_Step]) -> dict[_Step, int]:
     """Give the same number to steps that do the same, and are followed by the same for ever."""
     groups = _numbered({step: (step.name, _identity(step.argument)) for step in steps})
     while True:
-        refined = _numbered(
-            {
-                step: (groups[step], *((way, groups[x]) for way, x in step.successors.items()))
-                for step in steps
-            }
-        )
+        labels = {}
+        for step in steps:
+            following = [(way, groups[successor]) for way, successor in step.successors.items()]
+            labels[step] = (groups[step], *following)
+        refined = _numbered(labels)
         if refined == groups:
             return groups
         groups = refined
 
 
-def _identity(argument: Any) -> Hashable:
+def _identity(argument: object) -> Hashable:
     """Tell arguments apart that compare equal, as 1 and 1.0 do."""
     return id(argument) if isinstance(argument, types.CodeType) else repr(argument)
 
@@ -196,3 +198,55 @@ def _identity(argument: Any) -> Hashable:
 def _numbered(labels: Mapping[_Step, Hashable]) -> dict[_Step, int]:
     numbers: dict[Hashable, int] = {}
     return {step: numbers.setdefault(label, len(numbers)) for step, label in labels.items()}
+
+
+def describe_scripted(scripted: Any) -> list[object]:
+    """List the weights and operations of a TorchScript module or function.
+
+    The graph's text would not do: it names the source file and its lines, and numbers classes in
+    the order in which the process compiled them.
+    """
+    reader = _GraphReader()
+    if isinstance(scripted, nn.Module):
+        reader.described += [*scripted.named_parameters(), *scripted.named_buffers()]
+        if not hasattr(scripted, "graph"):  # a container, without `forward`
+            return [*reader.described, *scripted.children()]
+    graph = scripted.inlined_graph
+    if isinstance(scripted, nn.Module):
+        reader.modules[next(graph.inputs()).unique()] = scripted  # the first input is `self`
+    reader.read_block(graph)
+    return reader.described
+
+
+class _GraphReader:
+    """Walks a TorchScript graph, whose nodes and blocks have no public types."""
+
+    def __init__(self) -> None:
+        self.described: list[object] = []
+        self.numbers: dict[int, int] = {}  # of the graph's values, in the order of first mention
+        self.modules: dict[int, nn.Module] = {}  # the values that stand for one
+
+    def read_block(self, block: Any) -> None:
+        self.described.append(self._numbered(block.inputs()))
+        for node in block.nodes():
+            self.described.append(node.kind())
+            self.described.append(self._numbered(node.inputs()))
+            self.described.append(self._numbered(node.outputs()))
+            if node.kind() == "prim::Constant":
+                self.described.append(node.output().toIValue())
+            elif node.kind() == "prim::GetAttr" and node.s("name") != "training":
+                self._read_attribute(node)
+            for inner in node.blocks():
+                self.read_block(inner)
+        self.described.append(self._numbered(block.outputs()))
+
+    def _read_attribute(self, node: Any) -> None:
+        module = self.modules.get(node.input().unique())
+        attribute = getattr(module, node.s("name"), None)
+        if isinstance(attribute, torch.jit.ScriptModule):
+            self.modules[node.output().unique()] = attribute
+        else:
+            self.described.append(attribute)
+
+    def _numbered(self, values: Iterable[Any]) -> list[int]:
+        return [self.numbers.setdefault(value.unique(), len(self.numbers)) for value in values]

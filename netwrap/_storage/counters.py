@@ -1,28 +1,26 @@
-"""The attributes of a callback or optimizer of the user's that has no `state_dict` of its own."""
+"""The attributes of a user's callback or optimizer that does not define a `state_dict`."""
 
 import contextlib
-import inspect
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from netwrap._model import attributes
 from netwrap._model.model import Model
-from netwrap._storage import contents
+from netwrap._storage.components import content_digest
+from netwrap._storage.fingerprint import stock_attribute_names
 from netwrap._utils.exports import is_own
 from netwrap._utils.params import named_parameters, with_prefix
+from netwrap._utils.types import State
 
-State = dict[str, Any]
-
-_BEGUN = "callbacks"  # the key in a model's `built` for what `on_train_begin` has set
+_SET_AT_BEGIN = "callbacks"  # the key in a model's `built` for what `on_train_begin` has set
 _SIMPLE = (type(None), bool, int, float, str)
-_OF_OPTIMIZERS = ("defaults", "state", "param_groups")
+_IN_STATE_DICT = ("defaults", "state", "param_groups")  # of any optimizer
 
 
 @contextlib.contextmanager
-def beginning(model: Model, callback: Any) -> Iterator[None]:
+def beginning(model: Model, callback: object) -> Iterator[None]:
     """Note the numbers and text that a callback's `on_train_begin` sets.
 
     While they stay so, they are no state: it will set them again, to the new time of day or to
@@ -30,80 +28,81 @@ def beginning(model: Model, callback: Any) -> Iterator[None]:
     """
     before = dict(vars(callback))
     yield
-    for name, each in model.callbacks.items():
-        if each is callback and _is_users(callback):
-            begun = dict(model.built.get(_BEGUN, {}))
-            simple = {key: x for key, x in vars(callback).items() if type(x) in _SIMPLE}
-            new = {key: x for key, x in simple.items() if key not in before or before[key] is not x}
-            begun[name] = begun.get(name, {}) | new
-            model.built = model.built | {_BEGUN: begun}
+    for name, candidate in model.callbacks.items():
+        if candidate is not callback or not _lacks_state_dict(callback):
+            continue
+        by_callback = model.built.get(_SET_AT_BEGIN, {})
+        values = dict(by_callback.get(name, {}))
+        for key, value in vars(callback).items():
+            is_new = key not in before or before[key] is not value
+            if is_new and type(value) in _SIMPLE:
+                values[key] = value
+        # New dicts, as views of the model share the old ones.
+        model.built = {**model.built, _SET_AT_BEGIN: {**by_callback, name: values}}
 
 
 def of_callbacks(model: Model) -> State:
     """Describe, by callback, the attributes that training has changed."""
-    described = {}
-    for name, callback in model.callbacks.items():
-        if not _is_users(callback):
-            continue
-        spec, parameters = model.config.given_callbacks.get(name, (callback, {}))
-        first = {
-            **vars(spec),
-            **parameters,
-            **with_prefix(model.config.params, f"callbacks__{name}"),
-            **model.built.get(_BEGUN, {}).get(name, {}),
-        }
-        inherited = _inherited_names(callback)
-        changed = {
-            key: value
-            for key, value in vars(callback).items()
-            if key not in inherited and (key not in first or not _is_alike(value, first[key]))
-        }
-        described[name] = _describe(callback, changed, model)
-    return described
+    return {
+        name: _describe(callback, _changed_attributes(model, name), model)
+        for name, callback in model.callbacks.items()
+        if _lacks_state_dict(callback)
+    }
 
 
 def of_optimizer(optimizer: Optimizer, model: Model) -> State | None:
-    """Describe what an optimizer keeps beside its settings and torch's own state."""
+    """Describe what an optimizer keeps beside its settings and the state that torch stores."""
     kind = type(optimizer)
     if kind.__module__.startswith("torch.") or kind.state_dict is not Optimizer.state_dict:
         return None
-    known = {*_OF_OPTIMIZERS, *named_parameters(kind)}
-    own = {key: value for key, value in vars(optimizer).items() if key not in known}
-    return _describe(optimizer, own, model)
+    known = {*_IN_STATE_DICT, *named_parameters(kind)}
+    others = {key: value for key, value in vars(optimizer).items() if key not in known}
+    return _describe(optimizer, others, model)
 
 
-def restore(holder: Any, stored: State | None, device: torch.device) -> list[str]:
+def restore(holder: object, stored: State | None, device: torch.device) -> list[str]:
     """Give back what was described. Name the objects for which `holder` has none to fill."""
     if stored is None or stored["class"] != type(holder).__name__:
         return []
     return attributes.load_values(vars(holder), stored["values"], device)
 
 
-def _describe(holder: Any, values: Mapping[str, Any], model: Model) -> State:
+def _changed_attributes(model: Model, name: str) -> State:
+    callback = model.callbacks[name]
+    given, parameters = model.config.given_callbacks.get(name, (callback, {}))
+    first_values = {
+        **vars(given),
+        **parameters,
+        **with_prefix(model.config.params, f"callbacks__{name}"),
+        **model.built.get(_SET_AT_BEGIN, {}).get(name, {}),
+    }
+    stock_names = stock_attribute_names(type(callback))
+    changed = {}
+    for key, value in vars(callback).items():
+        if key in stock_names and (key.startswith("_") or key.endswith("_")):
+            continue  # the state of one of netwrap's base classes
+        if key not in first_values or not _is_alike(value, first_values[key]):
+            changed[key] = value
+    return changed
+
+
+def _describe(holder: object, values: Mapping[str, object], model: Model) -> State:
     """Describe attributes, without the parts of the model that they refer to."""
-    layers = [layer for module in model.modules.values() for layer in module.modules()]
-    shared = [model.history, *model.history, *model.components.values(), *layers]
+    shared: list[object] = [model.history, *model.history, *model.components.values()]
+    for module in model.modules.values():
+        shared += [*module.modules(), *module.parameters(), *module.buffers()]
     for optimizer in model.optimizers.values():
         shared += [optimizer.param_groups, *optimizer.param_groups]
-    for module in model.modules.values():
-        shared += [*module.parameters(), *module.buffers()]
     trees = attributes.describe_values(values, shared, model.runtime.device)
     return {"class": type(holder).__name__, "values": trees}
 
 
-def _is_users(callback: Any) -> bool:
-    return not is_own(type(callback)) and is_own(callback.state_dict)
+def _lacks_state_dict(callback: object) -> bool:
+    """Tell a callback of the user's that inherits its `state_dict` from netwrap."""
+    return not is_own(type(callback)) and is_own(getattr(callback, "state_dict"))  # noqa: B009
 
 
-def _inherited_names(callback: Any) -> set[str]:
-    """Name the attributes in which netwrap's own base classes keep their state."""
-    bases = (base for base in type(callback).__mro__ if is_own(base))
-    methods = (x for base in bases for x in vars(base).values() if inspect.isfunction(x))
-    names = (name for method in methods for name in method.__code__.co_names)
-    return {name for name in names if name.startswith("_") or name.endswith("_")}
-
-
-def _is_alike(one: Any, other: Any) -> bool:
+def _is_alike(one: object, other: object) -> bool:
     if one is other:
         return True
-    return type(one) is type(other) and contents.digest(one) == contents.digest(other)
+    return type(one) is type(other) and content_digest(one) == content_digest(other)

@@ -1,8 +1,7 @@
 """Frozen weights are left out of a file, and taken back from the net that loads it."""
 
-import contextlib
 from collections.abc import Collection
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -10,101 +9,134 @@ from torch import nn
 from netwrap._model import attributes
 from netwrap._model.half import HALF
 from netwrap._model.model import Model
-from netwrap._storage import objects
+from netwrap._storage.components import build_twin
 from netwrap._storage.fingerprint import fingerprint
 from netwrap._utils.nested import leaves, map_leaves
-
-State = dict[str, Any]
+from netwrap._utils.types import State
 
 _TAG = "__frozen__"
-_HOLDERS = ("attributes", "callbacks", "callback_attributes")  # which may hold copies of weights
+_MAY_HOLD_COPIES = ("attributes", "callbacks", "callback_attributes")  # entries of a file
+
+
+class _Tensors(NamedTuple):
+    """A model's tensors, by the tag that takes the place of each in a file."""
+
+    tags: dict[tuple[str, str], str]  # by component and key in its `state_dict`
+    weights: dict[tuple[str, str], torch.Tensor]  # likewise
+    others: dict[str, torch.Tensor]  # by tag: those in attributes that equal no weight
 
 
 def leave_out(model: Model, state: State, held_still: Collection[nn.Parameter]) -> None:
-    """Put a digest in place of each frozen tensor that building the model again gives back.
+    """Put a tag in place of each frozen tensor that building the model again gives back.
 
     So a weight that was trained before it was frozen stays, as does a buffer that has moved.
+    `held_still` are frozen by a callback, although they require gradients after the fit.
     """
-    twin = objects.built_again(model, model.progress.seed)
-    weights, others = _digests(twin)
-    left_out, state["frozen_bytes"] = set(others), sum(x.nbytes for x in others.values())
-    for name, stored in state["components"].items():
-        part = model.components[name]
-        named = part.named_parameters(remove_duplicate=False) if name in model.modules else ()
-        # peft freezes a copy of a new head, which each process draws anew.
-        kept = {
-            key
-            for key, x in named
-            if (x.requires_grad and x not in held_still) or ".original_module." in key
-        }
-        state["components"][name] = stored = dict(stored)  # without the layers' versions
+    built = _find_tensors(build_twin(model, model.progress.seed))
+    left_out = set(built.others)
+    n_bytes = sum(tensor.nbytes for tensor in built.others.values())
+    for name in state["components"]:
+        stored = dict(state["components"][name])  # without the versions of the layers
+        kept = _keys_to_keep(model, name, held_still)
         for key, value in stored.items():
-            digest = weights.get((name, key), [None])[0]
-            if digest and key not in kept and digest == _digest(value):
-                stored[key] = _TAG + digest
-                state["frozen_bytes"] += value.nbytes
-                left_out.add(digest)
+            tag = built.tags.get((name, key))
+            if tag is not None and key not in kept and tag == _tag(value):
+                stored[key] = tag
+                n_bytes += value.nbytes
+                left_out.add(tag)
+        state["components"][name] = stored
+    state["frozen_bytes"] = n_bytes
 
-    def shortened(leaf: Any) -> Any:
-        digest = _digest(leaf)
-        return f"{_TAG}{digest}" if digest in left_out else leaf
+    def shortened(leaf: object) -> object:
+        tag = _tag(leaf)
+        return tag if tag in left_out else leaf
 
-    state.update({name: map_leaves(shortened, state[name]) for name in _HOLDERS})
+    for name in _MAY_HOLD_COPIES:
+        state[name] = map_leaves(shortened, state[name])
+
+
+def _keys_to_keep(model: Model, name: str, held_still: Collection[nn.Parameter]) -> set[str]:
+    if name not in model.modules:
+        return set()
+    keys = set()
+    for key, parameter in model.modules[name].named_parameters(remove_duplicate=False):
+        is_trained = parameter.requires_grad and parameter not in held_still
+        # peft freezes a copy of a new head, which each process draws anew.
+        if is_trained or ".original_module." in key:
+            keys.add(key)
+    return keys
 
 
 def take_back(model: Model, state: State) -> tuple[State, list[str]]:
     """Fill in what was left out from `model`. Also name the tensors that it has otherwise."""
     _widen_as_stored(model, state)
-    (weights, found), wrong = _digests(model), []
-    found |= dict(weights.values())
-    components = {}
+    built = _find_tensors(model)
+    wrong = []
+    state = {**state, "components": dict(state["components"])}
     for name, stored in state["components"].items():
-        components[name] = own = model.components[name].state_dict()  # has the layers' versions
-        own.clear()
+        weights = model.components[name].state_dict()  # it has the versions of the layers
+        weights.clear()
         for key, value in stored.items():
-            digest, tensor = weights.get((name, key), ("", None))
-            own[key] = tensor if _is_digest(value) else value
-            wrong += [f"{name}.{key}"] * (_is_digest(value) and value != _TAG + digest)
+            if not _is_tag(value):
+                weights[key] = value
+            elif value == built.tags.get((name, key)):
+                weights[key] = built.weights[name, key]
+            else:
+                wrong.append(f"{name}.{key}")
+        state["components"][name] = weights
+    if wrong:
+        return state, wrong
 
-    def filled(leaf: Any) -> Any:
-        if not _is_digest(leaf):
+    by_tag = built.others | {tag: built.weights[place] for place, tag in built.tags.items()}
+
+    def filled(leaf: object) -> object:
+        if not (isinstance(leaf, str) and _is_tag(leaf)):
             return leaf
-        with contextlib.suppress(KeyError):
-            return found[leaf.removeprefix(_TAG)].to("cpu", copy=True)
-        wrong.append("a buffer or tensor outside the state_dict")
+        if leaf not in by_tag:
+            wrong.append("a buffer or tensor outside the state_dict")
+            return None
+        return by_tag[leaf].to("cpu", copy=True)
 
-    holders = {} if wrong else {name: map_leaves(filled, state[name]) for name in _HOLDERS}
-    return {**state, **holders, "components": components}, wrong
+    for name in _MAY_HOLD_COPIES:
+        state[name] = map_leaves(filled, state[name])
+    return state, wrong
 
 
 def _widen_as_stored(model: Model, state: State) -> None:
-    """Cast the half-precision weights that were left out in float32, as up to format 2 all were."""
+    """Cast to float32 the half-precision weights that the saved model held in float32."""
     for name, module in model.modules.items():
         stored = state["components"].get(name, {})
         for key, tensor in module.state_dict(keep_vars=True).items():
-            if getattr(tensor, "dtype", None) in HALF and _is_digest(stored.get(key)):
+            if getattr(tensor, "dtype", None) in HALF and _is_tag(stored.get(key)):
                 wide = tensor.detach().float()
-                if stored[key] == f"{_TAG}{_digest(wide)}":
+                if stored[key] == _tag(wide):
                     tensor.data = wide
 
 
-def _digests(model: Model) -> tuple[dict[tuple[str, str], tuple[str, Any]], dict[str, Any]]:
-    """Return the digest and the value of each weight, and the other tensors by their digests."""
-    weights: dict[tuple[str, str], tuple[str, Any]] = {}
-    others: dict[str, Any] = {}
+def _find_tensors(model: Model) -> _Tensors:
+    found = _Tensors({}, {}, {})
     for name, part in model.components.items():
-        own = attributes.state_of(part)
-        tree = own.pop(attributes.ATTRIBUTES)
-        others |= {digest: x for x in leaves(tree) if (digest := _digest(x))}
-        weights |= {(name, key): (digest, x) for key, x in own.items() if (digest := _digest(x))}
-    listed = dict(weights.values())
-    return weights, {k: x for k, x in others.items() if k not in listed}
+        weights = attributes.state_of(part)
+        for leaf in leaves(weights.pop(attributes.ATTRIBUTES)):
+            tag = _tag(leaf)
+            if tag is not None:
+                found.others[tag] = leaf
+        for key, weight in weights.items():
+            tag = _tag(weight)
+            if tag is not None:
+                found.tags[name, key] = tag
+                found.weights[name, key] = weight
+    for tag in found.tags.values():
+        found.others.pop(tag, None)
+    return found
 
 
-def _digest(value: Any) -> str | None:
-    is_dense = type(value) is torch.Tensor and value.layout == torch.strided
-    return fingerprint(value) if is_dense else None
+def _tag(value: object) -> str | None:
+    """Return what stands for a dense tensor in a file; `None` for any other value."""
+    if type(value) is torch.Tensor and value.layout == torch.strided:
+        return _TAG + fingerprint(value)
+    return None
 
 
-def _is_digest(value: Any) -> bool:
+def _is_tag(value: object) -> bool:
     return isinstance(value, str) and value.startswith(_TAG)

@@ -17,16 +17,31 @@ from netwrap._data.batch import Batch
 from netwrap._data.columns import check_finite, to_numpy
 from netwrap._data.source import as_weights
 from netwrap._data.targets import IGNORED, ragged_rows
-from netwrap._tasks.general import Task, Trials, entropy, without_nan
+from netwrap._tasks.general import ClassWeight, Task, Trials, entropy, without_nan
 from netwrap._tasks.loss import Loss, in_shape_of, main_output
-from netwrap._tasks.probabilities import Traits, for_criterion, safe_log, traits_of, widened
-from netwrap._tasks.shapes import paired, with_row_axis
+from netwrap._tasks.outputs import (
+    Traits,
+    for_criterion,
+    paired,
+    safe_log,
+    traits_of,
+    widened,
+    with_row_axis,
+)
+from netwrap._utils.entries import entry
 from netwrap._utils.errors import warn
+from netwrap._utils.types import Nested, Params, State, UserData
 
 _ONE_LABEL = (
     "it must hold one label per row, or be a multilabel matrix of 0 and 1. A label per token or "
     "pixel needs a new fit, with a module of your own."
 )
+
+TEXT_KINDS = "OUS"  # of NumPy's types, those that hold text
+_MOST_LABELS_NAMED = 10  # in a message
+_MOST_CLASSES_NAMED = 20
+_SMALLEST_SHARE = 1e-6  # keeps the logit of a class that never occurs finite
+_SHORT_AXIS = 16  # numbers; torch vectorizes poorly along a last axis of fewer
 
 
 class SeveralLabels(ValueError):
@@ -40,16 +55,18 @@ class Classification(Task):
     indicators, or soft labels.
     """
 
-    kind = form = "classification"
-    plain_labels = skips_padding = True
+    kind = "classification"
+    form = "classification"
+    plain_labels = True
+    skips_padding = True
     given_order: np.ndarray | None = None  # the parameter `classes`, if it is not sorted
     _is_one_hot = False  # whether the first fit's multilabel rows each had one label
 
-    def __init__(self, output: str, classes: Any = None, ignore_label: Any = None) -> None:
+    def __init__(self, output: str, classes: UserData = None, ignore_label: object = None) -> None:
         super().__init__()
         self.output = output
         self.ignore_label = ignore_label
-        self.classes: Any = None
+        self.classes: Any = None  # an array, once the labels are known
         if classes is not None:
             classes = Classification.read(self, classes)
             classes = classes[self._counts(classes)]
@@ -59,9 +76,33 @@ class Classification(Task):
         self.given_classes = self.classes
         self.multilabel = False
         self.exclusive = False  # whether multilabel rows are one class each, as under a softmax
-        self.one_vs_rest = False
-        self.n_columns: int | None = None
-        self.label_dtype = "int64"
+        self.one_vs_rest = False  # whether each column of the output is a sigmoid's logit
+        self.n_columns: int | None = None  # of the output: 1 may serve for two classes
+        self.label_dtype = "int64"  # of multilabel targets
+
+    def to_state(self) -> State:
+        return {
+            **self._common_state(),
+            "classes": self.classes,
+            "multilabel": self.multilabel,
+            "exclusive": self.exclusive,
+            "label_dtype": self.label_dtype,
+            "weight_of_class": self.weight_of_class,
+            "ignore_label": self.ignore_label,
+            "n_columns": self.n_columns,
+            "one_vs_rest": self.one_vs_rest,
+        }
+
+    def from_state(self, state: State) -> None:
+        self._from_common_state(state)
+        self.classes = entry(state, "classes", np.ndarray | None)
+        self.multilabel = entry(state, "multilabel", bool)
+        self.exclusive = entry(state, "exclusive", bool)
+        self.label_dtype = state["label_dtype"]
+        self.weight_of_class = entry(state, "weight_of_class", np.ndarray | None)
+        self.ignore_label = state["ignore_label"]
+        self.n_columns = entry(state, "n_columns", int | None)
+        self.one_vs_rest = entry(state, "one_vs_rest", bool)
 
     @property
     def needs_all_targets(self) -> bool:
@@ -71,7 +112,9 @@ class Classification(Task):
     def knows_output(self) -> bool:
         return self.n_columns is not None
 
-    def read(self, y: Any) -> Any:
+    # Targets
+
+    def read(self, y: UserData) -> Nested:
         if sp.issparse(y) and y.shape[1:] > (1,) and np.isin(y.tocsr().data, (0, 1)).all():
             return y.tocsr()  # densified batch by batch
         if isinstance(y, Dataset | DataLoader):
@@ -79,7 +122,7 @@ class Classification(Task):
         if ragged_rows(y) is not None:
             raise SeveralLabels(f"The rows of y differ in length: {_ONE_LABEL}")
         labels = to_numpy(self.in_fitted_order(y))
-        if _has_gaps(y, labels):
+        if _has_missing_labels(y, labels):
             raise ValueError("Input y contains NaN or another missing label. Drop those rows.")
         if labels.ndim == 2 and labels.shape[1] == 1:
             if not isinstance(y, torch.Tensor):
@@ -103,12 +146,13 @@ class Classification(Task):
             raise SeveralLabels(f"y has shape {labels.shape}: {_ONE_LABEL}")
         return labels
 
-    def learn(self, y: Any, weight: np.ndarray | None) -> None:
+    def learn(self, y: Nested, weight: np.ndarray | None) -> None:
         if y is None and self.classes is None:
             raise ValueError("A classifier needs its labels to be built: pass y, or set `classes`.")
         self.multilabel = y is not None and y.ndim == 2
         if self.multilabel:
-            self.classes, self.label_dtype = np.arange(y.shape[1]), y.dtype.str
+            self.classes = np.arange(y.shape[1])
+            self.label_dtype = y.dtype.str
             self._is_one_hot = bool((y.sum(1) == 1).all())
         elif self.classes is None:
             classes = np.unique(y)
@@ -121,15 +165,17 @@ class Classification(Task):
                 "If more will come, name them all in a net's `classes`."
             )
 
-    def accept_codes(self, y: Any) -> None:
+    def accept_codes(self, y: Nested) -> None:
         if self.multilabel or y.dtype.kind not in "iu" or self.ignore_label is not None:
             return
-        are_labels = self.classes.dtype.kind not in "OUS" and np.isin(y, self.classes).all()
+        are_labels = self.classes.dtype.kind not in TEXT_KINDS and np.isin(y, self.classes).all()
         if not are_labels and y.min() >= 0 and 0 < y.max() < len(self.classes):
             # Only classes that occur get a code, so the module may have columns to spare.
             self.classes = np.arange(y.max() + 1)
 
-    def weigh_classes(self, class_weight: Any, y: Any, weight: np.ndarray | None) -> None:
+    def weigh_classes(
+        self, class_weight: ClassWeight, y: Nested, weight: np.ndarray | None
+    ) -> None:
         self.weight_of_class = None
         if class_weight is None:
             return
@@ -150,15 +196,18 @@ class Classification(Task):
                 "with given `classes` do not have. Pass a dict of weights."
             )
         else:
-            if (is_counted := self.counted_rows(y)) is not None:
+            is_counted = self.counted_rows(y)
+            if is_counted is not None:
                 weight = is_counted if weight is None else is_counted * weight
             counts = np.bincount(self.encode(y), weight, len(self.classes))
+            # A class that does not occur gets the weight 0.
             weights = counts.sum() / (np.count_nonzero(counts) * np.where(counts, counts, np.inf))
         self.weight_of_class = weights
 
-    def encode(self, y: Any) -> Any:
+    def encode(self, y: UserData) -> Nested:
         labels = self.read(y)
-        if labels.shape[1:] != ((len(self.classes),) if self.multilabel else ()):
+        row_shape = (len(self.classes),) if self.multilabel else ()
+        if labels.shape[1:] != row_shape:
             raise ValueError(
                 f"y has shape {labels.shape}, unlike the y that the net was fitted on."
             )
@@ -167,13 +216,15 @@ class Classification(Task):
         if self.ignore_label is not None:  # such a row is left out, or has no weight
             labels = np.where(self._counts(labels), labels, self.classes[0])
         known = np.zeros(len(labels), bool)
-        if (labels.dtype.kind in "OUS") == (self.classes.dtype.kind in "OUS"):
+        if (labels.dtype.kind in TEXT_KINDS) == (self.classes.dtype.kind in TEXT_KINDS):
             positions = np.searchsorted(self.classes, labels).clip(max=len(self.classes) - 1)
             known = self.classes[positions] == labels
         if not known.all():
+            unknown = np.unique(labels[~known])[:_MOST_LABELS_NAMED].tolist()
+            classes = self.classes[:_MOST_CLASSES_NAMED].tolist()
             raise ValueError(
-                f"y has labels not in classes_: {np.unique(labels[~known])[:10].tolist()}. "
-                f"The classes are {self.classes[:20].tolist()}; name all of them in `classes`."
+                f"y has labels not in classes_: {unknown}. "
+                f"The classes are {classes}; name all of them in `classes`."
             )
         return positions.astype(np.int64, copy=False)
 
@@ -181,14 +232,14 @@ class Classification(Task):
     def ignores_rows(self) -> bool:
         return self.ignore_label is not None and not self.multilabel
 
-    def counted_rows(self, y: Any) -> np.ndarray | None:
+    def counted_rows(self, y: UserData) -> np.ndarray | None:
         return self._counts(self.read(y)) if self.ignores_rows else None
 
     def _counts(self, labels: np.ndarray) -> np.ndarray:
         """Mark the labels that are not ignored."""
         if self.ignore_label is None or not len(labels):
             return np.ones(len(labels), bool)
-        if (labels.dtype.kind in "OUS") != isinstance(self.ignore_label, str):
+        if (labels.dtype.kind in TEXT_KINDS) != isinstance(self.ignore_label, str):
             raise ValueError(
                 f"The label to ignore, {self.ignore_label!r}, cannot occur among labels such as "
                 f"{labels[:1].tolist()[0]!r}. ignore_index and ignore_label name a label of y, "
@@ -196,18 +247,18 @@ class Classification(Task):
             )
         return labels != self.ignore_label
 
-    def decode(self, y: Any) -> Any:
-        return (
-            to_numpy(y).astype(self.label_dtype) if self.multilabel else self.classes[to_numpy(y)]
-        )
+    def decode(self, y: Nested) -> Nested:
+        if self.multilabel:
+            return to_numpy(y).astype(self.label_dtype)
+        return self.classes[to_numpy(y)]
 
-    def strata(self, encoded: Any) -> np.ndarray | None:
+    def strata(self, encoded: Nested) -> np.ndarray | None:
         return encoded
 
-    def default_criterion(self) -> Any:
+    def default_criterion(self) -> type[nn.Module] | None:
         return nn.BCEWithLogitsLoss if self.is_independent else nn.CrossEntropyLoss
 
-    def constant_loss(self, encoded: Any, weight: np.ndarray | None) -> float | None:
+    def constant_loss(self, encoded: Nested, weight: np.ndarray | None) -> float | None:
         if not self.multilabel:
             return entropy(np.bincount(encoded, weight))
         weight = np.ones(encoded.shape[0]) if weight is None else weight
@@ -216,14 +267,19 @@ class Classification(Task):
             return entropy(shares)
         return float(np.mean([entropy(np.array([share, 1 - share])) for share in shares]))
 
-    def forget_output(self, params: Mapping[str, Any]) -> None:
-        self.output, self.n_columns = params["output"], None
+    # Outputs
+
+    def forget_output(self, params: Params) -> None:
+        self.output = params["output"]
+        self.n_columns = None
 
     def constant_output(self, y: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         shares = self._indicators(y, self._columns(like)).mean(0)
         if self.output == "probabilities":
             return shares
-        return shares.logit(1e-6) if self.one_vs_rest or len(shares) == 1 else safe_log(shares)
+        if self.one_vs_rest or len(shares) == 1:
+            return shares.logit(_SMALLEST_SHARE)
+        return safe_log(shares)
 
     def read_criterion(self, loss: Loss) -> None:
         if self.ignore_label is not None and loss.option("ignore_index") == self.ignore_label:
@@ -232,24 +288,25 @@ class Classification(Task):
         is_binary = self.multilabel or str(loss.kind).startswith("binary")
         self.one_vs_rest = is_binary and not self.exclusive
 
-    def inspect_output(self, output: Any, y: Any, loss: Loss, trials: Trials) -> Traits:
+    def inspect_output(self, output: Nested, y: Nested, loss: Loss, trials: Trials) -> Traits:
         self.n_columns = self.all_columns(output).shape[1]
         if self.output == "auto" and loss.kind == "binary_probabilities":
             self.output = "probabilities"
-        is_open = self.output == "auto"
+        is_undecided = self.output == "auto"
         traits = Traits()
-        if is_open or self._is_one_hot:
+        if is_undecided or self._is_one_hot:
             traits = traits_of(map(self.all_columns, trials(False)))
-        self.exclusive |= self._is_one_hot and (traits.normalized or loss.takes_classes)
+        if self._is_one_hot and (traits.normalized or loss.takes_classes):
+            self.exclusive = True
         self.read_criterion(loss)
         if self.is_independent and loss.takes_classes:
             raise ValueError("Multilabel targets need a criterion such as nn.BCEWithLogitsLoss.")
-        if not is_open:
+        if not is_undecided:
             return Traits()
         self.output = "probabilities" if traits.are_probabilities else "logits"
         return traits
 
-    def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
+    def loss(self, loss: Loss, output: Nested, batch: Batch) -> torch.Tensor:
         target = batch.y
         if loss.kind is None:
             output = loss.input(with_row_axis(output) if batch.n_rows == 1 else output)
@@ -261,8 +318,8 @@ class Classification(Task):
             values = self._logits(values)
             if loss.kind == "log_probabilities":
                 if target.is_floating_point():  # soft labels, which NLL does not take
-                    same = nn.CrossEntropyLoss(loss.option("weight"))
-                    return Loss(same)(values, target, batch.weight)
+                    equivalent = nn.CrossEntropyLoss(loss.option("weight"))
+                    return Loss(equivalent)(values, target, batch.weight)
                 values = values.log_softmax(1)
             return loss(values, target, batch.weight)
         if self.exclusive and self.output == "logits":
@@ -270,14 +327,15 @@ class Classification(Task):
         else:
             values = for_criterion(values, self.output, loss)
         target = self._indicators(target, values)
-        target = 2 * target - 1 if loss.kind == "binary_margin" else target
+        if loss.kind == "binary_margin":  # it takes -1 and 1
+            target = 2 * target - 1
         return loss(in_shape_of(values, target), target, batch.weight)
 
-    def probabilities(self, output: Any) -> torch.Tensor:
+    def probabilities(self, output: Nested) -> torch.Tensor:
         """Turn a batch's output into one probability per class or label."""
         return self._probabilities(without_nan(output), _softmax)
 
-    def head(self, output: Any, method: str) -> torch.Tensor:
+    def head(self, output: Nested, method: str) -> torch.Tensor:
         shares = self._probabilities(output, lambda logits: logits.softmax(1))
         return shares if method == "predict_proba" else self.positions(shares)
 
@@ -287,24 +345,26 @@ class Classification(Task):
             return F.one_hot(shares.argmax(1), len(self.classes))
         return (shares > 0.5).long() if self.multilabel else shares.argmax(1)
 
-    def _probabilities(self, output: Any, softmax: Callable[[Any], torch.Tensor]) -> torch.Tensor:
+    def _probabilities(
+        self, output: Nested, softmax: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor:
         values = widened(self._columns(output))
         if self.is_independent:
             return values.clamp(0, 1) if self.output == "probabilities" else values.sigmoid()
         return softmax(self._logits(values))
 
-    def logits(self, output: Any) -> torch.Tensor:
+    def logits(self, output: Nested) -> torch.Tensor:
         """Turn a batch's output into one logit per class, without waiting for the device."""
         return self._logits(widened(self._columns(output)))
 
-    def log_probabilities(self, output: Any) -> torch.Tensor:
+    def log_probabilities(self, output: Nested) -> torch.Tensor:
         """Return the logarithm of `probabilities`, without its underflow."""
         values = widened(self._columns(without_nan(output)))
         if self.is_independent:
             return safe_log(values) if self.output == "probabilities" else F.logsigmoid(values)
         return self._logits(values).log_softmax(1)
 
-    def predictions(self, output: Any) -> np.ndarray:
+    def predictions(self, output: Nested) -> np.ndarray:
         """Turn a batch's output into labels."""
         return self.labels(to_numpy(self.probabilities(output)))
 
@@ -316,21 +376,23 @@ class Classification(Task):
 
     @property
     def is_independent(self) -> bool:
-        """Whether each label has a probability of its own."""
+        """Whether each label has a probability that is independent of the others."""
         return self.multilabel and not self.exclusive
 
-    def _columns(self, output: Any) -> torch.Tensor:
-        values, n_classes = self.all_columns(output), len(self.classes)
+    def _columns(self, output: Nested) -> torch.Tensor:
+        """Return `all_columns`, without those that `accept_codes` has found to be spare."""
+        values = self.all_columns(output)
+        n_classes = len(self.classes)
         return values if n_classes == self.out_features else values[:, :n_classes]
 
-    def all_columns(self, output: Any) -> torch.Tensor:
+    def all_columns(self, output: Nested) -> torch.Tensor:
         """Return the output as a matrix: a column for each class, or one for two classes."""
         values = main_output(output)
         if values.ndim < 2:  # `squeeze()` drops the row axis too when there is one row
             values = values.reshape(-1, self.n_columns or 1)
         n_classes = self.out_features
-        single = values.shape[1] == 1 and n_classes == 2 and not self.multilabel
-        if values.ndim != 2 or not (values.shape[1] == n_classes or single):
+        is_single = values.shape[1] == 1 and n_classes == 2 and not self.multilabel
+        if values.ndim != 2 or not (values.shape[1] == n_classes or is_single):
             width = values.shape[1] if values.ndim == 2 else tuple(values.shape[1:])
             raise ValueError(
                 f"The module has {width} outputs per row, but y has {n_classes} "
@@ -342,20 +404,21 @@ class Classification(Task):
 
     def _logits(self, values: torch.Tensor) -> torch.Tensor:
         """Return one column per class whose softmax is the class probabilities."""
-        single = values.shape[1] == 1
+        is_single = values.shape[1] == 1
         if self.output == "probabilities":
-            return safe_log(torch.cat([1 - values, values], 1) if single else values)
-        if single:
+            return safe_log(torch.cat([1 - values, values], 1) if is_single else values)
+        if is_single:
             return torch.cat([torch.zeros_like(values), values], 1)
         return F.logsigmoid(values) if self.one_vs_rest else values
 
     def _indicators(self, target: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        """Turn targets into 0 and 1 for each column; a single one is that of the second class."""
         if not target.is_floating_point():
             target = target[:, None] == torch.arange(len(self.classes), device=target.device)
         return target[:, -values.shape[1] :].to(widened(values).dtype)
 
 
-def _has_gaps(y: Any, labels: np.ndarray) -> bool:
+def _has_missing_labels(y: UserData, labels: np.ndarray) -> bool:
     """Find the missing labels that `y` has lost on its way to an array, or that are no floats."""
     if labels.dtype.kind in "US" and not isinstance(y, np.ndarray):  # NaN has become "nan"
         labels = np.asarray(y, object)
@@ -376,6 +439,6 @@ def _as_numbers(labels: np.ndarray) -> np.ndarray:
 
 
 def _softmax(logits: torch.Tensor) -> torch.Tensor:
-    if logits.shape[1] < 16 < len(logits):  # torch vectorizes poorly along a short last axis
+    if logits.shape[1] < _SHORT_AXIS < len(logits):
         return logits.t().contiguous().softmax(0).t()
     return logits.softmax(1)

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +12,10 @@ from torch.nn import functional as F
 from netwrap._data.batch import Batch
 from netwrap._data.targets import IGNORED
 from netwrap._utils.params import keywords, signature
+from netwrap._utils.types import Nested, Params
 
 # What a criterion takes as its input; "elementwise" ones take it in the target's shape.
-_KINDS: dict[Any, str] = {
+_KINDS: dict[object, str] = {
     nn.CrossEntropyLoss: "logits",
     F.cross_entropy: "logits",
     nn.NLLLoss: "log_probabilities",
@@ -25,13 +26,25 @@ _KINDS: dict[Any, str] = {
     F.binary_cross_entropy: "binary_probabilities",
     nn.SoftMarginLoss: "binary_margin",
     F.soft_margin_loss: "binary_margin",
-    **dict.fromkeys(
-        (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss, nn.PoissonNLLLoss), "elementwise"
-    ),
-    **dict.fromkeys(
-        (F.mse_loss, F.l1_loss, F.huber_loss, F.smooth_l1_loss, F.poisson_nll_loss), "elementwise"
-    ),
+    nn.MSELoss: "elementwise",
+    F.mse_loss: "elementwise",
+    nn.L1Loss: "elementwise",
+    F.l1_loss: "elementwise",
+    nn.HuberLoss: "elementwise",
+    F.huber_loss: "elementwise",
+    nn.SmoothL1Loss: "elementwise",
+    F.smooth_l1_loss: "elementwise",
+    nn.PoissonNLLLoss: "elementwise",
+    F.poisson_nll_loss: "elementwise",
 }
+
+
+class Term(NamedTuple):
+    """One of several losses whose sum is the loss."""
+
+    name: str  # in a step's output
+    factor: float  # in the sum
+    total_weight: float | torch.Tensor  # of the batch, for this loss
 
 
 class Normal(NamedTuple):
@@ -41,27 +54,36 @@ class Normal(NamedTuple):
     variance: torch.Tensor
 
 
-def kind_of(criterion: Any) -> str | None:
+def _without_partial(criterion: object) -> object:
+    return getattr(criterion, "func", criterion)
+
+
+def kind_of(criterion: object) -> str | None:
     """Tell what one of torch's criteria takes, given as a class, an instance or a function."""
-    criterion = getattr(criterion, "func", criterion)
-    kind = type(criterion) if isinstance(criterion, nn.Module) else criterion
-    candidates = getattr(kind, "__mro__", [kind])
-    return next((kind for key, kind in _KINDS.items() if key in candidates), None)
+    criterion = _without_partial(criterion)
+    if isinstance(criterion, nn.Module):
+        criterion = type(criterion)
+    candidates = getattr(criterion, "__mro__", [criterion])
+    for known, kind in _KINDS.items():
+        if known in candidates:
+            return kind
+    return None
 
 
-def setting_of(criterion: Any, settings: Mapping[str, Any], name: str, default: Any) -> Any:
+def setting_of(criterion: object, settings: Params, name: str, default: object) -> Any:
     """Read an argument of a criterion that is given as a class, an instance or a function."""
     given = {**getattr(criterion, "keywords", {}), **settings}
     return given.get(name, getattr(criterion, name, default))
 
 
-def is_gaussian(criterion: Any, settings: Mapping[str, Any]) -> bool:
+def is_gaussian(criterion: object, settings: Params) -> bool:
     """Tell whether a criterion is torch's Gaussian loss, and still needs its variance."""
-    given, criterion = getattr(criterion, "keywords", {}), getattr(criterion, "func", criterion)
+    given = {*getattr(criterion, "keywords", {}), *settings}
+    criterion = _without_partial(criterion)
     kind = criterion if isinstance(criterion, type) else type(criterion)
     if issubclass(kind, nn.GaussianNLLLoss):
-        return len(_required(kind.forward)) > 3
-    return criterion is F.gaussian_nll_loss and "var" not in {*given, *settings}
+        return len(_required(kind.forward)) > 3  # self, the mean and the target
+    return criterion is F.gaussian_nll_loss and "var" not in given
 
 
 class Loss:
@@ -69,12 +91,13 @@ class Loss:
 
     def __init__(self, criterion: Any) -> None:
         self.criterion = criterion
-        self._function, self.kind = getattr(criterion, "func", criterion), kind_of(criterion)
+        self._function = _without_partial(criterion)
+        self.kind = kind_of(criterion)
         self.takes_classes = self.kind in ("logits", "log_probabilities")
         self.is_torchs = str(getattr(self._function, "__module__", "")).startswith("torch.nn.")
         self.sums = self.option("reduction") == "sum"
 
-    def __call__(self, output: Any, target: Any, weight: torch.Tensor | None) -> torch.Tensor:
+    def __call__(self, output: Nested, target: Nested, weight: torch.Tensor | None) -> torch.Tensor:
         """Return the weighted mean over rows (their sum, if the criterion sums)."""
         if self.kind == "binary_probabilities" and torch.is_autocast_enabled(output.device.type):
             with torch.autocast(output.device.type, enabled=False):  # CUDA's refuses this loss
@@ -94,19 +117,21 @@ class Loss:
             return total
         divisor = self._class_total(target, weight)
         if divisor is None:
-            batch_mean = self.option("reduction") == "batchmean"
-            divisor = weight.sum() * (1 if batch_mean else each[0].numel())
+            is_mean_of_rows = self.option("reduction") == "batchmean"
+            divisor = weight.sum() * (1 if is_mean_of_rows else each[0].numel())
         return total / torch.where(divisor > 0, divisor, 1)
 
-    def skipping_ignored(self, output: Any, target: torch.Tensor, weight: Any) -> torch.Tensor:
+    def skipping_ignored(
+        self, output: Nested, target: torch.Tensor, weight: torch.Tensor | None
+    ) -> torch.Tensor:
         """Apply a loss of class numbers, and give 0 instead of NaN if it ignores all of them."""
         ignored = self.option("ignore_index")
-        counts = target != (IGNORED if ignored is None else ignored)
+        is_counted = target != (IGNORED if ignored is None else ignored)
         value = self(output, target, weight)
-        return value.where(counts.any(), 0) if isinstance(value, torch.Tensor) else value
+        return value.where(is_counted.any(), 0) if isinstance(value, torch.Tensor) else value
 
-    def terms(self, batch: Batch) -> Iterable[tuple[str, float, Any]]:
-        """List the entries that the loss sums, each with its factor and its own total weight."""
+    def terms(self, batch: Batch) -> Iterable[Term]:
+        """List the losses that this one is the sum of, if there are several."""
         return ()
 
     def total_weight(self, batch: Batch, plain_labels: bool = False) -> float | torch.Tensor:
@@ -125,29 +150,31 @@ class Loss:
     @property
     def takes_log_rates(self) -> bool:
         """Whether the module's output is the logarithm of the expected target."""
-        poisson = (
-            isinstance(self.criterion, nn.PoissonNLLLoss) or self._function is F.poisson_nll_loss
-        )
-        return poisson and self.option("log_input") is not False
+        is_class = isinstance(self.criterion, nn.PoissonNLLLoss)
+        is_function = self._function is F.poisson_nll_loss
+        return (is_class or is_function) and self.option("log_input") is not False
 
-    def input(self, output: Any) -> Any:
-        """Return what the criterion gets: torch's own take one tensor, others the whole output."""
+    def input(self, output: Nested) -> Nested:
+        """Return what the criterion gets: torch's take one tensor, others the whole output."""
         return main_output(output) if self.kind or self.is_torchs else output
 
-    def _class_total(self, target: Any, weight: torch.Tensor | None) -> torch.Tensor | None:
+    def _class_total(self, target: Nested, weight: torch.Tensor | None) -> torch.Tensor | None:
         """Sum the targets as cross-entropy does: by class weight, without the ignored ones."""
         if not self.takes_classes or not isinstance(target, torch.Tensor):
             return None
         if target.is_floating_point():
             return None
         ignored = self.option("ignore_index")
-        counts = target != (IGNORED if ignored is None else ignored)
-        if self.option("weight") is not None:
-            counts = self.option("weight")[target * counts] * counts
+        is_counted = target != (IGNORED if ignored is None else ignored)
+        class_weights = self.option("weight")
+        counts = is_counted
+        if class_weights is not None:  # an ignored target is no index, so it looks up class 0
+            counts = class_weights[target * is_counted] * is_counted
         per_row = counts.flatten(1).sum(1) if counts.ndim > 1 else counts
         return per_row.sum() if weight is None else (per_row * weight).sum()
 
     def option(self, name: str) -> Any:
+        """Return an argument of the criterion, or `None` if it has none of this name."""
         if isinstance(self.criterion, functools.partial):
             return self.criterion.keywords.get(name)
         # Reading the dicts skips Module's slow attribute lookup; this runs for every batch.
@@ -156,14 +183,15 @@ class Loss:
             return getattr(self.criterion, name, None)
         return state["_buffers"].get(name)
 
-    def set_option(self, name: str, value: Any) -> None:
-        """Change an argument of the criterion, which is the model's own copy."""
+    def set_option(self, name: str, value: object) -> None:
+        """Change an argument of the criterion, which is a copy of the user's."""
         if isinstance(self.criterion, functools.partial):
             self.criterion.keywords[name] = value
         else:
             setattr(self.criterion, name, value)
 
-    def _unreduced(self) -> Any:
+    def _unreduced(self) -> Callable[..., Nested]:
+        """Return a criterion that gives a loss for each row, if it can."""
         if hasattr(self.criterion, "reduction"):
             if self.is_torchs:  # `copy` is slower, and torch.compile patches it for good
                 twin = object.__new__(type(self.criterion))
@@ -177,24 +205,23 @@ class Loss:
         return self.criterion
 
 
-def _apply(criterion: Any, output: Any, target: Any) -> Any:
+def _apply(criterion: Callable[..., Nested], output: Nested, target: Nested) -> Nested:
+    """Call a criterion, and explain the two usual reasons why that fails."""
     if type(output) is Normal:
         return criterion(output.mean, target, output.variance)
     try:
         return criterion(output, target)
     except (TypeError, ValueError, RuntimeError, IndexError) as error:
-        if (
-            isinstance(criterion, nn.Module)
-            and type(criterion) not in _KINDS
-            and kind_of(criterion)
-        ):
+        is_users_module = isinstance(criterion, nn.Module) and type(criterion) not in _KINDS
+        if is_users_module and kind_of(criterion):
             error.add_note(
                 f"{type(criterion).__name__} gets one tensor, and targets as its base class takes "
                 "them. For the whole output and y as it is, derive it from nn.Module."
             )
-        is_call = isinstance(error, TypeError)
-        needed = _required(getattr(criterion, "forward", criterion)) if is_call else []
-        if len(needed) <= 2:
+        if not isinstance(error, TypeError):
+            raise
+        needed = _required(getattr(criterion, "forward", criterion))
+        if len(needed) <= 2:  # the output and y
             raise
         raise TypeError(
             f"The criterion takes {', '.join(needed)}, but a criterion gets only the module's "
@@ -203,7 +230,8 @@ def _apply(criterion: Any, output: Any, target: Any) -> Any:
         ) from error
 
 
-def _required(function: Any) -> list[str]:
+def _required(function: Callable[..., object]) -> list[str]:
+    """Name the positional arguments that have no default."""
     declared = signature(function).parameters.values()
     return [p.name for p in declared if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
 
@@ -213,7 +241,7 @@ def long_axes(shape: Sequence[int]) -> list[int]:
     return [n for n in shape if n != 1]
 
 
-def main_output(output: Any) -> torch.Tensor:
+def main_output(output: Nested) -> torch.Tensor:
     """Pick the tensor that predictions come from: `logits` if there is one, else the first."""
     while not isinstance(output, torch.Tensor):
         if hasattr(output, "logits"):

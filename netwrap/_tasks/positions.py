@@ -1,7 +1,6 @@
 """A label per token or pixel: classification of the positions that are not ignored."""
 
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,16 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from netwrap._data.batch import Batch
 from netwrap._data.columns import to_numpy
 from netwrap._data.targets import IGNORED, Labels, objects, ragged_rows
-from netwrap._tasks.classification import Classification
-from netwrap._tasks.general import Task, Trials, entropy
+from netwrap._tasks.classification import TEXT_KINDS, Classification
+from netwrap._tasks.general import ClassWeight, Task, Trials, Weighted, entropy
 from netwrap._tasks.loss import Loss, main_output
-from netwrap._tasks.probabilities import Traits
+from netwrap._tasks.outputs import Traits
+from netwrap._utils.entries import entry
 from netwrap._utils.nested import map_tensors
+from netwrap._utils.types import Nested, Params, State, UserData
 
 _BLOCK_SIZE = 2**20  # labels that are read at once
+_MOST_NAMED = 10  # classes in a message
 
 
 class PositionLabels(Classification):
@@ -32,10 +34,32 @@ class PositionLabels(Classification):
     label_mask: str | None = None  # the input that is 0 where a label is padding
 
     def __init__(
-        self, output: str, classes: Any = None, ignore_label: Any = None, class_axis: Any = "auto"
+        self,
+        output: str,
+        classes: UserData = None,
+        ignore_label: object = None,
+        class_axis: int | str = "auto",
     ) -> None:
         super().__init__(output, classes, ignore_label)
         self.class_axis = class_axis
+
+    def to_state(self) -> State:
+        return {
+            **super().to_state(),
+            "n_axes": self.n_axes,
+            "has_channel": self.has_channel,
+            "axis": self.axis,
+            "ragged": self.ragged,
+            "label_mask": self.label_mask,
+        }
+
+    def from_state(self, state: State) -> None:
+        super().from_state(state)
+        self.n_axes = state["n_axes"]
+        self.has_channel = state["has_channel"]
+        self.axis = state["axis"]
+        self.ragged = state["ragged"]
+        self.label_mask = entry(state, "label_mask", str | None)
 
     @property
     def knows_output(self) -> bool:
@@ -43,7 +67,7 @@ class PositionLabels(Classification):
 
     # Targets
 
-    def read(self, y: Any) -> Any:
+    def read(self, y: UserData) -> Nested:
         rows = ragged_rows(y)
         labels = to_numpy(y) if rows is None else rows
         if rows is None and labels.ndim < 2:
@@ -53,62 +77,78 @@ class PositionLabels(Classification):
             )
         return labels
 
-    def summary(self, y: Any, weight: np.ndarray | None) -> tuple[Any, np.ndarray | None]:
-        """Return each label once, as a row with its total weight."""
-        parts = [np.unique(x, return_inverse=True) + (w,) for x, w in self._counted(y, weight)]
-        labels = np.concatenate([distinct for distinct, _, _ in parts])
-        totals = [np.bincount(codes, w, len(distinct)) for distinct, codes, w in parts]
-        return labels[:, None], np.concatenate(totals).astype(float)
+    def summary(self, y: Nested, weight: np.ndarray | None) -> Weighted:
+        """Return each label once for each block, as a row with its total weight."""
+        labels = []
+        totals = []
+        for block_labels, block_weights in self._counted_blocks(y, weight):
+            distinct, codes = np.unique(block_labels, return_inverse=True)
+            labels.append(distinct)
+            totals.append(np.bincount(codes, block_weights, len(distinct)))
+        return np.concatenate(labels)[:, None], np.concatenate(totals).astype(float)
 
-    def learn(self, y: Any, weight: np.ndarray | None) -> None:
-        labels = None if y is None else self.summary(y, None)[0][:, 0]
-        if labels is not None and not len(labels) and self.classes is None:
-            raise ValueError("All labels of y are ignored, so there is nothing to learn.")
+    def learn(self, y: Nested, weight: np.ndarray | None) -> None:
+        labels = None
+        if y is not None:
+            column, _ = self.summary(y, None)
+            labels = column[:, 0]
+            if not len(labels) and self.classes is None:
+                raise ValueError("All labels of y are ignored, so there is nothing to learn.")
         super().learn(labels, None)
 
-    def accept_codes(self, y: Any) -> None:
+    def accept_codes(self, y: Nested) -> None:
         pass
 
-    def weigh_classes(self, class_weight: Any, y: Any, weight: np.ndarray | None) -> None:
+    def weigh_classes(
+        self, class_weight: ClassWeight, y: Nested, weight: np.ndarray | None
+    ) -> None:
         labels = None
         if y is not None and isinstance(class_weight, str):
-            labels, weight = self.summary(y, weight)
-        self._flat.weigh_classes(class_weight, None if labels is None else labels[:, 0], weight)
+            column, weight = self.summary(y, weight)
+            labels = column[:, 0]
+        self._flat.weigh_classes(class_weight, labels, weight)
 
-    def encode(self, y: Any) -> Labels:
-        y, flat = self.read(y), self._flat
-        sizes, kind = _sizes(y), np.int16 if len(self.classes) < 2**15 else np.int32
-        codes, start = np.full(sizes.sum(), IGNORED, kind), 0
-        for _, labels in _blocks(y):
-            counts = self._counts(labels := flat.read(labels))
-            if counts.any():
-                codes[start : start + len(labels)][counts] = flat.encode(labels[counts])
+    def encode(self, y: UserData) -> Labels:
+        y = self.read(y)
+        flat = self._flat
+        sizes = _sizes(y)
+        dtype = np.int16 if len(self.classes) <= np.iinfo(np.int16).max else np.int32
+        codes = np.full(sizes.sum(), IGNORED, dtype)
+        start = 0
+        for _, block in _blocks(y):
+            labels = flat.read(block)
+            is_counted = self._counts(labels)
+            if is_counted.any():
+                codes[start : start + len(labels)][is_counted] = flat.encode(labels[is_counted])
             start += len(labels)
-        rows = (
-            codes.reshape(y.shape) if y.ndim > 1 else objects(np.split(codes, sizes.cumsum()[:-1]))
-        )
-        return rows.view(Labels)
+        if y.ndim > 1:
+            return codes.reshape(y.shape).view(Labels)
+        return objects(np.split(codes, sizes.cumsum()[:-1])).view(Labels)
 
-    def class_weights(self, encoded: Any) -> None:
+    def class_weights(self, encoded: Nested) -> None:
         return None  # they differ within a row, so the loss applies them
 
-    def strata(self, encoded: Any) -> None:
+    def strata(self, encoded: Nested) -> None:
         return None
 
-    def constant_loss(self, encoded: Any, weight: np.ndarray | None) -> float | None:
+    def constant_loss(self, encoded: Nested, weight: np.ndarray | None) -> float | None:
         if self.label_mask:  # only the batches know which labels count
             return None
-        totals, sizes = np.zeros(len(self.classes)), _sizes(encoded)
+        totals = np.zeros(len(self.classes))
+        sizes = _sizes(encoded)
         for rows, codes in _blocks(np.asarray(encoded)):
-            own = None if weight is None else weight[rows].repeat(sizes[rows])[codes >= 0]
-            totals += np.bincount(codes[codes >= 0].astype(int), own, len(totals))
-        return entropy(totals * (1 if self.weight_of_class is None else self.weight_of_class))
+            is_counted = codes >= 0
+            weights = None if weight is None else weight[rows].repeat(sizes[rows])[is_counted]
+            totals += np.bincount(codes[is_counted].astype(int), weights, len(totals))
+        if self.weight_of_class is not None:
+            totals *= self.weight_of_class
+        return entropy(totals)
 
     @property
     def ignores_rows(self) -> bool:
         return False  # only single labels
 
-    def without_padding(self, X: Mapping[str, Any], y: Any) -> Any:
+    def without_padding(self, X: Mapping[str, object], y: Nested) -> Nested:
         mask = X.get(self.label_mask) if self.label_mask else None
         if not (isinstance(mask, torch.Tensor) and isinstance(y, torch.Tensor)):
             return y
@@ -117,17 +157,19 @@ class PositionLabels(Classification):
         return y.masked_fill(mask[:, : y.shape[1]].to(y.device) == 0, IGNORED)
 
     def _counts(self, labels: np.ndarray) -> np.ndarray:
-        counts = super()._counts(labels)
-        return counts if labels.dtype.kind in "OUS" else counts & (labels != IGNORED)
+        is_counted = super()._counts(labels)
+        if labels.dtype.kind in TEXT_KINDS:
+            return is_counted
+        return is_counted & (labels != IGNORED)
 
-    def _counted(self, y: Any, weight: np.ndarray | None) -> Iterator[tuple[np.ndarray, Any]]:
+    def _counted_blocks(self, y: np.ndarray, weight: np.ndarray | None) -> Iterator[Weighted]:
+        """Yield the labels that are not ignored, each with the weight of its row."""
         sizes = _sizes(y)
-        for rows, labels in _blocks(y):
-            counts = self._counts(labels := self._flat.read(labels))
-            yield (
-                labels[counts],
-                None if weight is None else weight[rows].repeat(sizes[rows])[counts],
-            )
+        for rows, block in _blocks(y):
+            labels = self._flat.read(block)
+            is_counted = self._counts(labels)
+            weights = None if weight is None else weight[rows].repeat(sizes[rows])[is_counted]
+            yield labels[is_counted], weights
 
     @property
     def _flat(self) -> Classification:
@@ -138,13 +180,13 @@ class PositionLabels(Classification):
 
     # Outputs
 
-    def main_output(self, output: Any) -> torch.Tensor:
-        is_packed = isinstance(output, PackedSequence)
-        return (
-            pad_packed_sequence(output, batch_first=True)[0] if is_packed else main_output(output)
-        )
+    def main_output(self, output: Nested) -> torch.Tensor:
+        if isinstance(output, PackedSequence):
+            padded, _ = pad_packed_sequence(output, batch_first=True)
+            return padded
+        return main_output(output)
 
-    def forget_output(self, params: Mapping[str, Any]) -> None:
+    def forget_output(self, params: Params) -> None:
         super().forget_output(params)
         self.axis = None
 
@@ -156,164 +198,186 @@ class PositionLabels(Classification):
                 f"the classifier ignores is {self.ignore_label!r}. Set only one of the two."
             )
 
-    def inspect_axes(self, output: Any, y: Any, resized: Iterator[torch.Size]) -> None:
+    def inspect_axes(self, output: Nested, y: Nested, resized: Iterator[torch.Size]) -> None:
         shape = self.main_output(output).shape
-        self.has_channel |= y is not None and y.ndim > 3 and y.shape[1] == 1
-        y = y if y is None else y.squeeze(1) if self.has_channel else y
-        self.n_axes = self.n_axes or (len(shape) - 1 if y is None else y.ndim)
-        given = (-1, 1) if self.class_axis == "auto" else (self.class_axis,)
-        axes = [axis for axis in given if self._fits(shape, y, axis)]
-        for other in resized if len(axes) > 1 and len(shape) > self.n_axes else ():
-            axes = [axis for axis in axes if other[axis] == shape[axis]] or axes
-            if len(axes) == 1:
-                break
-        if len(axes) > 1 and len(shape) > self.n_axes:
-            raise ValueError(
-                f"Cannot tell which axis of the output {tuple(shape)} holds the classes. Set "
-                "class_axis=1 or class_axis=-1."
-            )
-        self.axis = axes[0] if axes else given[0]
-        self._aligned(output, y)
+        if y is not None and y.ndim > 3 and y.shape[1] == 1:  # (rows, 1, height, width)
+            self.has_channel = True
+        if y is not None and self.has_channel:
+            y = y.squeeze(1)
+        if not self.n_axes:
+            self.n_axes = len(shape) - 1 if y is None else y.ndim
 
-    def inspect_output(self, output: Any, y: Any, loss: Loss, trials: Trials) -> Traits:
+        allowed = [-1, 1] if self.class_axis == "auto" else [int(self.class_axis)]
+        axes = [axis for axis in allowed if self._fits(shape, y, axis)]
+        if len(axes) > 1 and len(shape) > self.n_axes:
+            self.axis = _axis_of_fixed_length(shape, resized)
+        else:
+            self.axis = axes[0] if axes else allowed[0]
+        self._aligned(output, y)  # raises if no axis fits
+
+    def inspect_output(self, output: Nested, y: Nested, loss: Loss, trials: Trials) -> Traits:
         def flat_trials(training: bool) -> Iterator[torch.Tensor]:
             return map(self._by_position, trials(training))
 
         return self._flat.inspect_output(self._by_position(output), None, loss, flat_trials)
 
-    def all_columns(self, output: Any) -> torch.Tensor:
+    def all_columns(self, output: Nested) -> torch.Tensor:
         return self._flat.all_columns(self._by_position(output))
 
-    def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
+    def loss(self, loss: Loss, output: Nested, batch: Batch) -> torch.Tensor:
         values, target = self._aligned(output, batch.y)
-        weight, is_plain = (
-            batch.weight,
-            loss.kind == self.output == "logits" and self.n_columns != 1,
-        )
-        if is_plain and weight is None and self.weight_of_class is None:
+        is_unweighted = batch.weight is None and self.weight_of_class is None
+        are_plain_logits = loss.kind == self.output == "logits" and self.n_columns != 1
+        if is_unweighted and are_plain_logits:  # the fast way: torch skips what is ignored
             if self.axis == 1:
                 return loss.skipping_ignored(values.movedim(-1, 1), target, None)
             return loss.skipping_ignored(values.flatten(0, -2), target.flatten(), None)
-        if (
-            loss.kind is None
-            and target.ndim > 2
-            and weight is None
-            and self.weight_of_class is None
-        ):
+        if is_unweighted and loss.kind is None and target.ndim > 2:
             return self._loss_of_images(loss, loss.input(output), target)
-        values, flat = values.flatten(0, -2), self._as_rows(target, weight, values.dtype)
+
+        values = values.flatten(0, -2)
+        flat = self._as_rows(target, batch.weight, values.dtype)
         if loss.kind is None:  # it may take no weights, so it gets only what counts
             assert flat.weight is not None
-            counts, is_even = target.flatten() >= 0, weight is None and self.weight_of_class is None
-            values, weight = values[counts], None if is_even else flat.weight[counts]
-            flat = Batch(None, flat.y[counts], weight, len(values))
-        return self._flat.loss(loss, values, flat) if flat.n_rows else values.sum()
+            is_counted = target.flatten() >= 0
+            values = values[is_counted]
+            weight = None if is_unweighted else flat.weight[is_counted]
+            flat = Batch(None, flat.y[is_counted], weight, len(values))
+        if not flat.n_rows:
+            return values.sum()  # 0, with a gradient
+        return self._flat.loss(loss, values, flat)
 
-    def _loss_of_images(self, loss: Loss, output: Any, y: torch.Tensor) -> torch.Tensor:
+    def _loss_of_images(self, loss: Loss, output: Nested, y: torch.Tensor) -> torch.Tensor:
         """Give the user's criterion images; if some pixels are ignored, one image of the others."""
-        main, counts, axis = self.main_output(output), y >= 0, self.axis or -1
-        shape = 1, int(counts.sum()), *[1] * (y.ndim - 2)
+        main = self.main_output(output)
+        axis = self.axis or -1
+        is_counted = y >= 0
+        n_counted = int(is_counted.sum())
+        n_further_axes = y.ndim - 2
+        shape = (1, n_counted, *[1] * n_further_axes)
 
-        def counted(x: torch.Tensor) -> torch.Tensor:
-            if x.shape != main.shape:  # an auxiliary head has the main one's shape
-                return x
-            if x.ndim == y.ndim:
-                return x[counts].reshape(shape)
-            return x.movedim(axis, -1)[counts].reshape(*shape, -1).movedim(-1, axis)
+        def counted_pixels(head: torch.Tensor) -> torch.Tensor:
+            if head.shape != main.shape:  # an auxiliary head has the main one's shape
+                return head
+            if head.ndim == y.ndim:
+                return head[is_counted].reshape(shape)
+            return head.movedim(axis, -1)[is_counted].reshape(*shape, -1).movedim(-1, axis)
 
-        if not shape[1]:
+        if not n_counted:
             return main.sum() * 0
-        if shape[1] < y.numel():
-            output, y = map_tensors(counted, output), y[counts].reshape(shape)
+        if n_counted < y.numel():
+            output = map_tensors(counted_pixels, output)
+            y = y[is_counted].reshape(shape)
         if self.n_columns == 1:
             return loss(output, y.to(main.dtype).reshape(self.main_output(output).shape), None)
         return loss(output, y[:, None] if self.has_channel else y, None)
 
-    def total_weight(self, loss: Loss, batch: Batch) -> Any:
-        weights = batch.weight, self.weight_of_class, loss.option("weight")
-        if not batch.n_rows or all(each is None for each in weights):
-            return batch.n_rows and (batch.y >= 0).sum()
-        return loss.total_weight(self._as_rows(batch.y, batch.weight, torch.float32), True)
+    def total_weight(self, loss: Loss, batch: Batch) -> float | torch.Tensor:
+        if not batch.n_rows:
+            return 0
+        if batch.weight is None and self.weight_of_class is None and loss.option("weight") is None:
+            return (batch.y >= 0).sum()
+        rows = self._as_rows(batch.y, batch.weight, torch.float32)
+        return loss.total_weight(rows, plain_labels=True)
 
-    def unweighted_total(self, loss: Loss, batch: Batch) -> Any:
-        return batch.n_rows and (batch.y >= 0).sum()
+    def unweighted_total(self, loss: Loss, batch: Batch) -> float | torch.Tensor:
+        return (batch.y >= 0).sum() if batch.n_rows else 0
 
     def constant_output(self, y: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         row = self._flat.constant_output(y[y >= 0], self._by_position(like))
         return row.reshape(-1, *[1] * (like.ndim - 2)) if self.axis == 1 else row
 
-    def in_target_units(self, output: Any, target: Any) -> tuple[Any, Any]:
+    def in_target_units(self, output: Nested, target: Nested) -> tuple[Nested, Nested]:
         values, target = self._aligned(output, target)
         return values[target >= 0].squeeze(1), target[target >= 0]
 
-    def counted_probabilities(self, output: Any, y: torch.Tensor) -> tuple[Any, torch.Tensor]:
+    def counted_probabilities(
+        self, output: Nested, y: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the probabilities and the labels of the positions that are not ignored."""
         values, y = self.in_target_units(output, y)
-        return self._flat.probabilities(values) if len(y) else values.new_empty(
-            0, len(self.classes)
-        ), y
+        if not len(y):
+            return values.new_empty(0, len(self.classes)), y
+        return self._flat.probabilities(values), y
 
-    def probabilities(self, output: Any) -> torch.Tensor:
-        return self._each(self._flat.probabilities, output)
+    def probabilities(self, output: Nested) -> torch.Tensor:
+        return self._at_each_position(self._flat.probabilities, output)
 
-    def log_probabilities(self, output: Any) -> torch.Tensor:
-        return self._each(self._flat.log_probabilities, output)
+    def log_probabilities(self, output: Nested) -> torch.Tensor:
+        return self._at_each_position(self._flat.log_probabilities, output)
 
-    def head(self, output: Any, method: str) -> torch.Tensor:
-        return self._each(lambda values: self._flat.head(values, method), output)
+    def head(self, output: Nested, method: str) -> torch.Tensor:
+        return self._at_each_position(lambda values: self._flat.head(values, method), output)
 
     def positions(self, shares: torch.Tensor) -> torch.Tensor:
         return shares.argmax(-1)
 
-    def labels(self, probabilities: Any) -> Any:
+    def labels(self, probabilities: Nested) -> Nested:
         if isinstance(probabilities, list):
             return list(map(self.labels, probabilities))
         return self.classes[probabilities.argmax(-1)]
 
-    def _each(self, function: Any, output: Any) -> torch.Tensor:
-        values = self._aligned(output, None)[0]
-        result: torch.Tensor = function(values.flatten(0, -2))
+    def _at_each_position(
+        self, function: Callable[[torch.Tensor], torch.Tensor], output: Nested
+    ) -> torch.Tensor:
+        """Apply a function of rows to each position, and return the result with the axes of `y`."""
+        values, _ = self._aligned(output, None)
+        result = function(values.flatten(0, -2))
         result = result.reshape(*values.shape[:-1], *result.shape[1:])
         return result[:, None] if self.has_channel else result
 
-    def _by_position(self, output: Any) -> torch.Tensor:
-        return self._aligned(output, None)[0].flatten(0, -2)
+    def _by_position(self, output: Nested) -> torch.Tensor:
+        """Return the output with one row for each position."""
+        values, _ = self._aligned(output, None)
+        return values.flatten(0, -2)
 
     def _fits(self, shape: torch.Size, y: torch.Tensor | None, axis: int) -> bool:
         """Tell whether an output of this `shape` can have the classes of `y` on this `axis`."""
         sizes = list(shape)
-        width = sizes.pop(axis) if len(shape) == (self.n_axes or 0) + 1 else 1
-        if len(sizes) != self.n_axes or not (
-            width == len(self.classes) or (width, len(self.classes)) == (1, 2)
-        ):
+        has_class_axis = len(shape) == (self.n_axes or 0) + 1
+        width = sizes.pop(axis) if has_class_axis else 1
+        is_single_logit = width == 1 and len(self.classes) == 2
+        if len(sizes) != self.n_axes or not (width == len(self.classes) or is_single_logit):
             return False
-        if y is None or self.ragged:  # a collate_fn may pad further than to the longest row
-            return y is None or (y.ndim == 2 and len(y) == sizes[0] and y.shape[1] <= sizes[1])
+        if y is None:
+            return True
+        if self.ragged:  # a collate_fn may pad further than to the longest row
+            return y.ndim == 2 and len(y) == sizes[0] and y.shape[1] <= sizes[1]
         return tuple(sizes) == y.shape
 
-    def _aligned(self, output: Any, y: Any) -> tuple[torch.Tensor, Any]:
+    def _aligned(self, output: Nested, y: Nested) -> tuple[torch.Tensor, Any]:
         """Return the output with the classes last, and `y` with as many positions."""
-        values, axis = self.main_output(output), self.axis or -1
-        y = y.squeeze(1) if y is not None and y.ndim > (self.n_axes or 0) else y
+        values = self.main_output(output)
+        axis = self.axis or -1
+        if y is not None and y.ndim > (self.n_axes or 0):  # it has a channel
+            y = y.squeeze(1)
         if not self._fits(values.shape, y, axis):
-            labels = "" if y is None else f" for labels of shape {tuple(y.shape)}"
-            where = {"auto": "second or last", 1: "second", -1: "last"}[self.class_axis]
-            raise ValueError(
-                f"The module's output has shape {tuple(values.shape)}{labels}. It needs the "
-                f"labels' shape, with a {where} axis of the {len(self.classes)} classes "
-                f"{self.classes[:10].tolist()} added. If y marks what has no label, set "
-                "ignore_label; if it lacks some classes, name all in `classes`."
-                + " A recurrent layer needs batch_first=True, and pad_packed_sequence the "
-                "total_length of its input." * (self.n_axes == 2)
-            )
+            raise self._shape_error(values, y)
         values = values[..., None] if values.ndim == self.n_axes else values.movedim(axis, -1)
         if y is not None and y.shape[1] < values.shape[1]:
             y = F.pad(y, (0, values.shape[1] - y.shape[1]), value=IGNORED)
         return values, y
 
+    def _shape_error(self, values: torch.Tensor, y: torch.Tensor | None) -> ValueError:
+        labels = "" if y is None else f" for labels of shape {tuple(y.shape)}"
+        where = {"auto": "second or last", 1: "second", -1: "last"}[self.class_axis]
+        message = (
+            f"The module's output has shape {tuple(values.shape)}{labels}. It needs the "
+            f"labels' shape, with a {where} axis of the {len(self.classes)} classes "
+            f"{self.classes[:_MOST_NAMED].tolist()} added. If y marks what has no label, set "
+            "ignore_label; if it lacks some classes, name all in `classes`."
+        )
+        if self.n_axes == 2:  # sequences
+            message += (
+                " A recurrent layer needs batch_first=True, and pad_packed_sequence the "
+                "total_length of its input."
+            )
+        return ValueError(message)
+
     def _as_rows(self, y: torch.Tensor, weight: torch.Tensor | None, dtype: torch.dtype) -> Batch:
         """Make each position a row, whose weight is 0 if it is ignored."""
-        each, labels = (y >= 0).to(torch.promote_types(dtype, torch.float32)), y.clamp(min=0)
+        each = (y >= 0).to(torch.promote_types(dtype, torch.float32))
+        labels = y.clamp(min=0)
         if weight is not None:
             each = each * weight.reshape(-1, *[1] * (y.ndim - 1))
         if self.weight_of_class is not None:
@@ -327,15 +391,30 @@ def per_position(task: Task) -> Task:
     return PositionLabels(task.output, task.given_classes, task.ignore_label)
 
 
+def _axis_of_fixed_length(shape: torch.Size, resized: Iterator[torch.Size]) -> int:
+    """Tell the second axis from the last: that of the classes does not change with the input."""
+    for other in resized:
+        fixed = [axis for axis in (-1, 1) if other[axis] == shape[axis]]
+        if len(fixed) == 1:
+            return fixed[0]
+    raise ValueError(
+        f"Cannot tell which axis of the output {tuple(shape)} holds the classes. Set "
+        "class_axis=1 or class_axis=-1."
+    )
+
+
 def _sizes(y: np.ndarray) -> np.ndarray:
+    """Count the labels in each row. Rows of unequal length come as a column of arrays."""
     return np.fromiter(map(np.size, y), int) if y.ndim == 1 else np.full(len(y), y[:1].size)
 
 
 def _blocks(y: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
     """Yield some rows at a time, with their labels in one line."""
     step = max(1, _BLOCK_SIZE * len(y) // max(1, _sizes(y).sum()))
-    for start, stop in itertools.pairwise([*range(0, len(y), step), len(y)]):
-        rows = y[start:stop]
-        if y.ndim == 1:  # an empty row has a type of its own
-            rows = np.concatenate([row for row in rows if row.size] or [np.empty(0, int)])
-        yield slice(start, stop), rows.ravel()
+    for start in range(0, len(y), step):
+        rows = slice(start, start + step)
+        if y.ndim > 1:
+            yield rows, y[rows].ravel()
+            continue
+        filled = [row for row in y[rows] if row.size]  # an empty row may be of another type
+        yield rows, np.concatenate(filled).ravel() if filled else np.empty(0, int)

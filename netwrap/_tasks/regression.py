@@ -2,8 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,14 +13,17 @@ from netwrap._data.batch import Batch
 from netwrap._data.columns import as_column, check_finite, to_numpy
 from netwrap._tasks.general import Task, Trials, moments, without_nan
 from netwrap._tasks.loss import Loss, in_shape_of, long_axes, main_output
-from netwrap._tasks.probabilities import Traits, for_criterion, traits_of
-from netwrap._tasks.shapes import paired, with_row_axis
+from netwrap._tasks.outputs import Traits, for_criterion, paired, traits_of, with_row_axis
+from netwrap._utils.entries import entry
+from netwrap._utils.types import Nested, Params, State, UserData
 
 # A new scale undoes what the net has learned. So a continued fit takes one only while little has
 # been learned, or if most of its targets lie so far off that what was learned is of no use.
 _FEW_ROWS = 100
+_FEW_STEPS = 100
 _GROWTH = 2  # of the spread, within those rows
 _FAR = 30  # standard deviations
+_MOST_ROWS = 0.5  # as a share
 _FEWEST_FAR = 10  # rows, which are no outliers
 _SPREADS_ABOVE_FLOOR = 3  # where the mean target lies, for a module that is never negative
 
@@ -29,7 +31,8 @@ _SPREADS_ABOVE_FLOOR = 3  # where the mean target lies, for a module that is nev
 class Regression(Task):
     """Targets as floats, standardized if `scaled`."""
 
-    kind = form = "regression"
+    kind = "regression"
+    form = "regression"
 
     shares_scale = False  # whether all targets of a row have one mean and one scale
     stays_positive = False  # whether standardized targets do, as the output has a floor at 0
@@ -40,12 +43,46 @@ class Regression(Task):
     def __init__(self, scaled: bool) -> None:
         super().__init__()
         self.scaled = scaled
-        self.log_rates = False
+        self.log_rates = False  # whether the output is the logarithm of the prediction
         self.row_shape: tuple[int, ...] = ()
         self.mean = np.zeros(())
         self.scale = np.ones(())
         self.constant = np.zeros((), bool)  # by target: whether all training rows had one value
         self.output_shape: tuple[int, ...] | None = None  # of a row, if it had the target's axes
+
+    def to_state(self) -> State:
+        return {
+            **self._common_state(),
+            "row_shape": self.row_shape,
+            "output_shape": self.output_shape,
+            "reshaped": self.reshaped,
+            "scaled": self.scaled,
+            "mean": self.mean,
+            "scale": self.scale,
+            "constant": self.constant,
+            "seen": self.seen,
+            "shares_scale": self.shares_scale,
+            "stays_positive": self.stays_positive,
+            "keeps_threshold": self.keeps_threshold,
+            "awaits_scale": self.awaits_scale,
+            "log_rates": self.log_rates,
+        }
+
+    def from_state(self, state: State) -> None:
+        self._from_common_state(state)
+        self.row_shape = entry(state, "row_shape", tuple | None)
+        self.output_shape = entry(state, "output_shape", tuple | None)
+        self.reshaped = state["reshaped"]
+        self.scaled = entry(state, "scaled", bool)
+        self.mean = entry(state, "mean", np.ndarray | float)
+        self.scale = entry(state, "scale", np.ndarray | float)
+        self.constant = entry(state, "constant", np.ndarray | bool)
+        self.seen = entry(state, "seen", tuple | None)
+        self.shares_scale = entry(state, "shares_scale", bool)
+        self.stays_positive = entry(state, "stays_positive", bool)
+        self.keeps_threshold = entry(state, "keeps_threshold", bool)
+        self.awaits_scale = entry(state, "awaits_scale", bool)
+        self.log_rates = entry(state, "log_rates", bool)
 
     @property
     def needs_all_targets(self) -> bool:
@@ -53,20 +90,21 @@ class Regression(Task):
 
     # Targets
 
-    def read(self, y: Any) -> Any:
+    def read(self, y: UserData) -> Nested:
         values = to_numpy(as_column(self.in_fitted_order(y), "y"))
         if values.dtype.names:
             raise ValueError("y has named fields. For a loss that takes them, use NeuralNet.")
         return values if values.dtype.kind == "f" else values.astype(np.float64)
 
-    def learn(self, y: Any, weight: np.ndarray | None) -> None:
+    def learn(self, y: Nested, weight: np.ndarray | None) -> None:
         if y is None:
             return
         self.row_shape = y.shape[1:]
         self.out_features = math.prod(self.row_shape)
         if self.scaled:
-            self.seen = (len(y), *self._moments(y, weight))
-            self.mean, self.scale, self.constant = self._standardization(*self.seen[1:])
+            mean, variance = self._moments(y, weight)
+            self.seen = (len(y), mean, variance)
+            self.mean, self.scale, self.constant = self._standardization(mean, variance)
 
     @property
     def has_seen_few(self) -> bool:
@@ -81,7 +119,9 @@ class Regression(Task):
     def see(self, y: np.ndarray, weight: np.ndarray | None) -> None:
         """Add targets to those `seen`."""
         new_mean, new_variance = self._moments(y, weight)
-        count, mean, variance = self.seen or (0, new_mean, new_variance)
+        if self.seen is None:
+            self.seen = (0, new_mean, new_variance)
+        count, mean, variance = self.seen
         share = len(y) / (count + len(y))
         shift = new_mean - mean
         variance = (1 - share) * (variance + share * np.square(shift)) + share * new_variance
@@ -91,15 +131,18 @@ class Regression(Task):
         """See a continued fit's targets, after `steps` steps. Tell if the scale has changed."""
         if not self.shares_scale:
             y = self._in_fitted_shape(y)
-        if self.seen is None:  # stored before format 3
-            self.seen = (_FEW_ROWS, self.mean, np.where(self.constant, 0, np.square(self.scale)))
-        is_young = self.has_seen_few and steps < _FEW_ROWS
+        is_young = self.has_seen_few and steps < _FEW_STEPS
         self.see(y, weight)
-        mean, scale, constant = self._standardization(*self.seen[1:])
+        assert self.seen is not None
+        _, seen_mean, seen_variance = self.seen
+        mean, scale, constant = self._standardization(seen_mean, seen_variance)
+
+        # By target: whether its old scale no longer serves.
         is_outgrown = self.constant | (is_young & (scale > _GROWTH * self.scale))
         if len(y) >= _FEWEST_FAR:
             is_far = abs(y - self.mean) > _FAR * self.scale
-            is_outgrown = is_outgrown | (is_far.mean(None if self.shares_scale else 0) > 0.5)
+            far_share = is_far.mean(axis=None if self.shares_scale else 0)
+            is_outgrown = is_outgrown | (far_share > _MOST_ROWS)
         is_outgrown = is_outgrown & ~constant
         self.mean = np.where(is_outgrown, mean, self.mean)
         self.scale = np.where(is_outgrown, scale, self.scale)
@@ -108,13 +151,16 @@ class Regression(Task):
 
     def drop_scale(self) -> None:
         """Train on the targets as they are."""
-        self.scaled = self.shares_scale = self.stays_positive = self.keeps_threshold = False
+        self.scaled = False
+        self.shares_scale = False
+        self.stays_positive = False
+        self.keeps_threshold = False
         self.mean = np.zeros(())
         self.scale = np.ones(())
         self.constant = np.zeros((), bool)
         self.seen = None
 
-    def encode(self, y: Any) -> Any:
+    def encode(self, y: UserData) -> Nested:
         values = self.read(y)
         if self.out_features is None:
             self.learn(values, None)
@@ -125,7 +171,7 @@ class Regression(Task):
             values /= self.scale
         return values
 
-    def decode(self, y: Any) -> Any:
+    def decode(self, y: Nested) -> Nested:
         return to_numpy(y) * self.scale + self.mean if self.scaled else to_numpy(y)
 
     def _moments(self, y: np.ndarray, weight: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
@@ -156,24 +202,24 @@ class Regression(Task):
 
     # Outputs
 
-    def centre(self, output: Any) -> torch.Tensor:
+    def centre(self, output: Nested) -> torch.Tensor:
         """Return the predictions, before any standardization is undone."""
         values = main_output(output)
         if self.log_rates:
             return values.exp()
         return values.sigmoid() if self.output == "logits" else values
 
-    def in_target_units(self, output: Any, target: Any) -> tuple[Any, Any]:
+    def in_target_units(self, output: Nested, target: Nested) -> tuple[Nested, Nested]:
         if not (self.scaled or self.log_rates or self.output == "logits"):
             return super().in_target_units(output, target)
-        both = (Regression.centre(self, output).reshape(target.shape), target)
-        output, y = (torch.as_tensor(self.decode(each)).to(target) for each in both)
-        return output, y
+        predicted = self.decode(Regression.centre(self, output).reshape(target.shape))
+        actual = self.decode(target)
+        return torch.as_tensor(predicted).to(target), torch.as_tensor(actual).to(target)
 
-    def default_criterion(self) -> Any:
+    def default_criterion(self) -> type[nn.Module] | None:
         return nn.MSELoss
 
-    def forget_output(self, params: Mapping[str, Any]) -> None:
+    def forget_output(self, params: Params) -> None:
         if self.output == "probabilities":
             self.output = "logits"
 
@@ -190,10 +236,10 @@ class Regression(Task):
             return mean.log()
         return mean.logit() if self.output == "logits" else mean
 
-    def inspect_output(self, output: Any, y: Any, loss: Loss, trials: Trials) -> Traits:
+    def inspect_output(self, output: Nested, y: Nested, loss: Loss, trials: Trials) -> Traits:
         if loss.kind is None and loss.criterion is not None:
             super().inspect_output(output, y, loss, trials)
-        with contextlib.suppress(TypeError):  # a loss of one's own may take any object
+        with contextlib.suppress(TypeError):  # the user's loss may take any object
             shape = tuple(main_output(output).shape[1:])
             self.output_shape = shape if long_axes(shape) == long_axes(self.row_shape) else None
         if loss.kind == "binary_logits":
@@ -201,10 +247,10 @@ class Regression(Task):
             self.output = "probabilities" if traits.are_probabilities else "logits"
         return Traits()
 
-    def loss(self, loss: Loss, output: Any, batch: Batch) -> torch.Tensor:
+    def loss(self, loss: Loss, output: Nested, batch: Batch) -> torch.Tensor:
         output = loss.input(with_row_axis(output) if batch.n_rows == 1 else output)
-        too_narrow = isinstance(output, torch.Tensor) and output.numel() < batch.y.numel()
-        if loss.kind is None and not too_narrow:  # a wider output may hold variances, say
+        is_too_narrow = isinstance(output, torch.Tensor) and output.numel() < batch.y.numel()
+        if loss.kind is None and not is_too_narrow:  # a wider output may hold variances, say
             return loss(*paired(output, batch.y, self.reshaped), batch.weight)
         if output.ndim == 2 < batch.y.ndim and output.numel() == batch.y.numel():
             output = output.reshape(batch.y.shape)  # as from a module built with `out_features`
@@ -214,9 +260,10 @@ class Regression(Task):
         # This equals the loss on standardized targets, with the threshold standardized too.
         unit = float(self.scale)
         in_units = loss(output * unit, batch.y * unit, batch.weight)
-        return in_units / (unit if loss.option("delta") is None else unit**2)
+        is_huber = loss.option("delta") is not None  # it is quadratic in the unit; SmoothL1 is not
+        return in_units / (unit**2 if is_huber else unit)
 
-    def predictions(self, output: Any) -> np.ndarray:
+    def predictions(self, output: Nested) -> np.ndarray:
         """Turn a batch's output into targets, in the shape and units of `y`."""
         values = Regression.centre(self, without_nan(output, finite=True))
         if self.out_features is None:  # built by `initialize`, without targets
@@ -224,11 +271,12 @@ class Regression(Task):
         if self._is_resized(values.shape[1:], self.output_shape):
             return self.decode(values).reshape(-1, *self._row_shape_of(values))
         rows = self.decode(self._in_rows(values, self.row_shape))
-        # A constant target has no scale that could shrink the module's error to its units.
-        is_partly_known = self.scaled and np.count_nonzero(self.constant)
-        return np.where(self.constant, self.mean, rows) if is_partly_known else rows
+        if self.scaled and np.count_nonzero(self.constant):
+            # A constant target has no scale that could shrink the module's error to its units.
+            return np.where(self.constant, self.mean, rows)
+        return rows
 
-    def head(self, output: Any, method: str) -> torch.Tensor:
+    def head(self, output: Nested, method: str) -> torch.Tensor:
         values = Regression.centre(self, output)
         if self.out_features is None:
             return values
@@ -240,8 +288,8 @@ class Regression(Task):
         if not self.scaled:
             return values
         values = values.double()  # as in `predict`: float32 would lose much beside a large mean
-        scale, mean = map(values.new_tensor, (self.scale * ~self.constant, self.mean))
-        return values * scale + mean
+        scale = values.new_tensor(self.scale * ~self.constant)
+        return values * scale + values.new_tensor(self.mean)
 
     def _in_rows(self, values: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         if math.prod(values.shape[1:]) != math.prod(shape):

@@ -15,8 +15,8 @@ from hypothesis.extra import numpy as arrays
 from sklearn.exceptions import NotFittedError
 
 import netwrap
+from netwrap._storage import atomic
 from netwrap._storage import file as storage
-from netwrap._storage import leftovers
 from tests.support import classifier, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -182,7 +182,7 @@ with runpy.run_path(sys.argv[1])["temporary_beside"](Path(sys.argv[2])):
 
 def test_what_a_kill_left_is_cleared_and_a_write_in_progress_is_not(path):
     for _ in range(2):
-        subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, leftovers.__file__, path])
+        subprocess.run([sys.executable, "-c", KILLED_WHILE_WRITING, atomic.__file__, path])
         assert len(os.listdir(path.parent)) == 1
     foreign = path.with_name(".net.pt.download.partial")
     foreign.touch()

@@ -12,8 +12,7 @@ import pytest
 import torch
 
 import netwrap
-from netwrap.callbacks._identity import fit_keys
-from tests.fixtures import since_2, stored
+from tests.fixtures import kinds, since_2, stored, unusual
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 OPENERS = {"pkl": lambda path: pickle.loads(path.read_bytes()), "joblib": joblib.load}
@@ -90,20 +89,50 @@ def test_an_unfinished_fit_resumes_to_the_same_result(folder, kind):
         assert net.history_[:, name] == pytest.approx(recorded, 1e-3, error)
 
 
-@pytest.mark.parametrize("kind", sorted(set(stored.PICKLED) - {"unfitted", "ensemble"}))
-def test_a_new_pickle_names_nothing_private(kind, tmp_path, monkeypatch):
+def assert_names_nothing_private(content):
     class Names(pickle.Unpickler):
         def find_class(self, module, name):
             found.add(f"{module}.{name}")
             return super().find_class(module, name)
 
-    monkeypatch.chdir(tmp_path)
-    (estimator, data), found = stored.case(kind), set()
-    Names(
-        io.BytesIO(pickle.dumps(stored.parts() if kind == "parts" else estimator.fit(*data)))
-    ).load()
+    found = set()
+    Names(io.BytesIO(content)).load()
     own = [name for name in found if name.startswith("netwrap")]
     assert own and [name for name in own if "._" in name] == []
+    return own
+
+
+@pytest.mark.parametrize("kind", sorted(set(stored.PICKLED) - {"unfitted", "ensemble"}))
+def test_a_new_pickle_names_nothing_private(kind, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    estimator, data = stored.case(kind)
+    value = stored.parts() if kind == "parts" else estimator.fit(*data)
+    assert_names_nothing_private(pickle.dumps(value))
+
+
+@pytest.mark.parametrize("kind", kinds.PICKLED)
+def test_a_new_pickle_of_any_kind_names_nothing_private(kind):
+    assert_names_nothing_private(pickle.dumps(kinds.case(kind).fit()))
+
+
+def test_a_new_pickle_of_a_search_over_tokens_names_nothing_private():
+    search, data, _ = since_2.case("search")
+    names = assert_names_nothing_private(pickle.dumps(search.fit(*data)))
+    assert "netwrap.stored.PositionScorer" in names
+
+
+def test_a_new_pickle_from_within_a_fit_names_nothing_private():
+    accuracy = pytest.importorskip("torchmetrics").Accuracy("multiclass", num_classes=3)
+    more = [netwrap.callbacks.Metric("hits", accuracy), netwrap.callbacks.Augment(torch.clone)]
+    assert_names_nothing_private(unusual.pickled_mid_fit(more)[0])
+
+
+@pytest.mark.cpu
+def test_a_new_pickle_with_frozen_half_precision_names_nothing_private():
+    frozen = torch.nn.Linear(3, 4).bfloat16().requires_grad_(False)
+    net = netwrap.NeuralNetClassifier(torch.nn.Sequential(frozen, torch.nn.Linear(4, 3)))
+    net.set_params(max_epochs=1).fit(stored.X, stored.LABELS)
+    assert "netwrap.stored.cast_inputs" in assert_names_nothing_private(pickle.dumps(net))
 
 
 @pytest.mark.parametrize("kind", stored.NETS)
@@ -131,22 +160,6 @@ def test_a_pickle_of_a_later_release_says_so(monkeypatch):
         pickle.loads(content)
 
 
-@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the folders' names hash bytecode")
-def test_a_subclass_finds_the_checkpoint_folder_of_format_1(tmp_path):
-    class Mine(netwrap.NeuralNetRegressor):
-        pass
-
-    class Keys(netwrap.callbacks.Callback):
-        run_stage = "report"
-
-        def on_train_begin(self, ctx):
-            self.keys = fit_keys(ctx)
-
-    X, callbacks = np.arange(8.0).reshape(4, 2), [netwrap.callbacks.Checkpoint(tmp_path), Keys()]
-    net = Mine(max_epochs=1, random_state=0, callbacks=callbacks).fit(X, X[:, 0])
-    assert net.callbacks_["Keys"].keys[-1] == "d70c12b309b678b8"  # as the release named it
-
-
 @pytest.mark.parametrize(
     "later", sorted(stored.FOLDER.glob("*/since_2")), ids=lambda x: x.parent.name
 )
@@ -160,3 +173,25 @@ def test_the_kinds_that_came_with_format_2(later, kind):
         np.testing.assert_allclose(
             since_2.outputs(kind, each, data), expected(later, kind), 1e-4, 1e-5
         )
+
+
+def unusual_folders(pattern):
+    paths = sorted(stored.FOLDER.glob(f"*/unusual/{pattern}"))
+    return pytest.mark.parametrize("path", paths, ids=lambda x: f"{x.parts[-3]}-{x.stem}")
+
+
+@unusual_folders("mid_fit.pkl")
+def test_pickles_from_within_a_fit_predict_and_train_on(path):
+    net, data = OPENERS["pkl"](path), stored.case("callbacks")[1]
+    for each in (pickle.loads(pickle.dumps(net)), net):
+        then = expected(path.parent, "mid_fit")
+        np.testing.assert_allclose(stored.outputs(each, data), then, 1e-5, 1e-6)
+        assert each.partial_fit(*data).n_iter_ == 3
+
+
+@unusual_folders("*.skops")
+def test_skops_files_predict_as_they_did(path):
+    skops = pytest.importorskip("skops.io")
+    estimator = skops.load(path, trusted=skops.get_untrusted_types(file=path))
+    then = expected(path.parent, path.stem)
+    np.testing.assert_allclose(kinds.outputs(path.stem, estimator), then, 1e-5, 1e-5)

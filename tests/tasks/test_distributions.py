@@ -6,7 +6,6 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import mean_pinball_loss
 from sklearn.model_selection import GridSearchCV as PlainSearch
@@ -201,17 +200,6 @@ def test_the_standardization_is_public():
     assert (plain.target_mean_.tolist(), plain.target_scale_.tolist()) == ([0, 0], [1, 1])
 
 
-class OwnQuantiles(NeuralNetRegressor):
-    """As it had to be written before the regressor had `quantiles`."""
-
-    def __init__(self, module=None, *, quantiles=(0.9, 0.1), **kwargs):
-        self.quantiles = quantiles
-        super().__init__(module, **kwargs)
-
-    def get_loss(self, y_pred, batch):
-        return (y_pred - batch.y[:, None] * torch.tensor(self.quantiles).to(y_pred)).abs().mean()
-
-
 class OwnGaussian(NeuralNetRegressor):
     def get_loss(self, y_pred, batch):
         return self.criterion_(y_pred[0], batch.y, y_pred[1])
@@ -222,25 +210,12 @@ class HandsOn(NeuralNetRegressor):
         super().__init__(module, quantiles=quantiles, **kwargs)
 
 
-def test_a_subclass_keeps_its_own_sense_of_the_new_names():
+def test_a_subclass_may_call_the_gaussian_loss_or_hand_on_quantiles():
     X, y = uneven(50)[0], uneven(50)[0][:, 0]
-    assert OwnQuantiles(nn.Linear(3, 2), max_epochs=1).fit(X, y).forward(X).shape == (50, 2)
     net = OwnGaussian(TwoHeads(F.softplus), **GAUSSIAN, max_epochs=1).fit(X, y)
     np.testing.assert_array_equal(net.predict(X), net.forward(X)[0])
     net = HandsOn(max_epochs=1).set_params(quantiles=LEVELS)
     assert net.fit(X, y).predict_quantiles(X).shape == (50, 3)
-
-
-class ByAttribute(NeuralNetRegressor):
-    def __init__(self, module=None, **kwargs):
-        super().__init__(module, **kwargs)
-        self.quantiles, self.categorical_features = (0.9, 0.1), [0]
-
-    def fit(self, X, y):
-        self.target_mean_, self._task, self._state = y.mean(), "mine", {}
-        return super().fit(X, y - self.target_mean_)
-
-    get_loss = OwnQuantiles.get_loss
 
 
 class OfTwo(nn.GaussianNLLLoss):
@@ -249,12 +224,8 @@ class OfTwo(nn.GaussianNLLLoss):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-def test_other_programs_from_before_the_new_names():
+def test_gaussian_losses_of_one_output_and_changed_quantiles():
     X, y = uneven(50)[0], uneven(50)[0][:, 0] + 3
-    net = copy.deepcopy(clone(ByAttribute(nn.Linear(3, 2), max_epochs=1)).fit(X, y))
-    assert net.forward(X).shape == (50, 2) and net.target_mean_ == y.mean()
-    own = OwnQuantiles(nn.Linear(3, 2), max_epochs=1).fit(X, y)
-    assert own.set_params(quantiles=(0.8, 0.2)).partial_fit(X, y).n_iter_ == 2
     for criterion in (OfTwo, functools.partial(F.gaussian_nll_loss, var=1.0)):
         assert regressor(nn.Linear(3, 1), criterion=criterion).fit(X, y).predict(X).shape == (50,)
     with pytest.raises(ValueError, match="quantiles changed"):

@@ -124,17 +124,11 @@ def test_dict_targets_in_cross_validation(data):
     assert search.best_score_ == pytest.approx(np.mean(expected))
 
 
-def test_a_subclass_may_add_to_the_heads_or_use_the_dict_its_own_way(data):
+def test_a_subclass_may_add_to_the_heads_or_combine_them_otherwise(data):
     class Added(NeuralNet):
         def get_loss(self, y_pred, batch):
             losses = super().get_loss(y_pred, batch)
             return {**losses, "loss": losses["loss"] + 1}
-
-    class Own(NeuralNet):
-        loss_weights = (1, 2)
-
-        def get_loss(self, y_pred, batch):
-            return self.loss_weights[1] * self.criterion_["a"](y_pred["price"][:, 0], batch.y)
 
     row = Added(Shop(), criterion=CRITERIA, max_epochs=1).fit(*data).history_[-1]
     assert row["train_loss"] == pytest.approx(row["train_kind_loss"] + row["train_price_loss"] + 1)
@@ -147,8 +141,18 @@ def test_a_subclass_may_add_to_the_heads_or_use_the_dict_its_own_way(data):
     y = {**data[1], "kind": np.where(np.arange(300) % 7 < 3, -100, data[1]["kind"])}
     row = Tenfold(Shop(), criterion=CRITERIA, max_epochs=1).fit(data[0], y).history_[-1]
     assert row["train_loss"] == pytest.approx(10 * row["train_kind_loss"])
-    own = Own(Shop, criterion={"a": nn.MSELoss()}, module__out_features=None, lr=0.03)
-    assert own.fit(data[0], data[1]["price"]).history_[-1, "train_loss"] < 0.1
+
+
+def test_a_subclass_may_read_more_targets_but_needs_one_for_each_head(data):
+    class Masked(NeuralNet):
+        def get_loss(self, y_pred, batch):
+            return super().get_loss(y_pred, batch)["loss"] * batch.y["mask"].mean()
+
+    X, y = data
+    masked = Masked(Shop(), criterion=CRITERIA, max_epochs=1)
+    assert masked.fit(X, {**y, "mask": np.zeros(300)}).history_[-1, "train_loss"] == 0
+    with pytest.raises(ValueError, match="has the heads"):
+        masked.fit(X, y["price"])
 
 
 @pytest.mark.parametrize(

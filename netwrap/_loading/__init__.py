@@ -1,1 +1,0 @@
-"""Rebuilding an estimator from its file."""
