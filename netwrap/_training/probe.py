@@ -18,9 +18,8 @@ from netwrap._model.copying import copy_callback, copy_instance
 from netwrap._model.inference import call
 from netwrap._model.model import Model
 from netwrap._model.snapshot import preserved_attributes
-from netwrap._storage import form
+from netwrap._storage import form, legacy
 from netwrap._storage.file import PathLike
-from netwrap._storage.fingerprint import fingerprint
 from netwrap._training.state import FitState
 from netwrap._utils.nested import leaves, map_tensors
 from netwrap._utils.types import Nested, State
@@ -34,7 +33,7 @@ class Probe:
     def __init__(self, fit: FitState) -> None:
         self.fit = fit
         self.batch = _fixed_rows(fit)
-        self.rows = fingerprint(self.batch)
+        self.rows = legacy.fingerprint_of_rows(self.batch)
 
     def run(self, path: PathLike | None, seed: int) -> State:
         """Return the results of the model, or of the one stored at `path`."""

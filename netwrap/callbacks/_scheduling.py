@@ -103,6 +103,7 @@ class LRScheduler(Callback):
                 f"{self.optimizer!r}."
             )
         check_keywords("LRScheduler", self._policy(), self._extra_params)
+        self._state = self.state_dict()  # a copy made during a fit still holds its scheduler
         optimizer, state = ctx.optimizers[self.optimizer], self._state
         new_rate = self._has_new_rate(optimizer)
         same = state.get("settings") == self._settings() and not self._has_new_end(ctx)
@@ -355,7 +356,7 @@ def _load(scheduler: Any, state: dict[str, Any]) -> None:
     for key, stored in state.items():
         inner = getattr(scheduler, key, None)
         if isinstance(inner, lr_scheduler.LRScheduler):
-            _load(inner, stored if isinstance(stored, dict) else _state_of(stored))
+            _load(inner, stored)
             state[key] = inner
     scheduler.load_state_dict(state)
 

@@ -1,13 +1,15 @@
 """scikit-learn's searches and cross-validation, with nets of one shape trained together."""
 
+from netwrap import stored as _stored
+from netwrap._storage import legacy as _legacy
 from netwrap._utils.exports import export as _export
-from netwrap.model_selection import _search
 from netwrap.model_selection._search import (
     GridSearchCV,
     HalvingGridSearchCV,
     HalvingRandomSearchCV,
     RandomizedSearchCV,
 )
+from netwrap.model_selection._targets import _PositionScorer
 from netwrap.model_selection._validation import cross_val_predict, cross_val_score, cross_validate
 
 __all__ = [
@@ -21,5 +23,5 @@ __all__ = [
 ]
 
 _export(globals())
-# Pickles of format 1 name these two in their first home.
-vars(_search).update(cross_validate=cross_validate, cross_val_score=cross_val_score)
+_stored.register({"PositionScorer": _PositionScorer})
+_legacy.serve_old_names()
