@@ -10,6 +10,7 @@ from netwrap._data.rows import Rows
 from netwrap._data.sequences import pack_sequences, pad_sequences
 from netwrap._ensembles.checkpoints import CheckpointEnsemble
 from netwrap._ensembles.ensemble import NeuralNetEnsemble
+from netwrap._ensembles.tabular import TabularClassifier, TabularRegressor
 from netwrap._estimators.base import BaseNet as _BaseNet
 from netwrap._estimators.classifier import NeuralNetClassifier
 from netwrap._estimators.gan import NeuralNetGAN
@@ -21,10 +22,9 @@ from netwrap._model.components import Component, Infer
 from netwrap._modules.mlp import MLP
 from netwrap._modules.tabular import TabularMLP
 from netwrap._storage import legacy as _legacy
-from netwrap._tabular.estimators import TabularClassifier, TabularRegressor
 from netwrap._utils.errors import NetwrapWarning, NonFiniteLossError
-from netwrap._utils.exports import export as _export
 from netwrap._utils.nested import to_device
+from netwrap._utils.origins import export as _export
 from netwrap._wrappers.range_test import find_lr
 from netwrap._wrappers.transformer import NeuralNetTransformer
 

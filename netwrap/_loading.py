@@ -20,7 +20,7 @@ from netwrap._modules.mlp import MLP
 from netwrap._modules.tabular import TabularMLP
 from netwrap._storage import file, form, legacy, plain
 from netwrap._storage.absent import Absent, AbsentGaussianLoss, AbsentLoss
-from netwrap._utils.exports import is_own
+from netwrap._utils.origins import is_from_netwrap
 from netwrap._utils.params import with_prefix
 from netwrap._utils.types import Params, State
 
@@ -97,7 +97,7 @@ def load(path: str | os.PathLike[str] | BinaryIO, **params: Any) -> Any:
     plan = _plan_for_file(content, params, name)
     try:
         estimator = _build(plan)
-        if is_own(type(estimator).load):
+        if is_from_netwrap(type(estimator).load):
             estimator._restore(content, name)
         elif isinstance(source, io.BytesIO):  # a subclass's method gets the file from its start
             estimator.load(io.BytesIO(source.getvalue()))

@@ -18,8 +18,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from netwrap._model.trials import ignoring_faults, under_stress, undisturbed
-from netwrap._tasks.probabilities import traits_of
+from netwrap._model.perturbation import under_stress
+from netwrap._model.snapshot import ignoring_errors, preserved_state
+from netwrap._tasks.outputs import traits_of
 
 __all__ = ["JensenShannon", "Wasserstein"]
 
@@ -97,7 +98,7 @@ class _Distance:
         if torch.compiler.is_compiling() or not isinstance(critic, nn.Module) or critic in _CHECKED:
             return
         is_squashed = False
-        with ignoring_faults(), undisturbed([critic], real.device), torch.no_grad():
+        with ignoring_errors(), preserved_state([critic], real.device), torch.no_grad():
             rows = real if real.ndim > 1 else real[:, None]
             # A copy, as the critic may work in place.
             rows = rows.clone() if rows.is_floating_point() else rows.float()

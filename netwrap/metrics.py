@@ -1,7 +1,7 @@
 """Building blocks for writing custom metrics."""
 
 from netwrap._utils.accumulators import Accumulator
-from netwrap._utils.exports import export as _export
+from netwrap._utils.origins import export as _export
 
 __all__ = ["Accumulator"]
 

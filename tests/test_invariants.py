@@ -15,7 +15,7 @@ from torch.optim import SGD, Adam, AdamW
 
 from netwrap import NeuralNetClassifier
 from netwrap._packs.fits import Fit
-from netwrap._packs.many import fit_many
+from netwrap._packs.scheduling import fit_many
 from tests import random_modules
 from tests.capture.test_compile import replayed  # noqa: F401
 from tests.random_modules import BLOCKS, N_CODES, Assembled

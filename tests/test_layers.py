@@ -12,10 +12,9 @@ FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in sorted((ROOT / "netwrap").rglob("*.py"))
 }
-LAYERS = """_utils _history _data _tasks _modules _model _checks _storage _export _capture
-    _training
-    distances metrics callbacks stored _estimators _packs _ensembles _tabular _wrappers
-    _loading model_selection
+LAYERS = """_utils _history _data _tasks _modules _model _checks _storage _export _capture _training
+    distances metrics callbacks stored _estimators _packs _ensembles _wrappers _loading
+    model_selection
 """.split()  # noqa: SIM905
 
 
@@ -59,3 +58,12 @@ def test_every_file_is_in_a_layer():
 def test_what_the_source_never_says(folder, pattern):
     texts = {name: path.read_text() for name, path in FILES.items() if name.startswith(folder)}
     assert texts and [name for name in texts if re.search(pattern, texts[name], re.M)] == []
+
+
+def test_the_architecture_page_has_the_layers_in_order_and_names_only_files_that_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    table = page[page.index("| layer |") : page.index("## ", page.index("| layer |"))]
+    rows = [line.split("|")[1] for line in table.splitlines()[2:] if line.startswith("|")]
+    assert [name for row in rows for name in re.findall(r"`(\w+)", row)] == LAYERS[::-1]
+    for path in re.findall(r"`(\w+/[\w/]+\.py)`", page):
+        assert (ROOT / "netwrap" / path).exists() or (ROOT / path).exists(), path

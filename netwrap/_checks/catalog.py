@@ -5,16 +5,16 @@ from typing import TypeAlias, TypeVar
 
 from netwrap._checks import data, loss, module, scale
 from netwrap._checks.dry_run import DryRun
-from netwrap._checks.inference import infer, infer_casts
+from netwrap._checks.facts import infer, infer_casts
 from netwrap._data.inputs import Inputs, Stream
 from netwrap._data.source import Source
 from netwrap._model.model import Model
 from netwrap._model.module_loss import ModuleLoss
 from netwrap._utils.errors import did_you_mean
-from netwrap._utils.params import Parameters
+from netwrap._utils.params import HasParams
 from netwrap._utils.types import Params
 
-Estimator = TypeVar("Estimator", bound=Parameters)
+Estimator = TypeVar("Estimator", bound=HasParams)
 
 # A check returns the cause and a remedy, or `None` if all is well or it has made it so.
 # Its function's name is the one that users put in `skip_checks`.
@@ -71,6 +71,7 @@ NAMES = (
     "overridden_method",
     "unsaved_state",
     "averaged_weights",
+    "lost_hooks",
 )
 
 

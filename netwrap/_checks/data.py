@@ -21,7 +21,7 @@ from netwrap._data.padding import collate_of, items_of, split_item
 from netwrap._data.sequences import IGNORED, Collate, length_of, pack_sequences, pad_sequences
 from netwrap._model.module_loss import ModuleLoss
 from netwrap._model.seeds import preserved_generators
-from netwrap._model.trials import ignoring_faults
+from netwrap._model.snapshot import ignoring_errors
 from netwrap._tasks.positions import PositionLabels
 from netwrap._utils.nested import leaves
 from netwrap._utils.types import Nested, UserData
@@ -60,7 +60,7 @@ def sorted_rows(inputs: Inputs) -> str | None:
         return 0 if length is None else length
 
     # It may fail on a batch of two, or draw random numbers.
-    with ignoring_faults(), preserved_generators(torch.device("cpu")):
+    with ignoring_errors(), preserved_generators(torch.device("cpu")):
         rows = range(min(len(inputs), _COMPARED_ROWS)) if isinstance(inputs, Arrays) else None
         items = list(itertools.islice(items_of(inputs, rows), _COMPARED_ROWS))
         short = min(items, key=size)

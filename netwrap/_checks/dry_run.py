@@ -18,16 +18,15 @@ from torch.overrides import TorchFunctionMode
 
 from netwrap._data.batch import Batch
 from netwrap._data.source import Source
-from netwrap._model.inference import call, with_gradients_if_needed
+from netwrap._model.inference import call, first_batch, first_rows, with_gradients_if_needed
 from netwrap._model.means import as_output
 from netwrap._model.model import Model
-from netwrap._model.probing import first_batch, first_rows
-from netwrap._model.trials import ignoring_faults, under_stress, undisturbed
+from netwrap._model.perturbation import under_stress
+from netwrap._model.snapshot import ignoring_errors, preserved_state
 from netwrap._modules.mlp import MLP
 from netwrap._tasks.general import Task
 from netwrap._tasks.loss import Loss, main_output
-from netwrap._tasks.probabilities import Traits
-from netwrap._tasks.shapes import Broadcasts, with_row_axis
+from netwrap._tasks.outputs import Broadcasts, Traits, with_row_axis
 from netwrap._utils.nested import leaves, map_leaves, map_tensors
 from netwrap._utils.types import Nested
 
@@ -147,14 +146,14 @@ class DryRun:
         """Run users' code without gradients, and give it its state back."""
         model = self.model
         others = [self.steps] if self.steps else []
-        restoring = undisturbed(model.modules.values(), model.runtime.device, *others)
+        restoring = preserved_state(model.modules.values(), model.runtime.device, *others)
         with restoring, torch.no_grad(), model.runtime.autocast():
             yield
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
         """Run `isolated`, and leave the block on an error: a check that cannot run passes."""
-        with ignoring_faults(), self.isolated():
+        with ignoring_errors(), self.isolated():
             yield
 
     def forward(self, batch: Batch) -> Nested:
@@ -268,7 +267,7 @@ def _watch_loss(steps: LossSteps, output: Nested, batch: Batch, found: TrainingP
 
     broadcasts = Broadcasts()
     loss = None
-    with ignoring_faults(), broadcasts, WatchCalls(note):
+    with ignoring_errors(), broadcasts, WatchCalls(note):
         loss = as_output(steps.get_loss(output, batch))["loss"]
     target_shapes = [getattr(y, "shape", None) for y in leaves(batch.y)]
     for pair in broadcasts.found:

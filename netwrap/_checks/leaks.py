@@ -15,7 +15,7 @@ from netwrap._data.batches import cut
 from netwrap._data.rows import is_dataset, map_fields, unwrapped
 from netwrap._data.split import RowDependence
 from netwrap._model.seeds import preserved_generators
-from netwrap._model.trials import ignoring_faults
+from netwrap._model.snapshot import ignoring_errors
 from netwrap._utils.types import Params, UserData
 
 _FEWEST_ROWS = 40  # among fewer, any pattern may be chance
@@ -73,7 +73,7 @@ def find_row_dependence(
         return RowDependence()
 
     is_interpolated = False
-    with ignoring_faults():  # as for rows of unequal length
+    with ignoring_errors():  # as for rows of unequal length
         most_rows = min(_MOST_ROWS, SAMPLE_BUDGET // row_width(X))
         if most_rows < _FEWEST_ROWS:
             return RowDependence()
@@ -100,7 +100,7 @@ def find_row_dependence(
 def _time_order(X: UserData, y: UserData, n_rows: int) -> int:
     """Return 1 if the rows run from old to new, -1 if from new to old, and else 0."""
     # Reading a dataset may draw random numbers.
-    with ignoring_faults(), preserved_generators(torch.device("cpu")):
+    with ignoring_errors(), preserved_generators(torch.device("cpu")):
         if direction := _order_of_dates(X, y, n_rows):
             return direction
         if _neighbours_overlap(X, y, n_rows):
@@ -283,6 +283,3 @@ def _lies_between(row: np.ndarray, others: np.ndarray, fewest_columns: int) -> b
     multiples = shares[:, None] * np.arange(1, _GRID_STEPS + 1)
     distance_from_grid = abs(multiples - multiples.round()).min(1)
     return bool((distance_from_grid > _OFF_GRID).any())
-
-
-kinship_of = find_row_dependence  # SHIM

@@ -12,7 +12,7 @@ from netwrap._data.batch import tensors
 from netwrap._data.sequences import IGNORED
 from netwrap._model.means import as_output
 from netwrap._model.module_loss import ModuleLoss
-from netwrap._model.trials import on_cpu
+from netwrap._model.perturbation import on_cpu
 from netwrap._tasks.classification import Classification
 from netwrap._tasks.loss import Loss
 from netwrap._tasks.regression import Regression

@@ -19,7 +19,7 @@ from netwrap._data.batch import Batch
 from netwrap._data.inputs import Stream
 from netwrap._model.model import Model
 from netwrap._tasks.classification import Classification
-from netwrap._tasks.probabilities import traits_of
+from netwrap._tasks.outputs import traits_of
 
 _FAR = 50.0  # an output that gets this far has no limit that matters
 _FEWEST_HITS = 3  # passes in which an output must stop at the same value, for that to be a limit

@@ -13,7 +13,7 @@ import numpy as np
 from netwrap._checks.catalog import refuse
 from netwrap._checks.samples import SAMPLE_BUDGET, row_width, sample
 from netwrap._data.rows import Rows
-from netwrap._model.trials import ignoring_faults
+from netwrap._model.snapshot import ignoring_errors
 from netwrap._utils.types import Params, UserData
 
 _MOST_ROWS = 1000  # in a sample
@@ -76,7 +76,7 @@ def _enclosing_fits(*packages: str) -> Iterator[Params]:
 
 def _are_raw(rows: UserData, raw: UserData, transformed: UserData) -> bool:
     """Tell whether `rows` clearly differ from the `transformed` ones, and are like the `raw`."""
-    with ignoring_faults():
+    with ignoring_errors():
         new = _spread_sample(rows)
         known = _spread_sample(transformed)
         shift, stretch = _differences(new, known)

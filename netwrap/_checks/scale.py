@@ -13,11 +13,11 @@ from netwrap._checks.module import Limits, limits_of
 from netwrap._data.batch import tensors
 from netwrap._data.columns import to_numpy
 from netwrap._data.inputs import has_iterable_dataset
-from netwrap._model.trials import holding
+from netwrap._model.snapshot import holding
 from netwrap._tasks.distributions import Distribution
+from netwrap._tasks.general import scan_targets
 from netwrap._tasks.loss import setting_of
 from netwrap._tasks.regression import Regression
-from netwrap._tasks.scanning import scan_targets
 
 # Targets within these bounds train well as they are.
 _LARGEST = 3.0  # mean or standard deviation

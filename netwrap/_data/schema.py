@@ -16,7 +16,6 @@ from netwrap._utils.types import State
 
 _ACTIVATION_BUDGET = 2**22  # bytes; more would be slower, as it leaves the processor's cache
 _FULL_BATCH_ROWS = 128  # the least to predict at a time, for a net that trains on all rows at once
-_MOST_NAMED = 10  # columns in a message
 
 
 @dataclass
@@ -112,25 +111,6 @@ class Schema:
         if getattr(inputs, "row_shapes", None) != self.probed_shapes:  # it measured other rows
             return n_rows
         return max(n_rows, _ACTIVATION_BUDGET // self.activation_bytes)
-
-    def check_columns(self, inputs: Arrays, *, only_order: bool) -> None:
-        """Refuse frames whose columns differ from the first fit's, also in order only."""
-        for path, columns in inputs.frame_columns.items():
-            fitted = self.frame_columns.get(path)
-            if not columns or not fitted or columns == fitted:
-                continue
-            if sorted(columns) == sorted(fitted):
-                moved = [name for name, old in zip(columns, fitted, strict=True) if name != old]
-                raise ValueError(
-                    "The feature names should match those that were passed during fit.\n"
-                    "Feature names must be in the same order as they were in fit.\n"
-                    f"Out of place: {moved[:_MOST_NAMED]}. Select the columns in the fitted order."
-                )
-            if not only_order:
-                raise ValueError(
-                    f"X{path} has the columns {columns[:_MOST_NAMED]}, but had "
-                    f"{fitted[:_MOST_NAMED]}."
-                )
 
 
 def _single_tensor(X: object) -> torch.Tensor | None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from netwrap._checks.names import refuse
+from netwrap._checks.catalog import refuse
 from netwrap._data.batch import Batch
 from netwrap._data.batches import Batching
 from netwrap._data.source import Source

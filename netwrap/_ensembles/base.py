@@ -13,9 +13,9 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 from torch import nn
 
-from netwrap._checks.samples import unwrapped
+from netwrap._data.arguments import as_weights
 from netwrap._data.columns import to_numpy
-from netwrap._data.source import as_weights
+from netwrap._data.rows import unwrapped
 from netwrap._ensembles.averaging import (
     MeanModule,
     check_can_average,
@@ -34,13 +34,12 @@ from netwrap._estimators.portable import (
     refuse_override,
     restore_net,
 )
-from netwrap._storage import entries, form, plain
+from netwrap._storage import file, form, plain
 from netwrap._storage.fingerprint import fingerprint
 from netwrap._tasks.classification import Classification
 from netwrap._tasks.distributions import Gaussian
 from netwrap._tasks.positions import PositionLabels
 from netwrap._utils.nested import map_leaves
-from netwrap._utils.params import stock_defaults
 from netwrap._utils.types import Nested, Params, State, UserData
 
 
@@ -217,8 +216,8 @@ class BaseEnsemble(Portable, BaseEstimator):
         if "members" not in content:
             raise form.mismatch(path, "it holds a single net. Open it with netwrap.load")
         template = self._template()
-        with entries.reading(path, ValueError):
-            states = _member_states(_upgrade_format_2(content))
+        with file.reading(path, ValueError):
+            states = _member_states(content)
             member_params = [_decoded_params(state) for state in states]
             kind = states[0]["task"]["kind"]
             wanted_kind = template._new_task(template.get_params()).kind
@@ -291,10 +290,6 @@ class BaseEnsemble(Portable, BaseEstimator):
     def __sklearn_tags__(self) -> Tags:
         return get_tags(self._template())
 
-    def __setstate__(self, state: State) -> None:
-        # A pickle of an earlier release lacks the parameters that have been added since.
-        super().__setstate__({**stock_defaults(type(self)), **state})
-
 
 def _accuracy_by_position(
     task: PositionLabels,
@@ -361,13 +356,6 @@ def _in_builtin_container(prediction: Nested) -> Nested:
     if isinstance(prediction, Mapping):
         return dict(prediction)
     return prediction
-
-
-def _upgrade_format_2(content: State) -> State:
-    """Add the number of members, which an ensemble's file of format 2 lacks."""
-    if content["netwrap_format"] > 2:
-        return content
-    return {**content, "n_members": len(content["members"])}
 
 
 def _member_states(content: State) -> list[State]:

@@ -17,9 +17,9 @@ from netwrap._data.features import FEATURES
 from netwrap._ensembles.averaging import with_mean_output, with_mean_parameters
 from netwrap._ensembles.base import BaseEnsemble
 from netwrap._estimators.base import BaseNet
-from netwrap._history.direction import infer_mode
+from netwrap._history.history import infer_mode
 from netwrap._model.validation import build_scorers
-from netwrap._storage import entries, form, plain
+from netwrap._storage import file, form, plain
 from netwrap._tasks.classification import Classification
 from netwrap._utils.nested import map_leaves
 from netwrap._utils.types import Nested, Params, State, UserData
@@ -273,7 +273,7 @@ class CheckpointEnsemble(BaseEnsemble):
                 path, "it holds another kind of ensemble. Open it with netwrap.load"
             )
         nets = self._read_members(content, path)
-        with entries.reading(path, ValueError):
+        with file.reading(path, ValueError):
             paths = [Path(name) for name in content["paths"]]
             if len(paths) != len(nets) or len(set(paths)) != len(nets):
                 raise ValueError(f"it lacks a distinct path for each of its {len(nets)} members")

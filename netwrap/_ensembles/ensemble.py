@@ -11,7 +11,7 @@ from sklearn.utils import indexable
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from netwrap._checks.names import also_skipping, refuse
+from netwrap._checks.catalog import also_skipping, refuse
 from netwrap._data.arguments import check_arguments
 from netwrap._data.rows import select_fields
 from netwrap._ensembles.base import BaseEnsemble
@@ -20,10 +20,10 @@ from netwrap._estimators.annotations import RandomState
 from netwrap._estimators.base import ROUTED, BaseNet
 from netwrap._model.seeds import draw_seed
 from netwrap._packs.fits import Fit
-from netwrap._packs.many import fit_many
+from netwrap._packs.scheduling import fit_many
 from netwrap._storage import form
 from netwrap._training.callback import build_callbacks
-from netwrap._utils.filters import no_filters_left_behind
+from netwrap._utils.errors import no_filters_left_behind
 from netwrap._utils.types import Nested, State, UserData
 
 MAX_MEMBERS = 1000  # all are built before the first trains

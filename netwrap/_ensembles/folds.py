@@ -6,15 +6,14 @@ import numpy as np
 import torch
 from sklearn.base import is_classifier
 
-from netwrap._checks.leaks import kinship_of
-from netwrap._data.arguments import as_groups
+from netwrap._checks.leaks import find_row_dependence
+from netwrap._data.arguments import as_groups, as_weights
 from netwrap._data.inputs import Items, Reader
 from netwrap._data.rows import Rows, is_record, same_count
-from netwrap._data.source import as_weights
 from netwrap._data.split import time_ranks
 from netwrap._estimators.base import BaseNet
 from netwrap._tasks.classification import SeveralLabels
-from netwrap._tasks.scanning import scan_targets
+from netwrap._tasks.general import scan_targets
 from netwrap._utils.nested import map_leaves
 from netwrap._utils.params import with_prefix
 from netwrap._utils.types import Nested, UserData
@@ -48,7 +47,7 @@ def assign_folds(
 
     time = None
     if groups is None:
-        kinship = kinship_of(net.get_params(), raw_X, data["y"], strata, n_rows)
+        kinship = find_row_dependence(net.get_params(), raw_X, data["y"], strata, n_rows)
         time = kinship.time
         groups = kinship.copies
     # A unit stays within one fold: it is a group, or else a single row.

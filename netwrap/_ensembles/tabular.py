@@ -12,7 +12,7 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import InputTags, Tags
 
-from netwrap._data.source import as_weights
+from netwrap._data.arguments import as_weights
 from netwrap._data.tables.encoding import TableEncoding
 from netwrap._ensembles.base import BaseEnsemble
 from netwrap._ensembles.ensemble import fit_arguments, fit_members, train_nets
@@ -28,9 +28,8 @@ from netwrap._estimators.base import ROUTED, BaseNet
 from netwrap._estimators.classifier import NeuralNetClassifier
 from netwrap._estimators.portable import TABLE_INPUTS
 from netwrap._estimators.regressor import NeuralNetRegressor
-from netwrap._storage import entries
-from netwrap._utils.errors import ignoring_warnings, import_extra
-from netwrap._utils.filters import no_filters_left_behind
+from netwrap._storage import file
+from netwrap._utils.errors import ignoring_warnings, import_extra, no_filters_left_behind
 from netwrap._utils.types import Nested, Params, State, UserData
 
 
@@ -178,7 +177,7 @@ class BaseTabular(BaseEnsemble):
         return content
 
     def _restore(self, content: State, path: str) -> Self:
-        with entries.reading(path, ValueError):
+        with file.reading(path, ValueError):
             encoding = TableEncoding.from_state(content["table"])
         super()._restore(content, path)
         self._encoding = encoding

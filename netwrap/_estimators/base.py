@@ -14,9 +14,8 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 from torch import nn
 
-from netwrap._checks.catalog import before_evaluating, before_predicting
-from netwrap._checks.names import refuse
-from netwrap._checks.output import unsorted_classes
+from netwrap._checks.catalog import before_evaluating, before_predicting, refuse
+from netwrap._checks.module import unsorted_classes
 from netwrap._data.batch import Batch
 from netwrap._data.columns import on_host
 from netwrap._data.features import FEATURES
@@ -34,17 +33,16 @@ from netwrap._model.copying import copy_callback, copy_instance
 from netwrap._model.inference import Outputs
 from netwrap._model.means import Output
 from netwrap._model.model import Model, Progress
-from netwrap._model.position_scores import validation_for
 from netwrap._model.runtime import resolve_device
 from netwrap._model.seeds import draw_seed
-from netwrap._model.validation import Scorers, build_scorers
+from netwrap._model.validation import Scorers, build_scorers, validation_for
 from netwrap._storage.absent import refuse_absent
 from netwrap._tasks.general import Task
 from netwrap._training.callback import given_callbacks
 from netwrap._training.loop import Trainer
 from netwrap._training.setup import build_without_rows, set_up_fit, trainer_outside_a_fit
 from netwrap._training.state import STEPS, FitCall, Host, LossFunction
-from netwrap._utils.filters import no_filters_left_behind
+from netwrap._utils.errors import no_filters_left_behind
 from netwrap._utils.params import assign_params, collect_params, with_prefix
 from netwrap._utils.types import Nested, Params, State, UserData
 from netwrap._utils.workers import ALONE
@@ -525,6 +523,7 @@ class BaseNet(Portable, BaseEstimator):
         with no_filters_left_behind():
             config = self._configure()
             earlier = self._model if continued else None
+            pickling.check_lost_hooks(self, config, earlier)
             if earlier is not None:
                 task = earlier.task
             elif data.classes is not None:
@@ -726,6 +725,3 @@ def _parts(cls: type) -> list[str]:
     components = _components(cls)
     optimizers = [each.optimizer for each in components.values() if each.optimizer]
     return list(dict.fromkeys([*components, *optimizers]))
-
-
-_ROUTED = ROUTED  # SHIM

@@ -9,7 +9,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 from torch.optim import Adam
 
-from netwrap._data.targets import IGNORED
+from netwrap._data.sequences import IGNORED
 from netwrap._estimators.annotations import (
     Callbacks,
     ComponentSpec,

@@ -7,7 +7,7 @@ from torch.optim import SGD, Adam
 from torch.utils.data import DataLoader
 
 from netwrap import callbacks
-from netwrap._checks.names import check_names
+from netwrap._checks.catalog import check_names
 from netwrap._model.parameters import describe_parameter
 from netwrap._modules.mlp import MLP
 from netwrap._utils.errors import did_you_mean

@@ -5,6 +5,7 @@ The state is the estimator's attributes, without its model, and these entries:
 - `_stored`: the model in its stored form;
 - `_tensor_hooks`: the gradient hooks, which torch's pickle of a tensor leaves out;
 - `_assigned`: the names of fitted attributes that the state holds beside the model;
+- `_lost_hooks`: set by a release that could not pickle gradient hooks, if there were any;
 - `_plain`: all of the above as plain data, for skops.
 """
 
@@ -12,11 +13,13 @@ from typing import Protocol
 
 import torch
 
+from netwrap._checks.catalog import refuse
 from netwrap._estimators.views import View
 from netwrap._model.config import Config
 from netwrap._model.copying import (
     copy_instance,
     hooked_tensors,
+    hooks_of,
     outside_objects,
     reachable,
     register_hooks,
@@ -79,3 +82,20 @@ def set_state(net: _Net, state: State) -> None:
     for name in assigned:
         if isinstance(getattr(type(net), name, None), View):
             setattr(net, name, vars(net).pop(name))
+
+
+def check_lost_hooks(net: _Net, config: Config, earlier: Model | None) -> None:
+    """Refuse to train a module that an old pickle has stripped of its gradient hooks."""
+    if not getattr(net, "_lost_hooks", False):
+        return
+    if earlier is not None:
+        modules = list(earlier.modules.values())
+    else:  # a class or a function registers them again; an instance cannot
+        modules = [x for x in config.params.values() if isinstance(x, torch.nn.Module)]
+    if modules and not any(hooks_of(p) for module in modules for p in module.parameters()):
+        refuse(
+            config.params,
+            "lost_hooks",
+            "This net was pickled by an earlier release, which dropped the hooks on its "
+            "parameters, so it would train without them. Register them again.",
+        )

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from netwrap._checks.names import refuse
-from netwrap._data.targets import objects
+from netwrap._checks.catalog import refuse
+from netwrap._data.sequences import objects
 from netwrap._export import file as export_file
 from netwrap._export.predictor import Predictor, is_container
 from netwrap._model.components import build_all
@@ -22,14 +22,14 @@ from netwrap._model.inference import Outputs
 from netwrap._model.model import Model
 from netwrap._model.optimizers import match_parameters
 from netwrap._model.seeds import preserved_generators
-from netwrap._storage import absent, entries, file, form, limits, plain
+from netwrap._storage import absent, file, form, limits, plain
 from netwrap._tasks.classification import Classification
 from netwrap._tasks.distributions import Quantiles
 from netwrap._tasks.general import Task
 from netwrap._training.callback import build_callbacks
 from netwrap._training.loop import Trainer
 from netwrap._training.setup import build_without_rows
-from netwrap._utils.filters import no_filters_left_behind
+from netwrap._utils.errors import no_filters_left_behind
 from netwrap._utils.nested import concatenate, map_leaves
 from netwrap._utils.types import Nested, Params, State, UserData
 from netwrap.callbacks import Freeze
@@ -314,7 +314,7 @@ def restore_net(net: Net, content: State, path: str) -> None:
     state = form.checked(content, path)
     config = net._configure()
     task = form.stored_task(state, net._new_task(config.params))
-    with entries.reading(path):
+    with file.reading(path):
         schema = form.read_data(state, task, config, path)
         progress = form.read_progress(state)
         n_tensors = sum(map(len, state["components"].values()))

@@ -24,7 +24,7 @@ from netwrap._export.capture import (
 )
 from netwrap._export.formats import as_onnx, as_pt2
 from netwrap._export.predictor import named_leaves, plain
-from netwrap._storage.file import replacing
+from netwrap._storage.atomic import replacing
 from netwrap._utils.errors import ignoring_warnings, import_extra
 from netwrap._utils.types import Nested
 

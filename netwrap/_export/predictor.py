@@ -13,7 +13,7 @@ from netwrap._model.copying import copy_instance
 from netwrap._model.inference import is_cache
 from netwrap._model.model import Model
 from netwrap._model.modes import IN_PREDICTION, DropoutSwitch
-from netwrap._tasks.shapes import with_row_axis
+from netwrap._tasks.outputs import with_row_axis
 from netwrap._utils.nested import PerRow, map_tensors
 from netwrap._utils.types import Nested
 

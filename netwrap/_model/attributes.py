@@ -31,8 +31,8 @@ from torch.utils.hooks import RemovableHandle
 
 from netwrap._model import generators
 from netwrap._model.copying import is_data
-from netwrap._utils.exports import is_own
 from netwrap._utils.nested import map_leaves
+from netwrap._utils.origins import is_from_netwrap
 from netwrap._utils.types import State
 
 Tree = object  # a leaf or a node, as described above
@@ -76,7 +76,7 @@ def holds_data(value: object) -> bool:
     """Tell a plain object from code, from parts of the fit and from other libraries' objects."""
     if isinstance(value, _NO_DATA) or inspect.isroutine(value):
         return False
-    return is_data(value) and not any(map(is_own, type(value).__mro__))
+    return is_data(value) and not any(map(is_from_netwrap, type(value).__mro__))
 
 
 # --- Describing ---------------------------------------------------------------------------------
@@ -138,7 +138,7 @@ def describe_values(
         if type(value) in _TENSORS:
             return _address(value) in shared_addresses
         # What a callback keeps of the context, a batch or the estimator is not its state.
-        is_netwraps = is_own(type(value)) and not isinstance(value, nn.Module)
+        is_netwraps = is_from_netwrap(type(value)) and not isinstance(value, nn.Module)
         return is_netwraps or id(value) in shared_ids
 
     describe_leaf = _copying_leaves(set(), device, None)

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import Dataset
 
-from netwrap._utils.exports import is_installed
+from netwrap._utils.origins import is_installed
 
 _T = TypeVar("_T")
 

@@ -20,7 +20,7 @@ from netwrap._data.padding import Padding, row_shapes
 from netwrap._data.source import Source
 from netwrap._model.modes import IN_PREDICTION, EvalMode, ModeLock
 from netwrap._model.runtime import Runtime
-from netwrap._tasks.shapes import with_row_axis
+from netwrap._tasks.outputs import with_row_axis
 from netwrap._utils.nested import PerRow, map_leaves, map_tensors, to_device
 from netwrap._utils.types import Nested, Params
 

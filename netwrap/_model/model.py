@@ -13,26 +13,27 @@ import torch
 from torch import nn
 from torch.optim import Adam, Optimizer
 
-from netwrap._data.batch import Batch
-from netwrap._data.casts import Casts
+from netwrap._data.arguments import as_weights
+from netwrap._data.batch import Batch, Casts
 from netwrap._data.features import Features
 from netwrap._data.inputs import Arrays, Inputs, Items, Reader
-from netwrap._data.lengths import labels_follow_rows, row_lengths
+from netwrap._data.padding import labels_follow_rows, row_lengths
 from netwrap._data.schema import Schema
-from netwrap._data.source import Source, as_weights
+from netwrap._data.sequences import Labels
+from netwrap._data.source import Source
 from netwrap._data.tables.encoding import TableEncoding
-from netwrap._data.targets import Labels
 from netwrap._history.history import History
 from netwrap._model import attributes, inference
 from netwrap._model.components import build_all
 from netwrap._model.config import Config, differences
 from netwrap._model.copying import copy_instance
-from netwrap._model.dropout import IN_VALIDATION, WithDropout
 from netwrap._model.means import EpochMeans, Observer, Output, StepResult, as_output
 from netwrap._model.modes import (
+    IN_VALIDATION,
     EvalMode,
     ModeLock,
     Modes,
+    WithDropout,
     chosen_modes,
     is_frozen,
     layers_of,
@@ -40,22 +41,20 @@ from netwrap._model.modes import (
 )
 from netwrap._model.module_loss import ModuleLoss
 from netwrap._model.optimizers import (
+    add_thawed_parameters,
     build_optimizer,
-    follow,
+    exchange_parameters,
     has_modes,
     match_parameters,
     parameters_of,
     requiring_gradients,
-    take_in,
 )
-from netwrap._model.recurrent import flatten_rnns
-from netwrap._model.runtime import Runtime
+from netwrap._model.runtime import Runtime, flatten_rnns
 from netwrap._model.snapshot import preserved_weights
 from netwrap._model.validation import Validation, current_observers
-from netwrap._tasks.general import Task
+from netwrap._tasks.general import Task, scan_targets
 from netwrap._tasks.heads import HeadLosses, are_heads
 from netwrap._tasks.loss import Loss
-from netwrap._tasks.scanning import scan_targets
 from netwrap._utils.nested import map_tensors
 from netwrap._utils.params import with_prefix
 from netwrap._utils.types import Nested, Params, State, UserData
@@ -74,7 +73,7 @@ class Progress:
     restored_epoch: int | None = None  # whose weights the modules hold, if not the last one's
     scalers: dict[str, State] = field(default_factory=dict)  # loss scales, by optimizer
     calibrated_on: float = math.inf  # a checksum of the held-out targets, if none was trained on
-    splits_at_random: bool = False  # whatever the rows look like, as in formats 1 and 2
+    splits_at_random: bool = False  # whatever the rows look like; only old files set it
     weights_seen: tuple[float, float] = (0.0, 0.0)  # the sum and count of training weights
 
 
@@ -195,7 +194,7 @@ class Model:
                 self.runtime.adopt(key, module)
             try:
                 fresh = self._new_optimizer(name, self.config)
-                follow(optimizer, fresh, before - now, now - before)
+                exchange_parameters(optimizer, fresh, before - now, now - before)
             except ValueError:
                 if not may_drop:
                     raise
@@ -216,7 +215,7 @@ class Model:
         if offered - held:
             with requiring_gradients(held | offered):
                 fresh = self._new_optimizer(name, self.config)
-            take_in(optimizer, fresh, offered - held)
+            add_thawed_parameters(optimizer, fresh, offered - held)
         self._left_frozen[name] = [p for p in self._left_frozen[name] if p not in offered]
 
     def retune(self, name: str, before: Params, config: Config) -> None:
@@ -559,6 +558,6 @@ def _casts_for(module: nn.Module, input_dtype: str, schema: Schema) -> Casts:
         return Casts(input_dtype)
     if schema.casts is not None:
         return Casts(*schema.casts)
-    # The module has not run on rows, or is from a file of format 1, which holds no finding.
+    # No dry run has found out what the module takes.
     embeds = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in module.modules())
     return Casts("index" if embeds and not schema.has_floats else "fields")

@@ -19,10 +19,10 @@ from torch.overrides import TorchFunctionMode
 
 from netwrap._data.batch import Batch
 from netwrap._data.graphs import is_graph
-from netwrap._data.targets import IGNORED
+from netwrap._data.sequences import IGNORED
 from netwrap._model.inference import call, with_gradients_if_needed
 from netwrap._model.modes import DropoutSwitch, EvalMode, ModeLock, TorchArgs, TorchKwargs
-from netwrap._model.trials import ignoring_faults, undisturbed
+from netwrap._model.snapshot import ignoring_errors, preserved_state
 from netwrap._tasks.loss import Loss, main_output
 from netwrap._utils.accumulators import per_weight
 from netwrap._utils.nested import PerRow, leaves, map_leaves, map_tensors
@@ -70,9 +70,9 @@ class ModuleLoss(Loss):
         candidates = itertools.chain(self.module.parameters(), leaves(batch))
         device = next(filter(torch.is_tensor, candidates)).device
         with (
-            ignoring_faults(),  # what was found before a fault stands
+            ignoring_errors(),  # what was found before a fault stands
             EvalMode([self.module], ModeLock()),
-            undisturbed([self.module], device),
+            preserved_state([self.module], device),
             torch.no_grad(),
             DropoutSwitch(on=False),
             _WatchLosses() as watch,
@@ -185,7 +185,7 @@ class ModuleLoss(Loss):
         holders = [x for x in self.module.modules() if x is self.module or any(x.children())]
         # torch's attention has layers inside, and applies its dropout itself.
         layers = [x for x in holders if not type(x).__module__.startswith("torch.nn.")]
-        with undisturbed([self.module], next(self.module.parameters()).device):
+        with preserved_state([self.module], next(self.module.parameters()).device):
             try:
                 for layer in layers:
                     layer.training = True

@@ -201,7 +201,3 @@ def _unnoticed_by_autograd(
 ) -> contextlib.AbstractContextManager[None]:
     """Let a pending backward pass go on after edits in place that are undone. Private in torch."""
     return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
-
-
-follow = exchange_parameters  # SHIM
-take_in = add_thawed_parameters  # SHIM

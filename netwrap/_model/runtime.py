@@ -11,8 +11,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
-from netwrap._data.batch import Batch
-from netwrap._data.casts import Casts
+from netwrap._data.batch import Batch, Casts
 from netwrap._model.config import Config
 from netwrap._model.half import HALF, cast_around_frozen, has_frozen_narrow_weights
 from netwrap._model.modes import RNN_KERNELS, TorchArgs, TorchKwargs, layers_of

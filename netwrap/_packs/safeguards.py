@@ -37,8 +37,8 @@ from netwrap._packs.fits import Unpackable, params_key
 from netwrap._packs.member import Member
 from netwrap._packs.replay import call_directly
 from netwrap._packs.vmap import batched_forward, named_tensors
-from netwrap._utils.exports import is_installed
 from netwrap._utils.nested import map_tensors
+from netwrap._utils.origins import is_installed
 from netwrap._utils.types import Params
 
 _MAX_ITEMS = 1000  # a larger container is data, such as a vocabulary, and holds no settings

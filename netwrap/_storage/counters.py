@@ -10,7 +10,7 @@ from netwrap._model import attributes
 from netwrap._model.model import Model
 from netwrap._storage.components import content_digest
 from netwrap._storage.fingerprint import stock_attribute_names
-from netwrap._utils.exports import is_own
+from netwrap._utils.origins import is_from_netwrap
 from netwrap._utils.params import named_parameters, with_prefix
 from netwrap._utils.types import State
 
@@ -99,7 +99,7 @@ def _describe(holder: object, values: Mapping[str, object], model: Model) -> Sta
 
 def _lacks_state_dict(callback: object) -> bool:
     """Tell a callback of the user's that inherits its `state_dict` from netwrap."""
-    return not is_own(type(callback)) and is_own(getattr(callback, "state_dict"))  # noqa: B009
+    return not is_from_netwrap(type(callback)) and is_from_netwrap(getattr(callback, "state_dict"))  # noqa: B009
 
 
 def _is_alike(one: object, other: object) -> bool:

@@ -29,7 +29,7 @@ from torch.utils.hooks import RemovableHandle
 from netwrap._data.columns import is_frame
 from netwrap._model.seeds import preserved_generators, seed_globals
 from netwrap._storage import bytecode
-from netwrap._utils.exports import is_installed, is_own
+from netwrap._utils.origins import is_from_netwrap, is_installed
 from netwrap._utils.types import State, UserData
 
 Code = type | types.FunctionType
@@ -198,7 +198,7 @@ class Hasher:
 
     def attribute_parts(self, value: object, attributes: State) -> object:
         """Describe an object's attributes, without the names of netwrap's private ones."""
-        if not any(map(is_own, type(value).__mro__)):
+        if not any(map(is_from_netwrap, type(value).__mro__)):
             return attributes
         private = _private_attributes(type(value), attributes)
         named = {name: attributes[name] for name in sorted(attributes.keys() - private)}
@@ -258,7 +258,7 @@ class Hasher:
 
     def name_parts(self, value: Code) -> list[object]:
         """Describe a class or function without its code."""
-        if is_own(value):
+        if is_from_netwrap(value):
             return self.full_name(value)
         return closure_name_parts(value)
 
@@ -281,7 +281,7 @@ class Hasher:
         # A callback often counts, times or logs in variables outside itself.
         with_data = not hasattr(kind, "on_fit_setup")
         for name, member in sorted(vars(kind).items()):
-            is_view_of_model = name.endswith("_") and is_own(type(member))
+            is_view_of_model = name.endswith("_") and is_from_netwrap(type(member))
             if is_view_of_model or self.is_generated(kind, name):
                 continue
             if isinstance(member, types.FunctionType):
@@ -312,7 +312,7 @@ class Hasher:
 def stock_attribute_names(kind: type) -> set[str]:
     """Name all that the netwrap classes among the bases of `kind` declare or use."""
     names: set[str] = set()
-    for base in filter(is_own, kind.__mro__):
+    for base in filter(is_from_netwrap, kind.__mro__):
         names.update(vars(base))
         for method in filter(inspect.isfunction, vars(base).values()):
             names.update(method.__code__.co_names)
@@ -324,7 +324,7 @@ def _private_attributes(kind: type, attributes: State) -> set[str]:
     if kind.__module__ == "netwrap.stored":  # the whole class is private
         return set(attributes)
     private = {name for name in attributes if name.startswith("_")}
-    if is_own(kind):
+    if is_from_netwrap(kind):
         return private
     return private & stock_attribute_names(kind)
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from netwrap._checks.names import refuse
+from netwrap._checks.catalog import refuse
 from netwrap._data.features import Features
 from netwrap._data.schema import Schema
 from netwrap._history.history import History

@@ -28,7 +28,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from netwrap._storage import plain
 from netwrap._storage.fingerprint import Code, Hasher, SharedData, closure_name_parts
-from netwrap._utils.exports import is_own
+from netwrap._utils.origins import is_from_netwrap
 from netwrap._utils.params import keywords, stock_defaults
 from netwrap._utils.types import Params, State
 
@@ -152,7 +152,7 @@ def install(namespaces: Iterable[Mapping[str, object]], net_type: type) -> None:
     serve_old_names()
     classes = {x for names in namespaces for x in names.values() if isinstance(x, type)}
     for kind in classes:
-        if not is_own(kind) or issubclass(kind, net_type):
+        if not is_from_netwrap(kind) or issubclass(kind, net_type):
             continue
         if added_defaults(kind) or _renames(kind):
             inner = vars(kind).get("__setstate__")
@@ -232,7 +232,7 @@ def _public(name: str) -> Any:
 
 def added_defaults(kind: type) -> State:
     """Return the parameters that a class has gained, each with the default that it came with."""
-    stock = next(filter(is_own, kind.__mro__), None)
+    stock = next(filter(is_from_netwrap, kind.__mro__), None)
     if stock is None:
         return {}
     if stock.__name__ not in _FIRST_PARAMETERS and not hasattr(stock, "get_params"):
@@ -262,7 +262,9 @@ def without_added_defaults(kind: type, params: Params) -> dict[str, object]:
 
 
 def _matches(kind: type, pattern: str) -> bool:
-    return any(is_own(base) and fnmatchcase(base.__name__, pattern) for base in kind.__mro__)
+    return any(
+        is_from_netwrap(base) and fnmatchcase(base.__name__, pattern) for base in kind.__mro__
+    )
 
 
 def _renames(kind: type) -> list[tuple[str, str]]:
@@ -588,7 +590,7 @@ def _old_name(value: Code) -> tuple[str, str]:
     """Return the module and the qualified name that a class or function was released with."""
     outer, dot, inner = value.__qualname__.partition(".")
     old = _OLD_NAMES.get(f"{value.__module__}.{outer}".removeprefix("netwrap."))
-    if old is None or not is_own(value):
+    if old is None or not is_from_netwrap(value):
         return value.__module__, value.__qualname__
     module, _, name = old.rpartition(".")
     return f"netwrap.{module}", name + dot + inner
@@ -604,7 +606,7 @@ class _HasherOf2(Hasher):
 
     def name_parts(self, value: Code) -> list[object]:
         name, *made_with = closure_name_parts(value)
-        if isinstance(value, type) and is_own(value):
+        if isinstance(value, type) and is_from_netwrap(value):
             name = _old_name(value)[1]
         return [name, *made_with]
 
@@ -616,7 +618,7 @@ class _HasherOf2(Hasher):
         if name != "set_predict_request":
             return False
         # scikit-learn adds it for `return_std`, which format 1 did not have.
-        return is_own(kind.predict) or len(keywords(kind.predict)[0]) <= 2
+        return is_from_netwrap(kind.predict) or len(keywords(kind.predict)[0]) <= 2
 
     def scripted_parts(self, value: object) -> list[object]:
         if isinstance(value, nn.Module):

@@ -22,7 +22,7 @@ from torch import nn
 from torch.nn import functional
 
 from netwrap._storage import absent
-from netwrap._utils.exports import is_own
+from netwrap._utils.origins import is_from_netwrap
 from netwrap._utils.types import Params, State
 
 TAG = "__object__"
@@ -162,7 +162,7 @@ def for_estimator(estimator: object, params: Params, small: bool) -> State:
     """Return a file's entry `estimator`: the class, the parameters, and those of a net inside."""
     kind = type(estimator)
     params = dict(params)
-    entry: State = {"class": kind.__qualname__, "is_own": is_own(kind)}
+    entry: State = {"class": kind.__qualname__, "is_own": is_from_netwrap(kind)}
     if hasattr(params.get("estimator"), "_stored_params"):
         inner = params.pop("estimator")
         entry["estimator"] = for_estimator(inner, inner.get_params(), small)

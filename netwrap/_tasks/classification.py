@@ -12,11 +12,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
-from netwrap._data.arguments import refuse_amounts_as_labels
+from netwrap._data.arguments import as_weights, refuse_amounts_as_labels
 from netwrap._data.batch import Batch
 from netwrap._data.columns import check_finite, to_numpy
-from netwrap._data.source import as_weights
-from netwrap._data.targets import IGNORED, ragged_rows
+from netwrap._data.sequences import IGNORED, ragged_rows
 from netwrap._tasks.general import ClassWeight, Task, Trials, entropy, without_nan
 from netwrap._tasks.loss import Loss, in_shape_of, main_output
 from netwrap._tasks.outputs import (

@@ -10,13 +10,13 @@ import scipy.sparse as sp
 import torch
 from torch import nn
 
+from netwrap._data.arguments import as_weights
 from netwrap._data.batch import Batch
 from netwrap._data.batches import cut
 from netwrap._data.columns import as_column, column_names, is_dense, to_numpy
 from netwrap._data.inputs import Inputs, Stream
 from netwrap._data.rows import Rows, map_fields
-from netwrap._data.source import as_weights
-from netwrap._data.targets import IGNORED, Labels, are_records, objects, ragged_rows
+from netwrap._data.sequences import IGNORED, Labels, are_records, objects, ragged_rows
 from netwrap._tasks.loss import Loss, in_shape_of, kind_of, main_output, setting_of
 from netwrap._tasks.outputs import (
     Traits,

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from netwrap._data.batch import Batch
-from netwrap._data.targets import IGNORED
+from netwrap._data.sequences import IGNORED
 from netwrap._utils.params import keywords, signature
 from netwrap._utils.types import Nested, Params
 

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from netwrap._data.batch import Batch
 from netwrap._data.columns import to_numpy
-from netwrap._data.targets import IGNORED, Labels, objects, ragged_rows
+from netwrap._data.sequences import IGNORED, Labels, objects, ragged_rows
 from netwrap._tasks.classification import TEXT_KINDS, Classification
 from netwrap._tasks.general import ClassWeight, Task, Trials, Weighted, entropy
 from netwrap._tasks.loss import Loss, main_output

@@ -7,29 +7,28 @@ import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from netwrap._checks.dry_run import DryRun
-from netwrap._checks.inference import infer_casts
-from netwrap._data.batch import Batch
-from netwrap._data.casts import tensors
+from netwrap._checks.facts import infer_casts
+from netwrap._data.arguments import as_weights
+from netwrap._data.batch import Batch, tensors
 from netwrap._data.features import Features
 from netwrap._data.graphs import is_graph
 from netwrap._data.inputs import Arrays, Inputs, Items, Stream
-from netwrap._data.lengths import labels_follow_rows
+from netwrap._data.padding import labels_follow_rows
 from netwrap._data.rows import is_record
 from netwrap._data.schema import Schema
-from netwrap._data.source import Source, as_weights, check_aligned
+from netwrap._data.sequences import TARGET_KEYS, Labels, are_records
+from netwrap._data.source import Source, check_aligned
 from netwrap._data.tables.encoding import TableEncoding
-from netwrap._data.targets import TARGET_KEYS, Labels, are_records
 from netwrap._model import seeds
 from netwrap._model.config import Config
+from netwrap._model.inference import first_rows
 from netwrap._model.model import Model, reader_for
-from netwrap._model.probing import first_rows
 from netwrap._model.runtime import Runtime
 from netwrap._model.snapshot import ignoring_errors
 from netwrap._tasks.classification import Classification, SeveralLabels
-from netwrap._tasks.general import Task
+from netwrap._tasks.general import Task, scan_targets
 from netwrap._tasks.loss import main_output
 from netwrap._tasks.positions import PositionLabels, per_position
-from netwrap._tasks.scanning import scan_targets
 from netwrap._training.state import FitCall
 from netwrap._utils.types import UserData
 

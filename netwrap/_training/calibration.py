@@ -12,11 +12,11 @@ import numpy as np
 from netwrap._data.batches import in_order
 from netwrap._data.columns import to_numpy
 from netwrap._data.inputs import Stream
-from netwrap._model.dropout import IN_PREDICTION
 from netwrap._model.inference import call, with_gradients_if_needed
+from netwrap._model.modes import IN_PREDICTION
 from netwrap._model.seeds import preserved_generators
 from netwrap._tasks.distributions import Distribution
-from netwrap._tasks.shapes import with_row_axis
+from netwrap._tasks.outputs import with_row_axis
 from netwrap._training.state import FitState
 from netwrap._utils.nested import map_leaves
 

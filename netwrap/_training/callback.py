@@ -11,7 +11,7 @@ from netwrap._model.means import Output
 from netwrap._model.model import Model
 from netwrap._training.context import Context
 from netwrap._utils.errors import did_you_mean
-from netwrap._utils.exports import is_own
+from netwrap._utils.origins import is_from_netwrap
 from netwrap._utils.params import (
     assign_params,
     collect_params,
@@ -68,7 +68,7 @@ class Callback:
 
         If all callbacks do, a misspelled ``monitor`` is refused before the first epoch.
         """
-        return () if is_own(type(self)) else None
+        return () if is_from_netwrap(type(self)) else None
 
     def on_fit_setup(self, ctx: Context) -> None:
         """Run before the validation split and ``on_train_begin``: the moment to resume."""

@@ -9,7 +9,7 @@ from netwrap._capture.replay import Replay
 from netwrap._model.update import has_step_hooks
 from netwrap._training.callback import Hooks, overrides
 from netwrap._training.state import FitState
-from netwrap._utils.exports import is_own
+from netwrap._utils.origins import is_from_netwrap
 
 _FEWEST_STEPS_FOR_RUNS = 3  # in an epoch; with fewer, opening a run costs more than it saves
 
@@ -19,7 +19,7 @@ def replayed_step(fit: FitState, hooks: Hooks) -> CapturedStep | None:
     model = fit.model
     applies = (
         _has_stock_steps(fit)
-        and all(is_own(type(callback)) for callback in hooks.callbacks)
+        and all(is_from_netwrap(type(callback)) for callback in hooks.callbacks)
         and not (hooks.forward_end or hooks.loss_computed)
         and model.runtime.device.type == "cpu"
         and model.runtime.mixed_dtype is None

@@ -10,8 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from netwrap._data.inputs import Stream
-from netwrap._model import probing
-from netwrap._model.inference import call
+from netwrap._model.inference import call, first_batch
 from netwrap._model.snapshot import ignoring_errors, preserved_state
 from netwrap._training.state import FitState
 from netwrap._utils.nested import leaves
@@ -102,7 +101,7 @@ def channels_last_for(fit: FitState) -> ChannelsLast | None:
     mode = ChannelsLast()
     module = model.components["module"]
     with ignoring_errors(), preserved_state([module], runtime.device), model.evaluating():
-        batch = runtime.place(probing.first_batch(fit.whole, 2, fit.first))
+        batch = runtime.place(first_batch(fit.whole, 2, fit.first))
         with model.as_in_a_step(), torch.enable_grad():
             with mode:
                 outputs = leaves(call(module, batch.X))

@@ -14,8 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
-from netwrap._data.batch import Batch
-from netwrap._data.casts import tensors
+from netwrap._data.batch import Batch, tensors
 from netwrap._data.inputs import Arrays, Stream
 from netwrap._data.source import Source
 from netwrap._model.means import Output, as_output

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from netwrap._checks.names import refuse
+from netwrap._checks.catalog import refuse
 from netwrap._data.batches import in_order
 from netwrap._data.inputs import Stream
-from netwrap._data.joined import Joined
-from netwrap._data.source import Source
+from netwrap._data.source import Joined, Source
 from netwrap._model.model import Model
 from netwrap._model.validation import Validation
 from netwrap._utils.nested import leaves

@@ -21,7 +21,7 @@ from netwrap._training.overrides import OwnStepWatch, check_methods
 from netwrap._training.state import FitState, LossFunction, Parallel
 from netwrap._training.step import Stepper
 from netwrap._utils.errors import NonFiniteLossError
-from netwrap._utils.exports import is_own
+from netwrap._utils.origins import is_from_netwrap
 from netwrap._utils.types import Nested
 
 
@@ -43,7 +43,9 @@ class Trainer:
         """Take the callbacks and the way to step, once the model has its optimizers."""
         self.hooks = Hooks(callbacks, self.ctx)
         self.stepper = Stepper(self.fit, self.hooks, parallel)
-        self._has_users_callback = not all(is_own(type(callback)) for callback in callbacks)
+        self._has_users_callback = not all(
+            is_from_netwrap(type(callback)) for callback in callbacks
+        )
         # Those that change the loss from `on_forward_end`, until that hook has been called.
         self._awaiting_forward = [
             type(callback).__name__

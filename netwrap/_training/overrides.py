@@ -8,14 +8,14 @@ from collections.abc import Iterable
 
 import torch
 
-from netwrap._checks.names import refuse
+from netwrap._checks.catalog import refuse
 from netwrap._data.batch import Batch
 from netwrap._model.means import StepResult
 from netwrap._training.callback import Callback, overrides
 from netwrap._training.state import FitState, LossFunction
 from netwrap._training.weights import WatchedBatch
 from netwrap._utils.errors import did_you_mean
-from netwrap._utils.exports import is_own
+from netwrap._utils.origins import is_from_netwrap
 from netwrap._utils.types import Params
 
 _STEP_HOOKS = ("on_loss_computed", "on_grad_computed", "on_step_end")
@@ -172,7 +172,7 @@ def _users_methods(kind: type) -> dict[str, types.FunctionType]:
     """Collect the functions of a class, and of those of its bases that are not netwrap's."""
     methods = {}
     for base in reversed(kind.__mro__):
-        if is_own(base):
+        if is_from_netwrap(base):
             continue
         for name, member in vars(base).items():
             if isinstance(member, staticmethod | classmethod):

@@ -13,9 +13,9 @@ from torch.utils.hooks import RemovableHandle
 from netwrap._data.batch import Batch
 from netwrap._data.inputs import Stream
 from netwrap._history.history import History
-from netwrap._model import probing, seeds
+from netwrap._model import seeds
 from netwrap._model.copying import copy_callback, copy_instance
-from netwrap._model.inference import call
+from netwrap._model.inference import call, first_batch
 from netwrap._model.model import Model
 from netwrap._model.snapshot import preserved_attributes
 from netwrap._storage import form, legacy
@@ -87,7 +87,7 @@ def _fixed_rows(fit: FitState) -> Batch | None:
                 first = next(iter(source.inputs.in_order(size, any_order=True)), None)
             if first is None:
                 return None
-        batch: Batch = map_tensors(torch.clone, probing.first_batch(source, size, first))
+        batch: Batch = map_tensors(torch.clone, first_batch(source, size, first))
         return batch
 
 

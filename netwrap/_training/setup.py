@@ -9,10 +9,9 @@ from contextlib import AbstractContextManager
 import torch
 from torch import nn
 
-from netwrap._checks.catalog import examine
-from netwrap._checks.collate import sorted_rows
+from netwrap._checks.catalog import examine, refuse
+from netwrap._checks.data import sorted_rows
 from netwrap._checks.dry_run import DryRun
-from netwrap._checks.names import refuse
 from netwrap._data.batch import Batch
 from netwrap._data.schema import Schema
 from netwrap._data.source import Source
@@ -31,7 +30,7 @@ from netwrap._training.diagnosis import explaining_gpu_errors
 from netwrap._training.loop import Trainer
 from netwrap._training.splitting import split_rows, widen_scale
 from netwrap._training.state import FitCall, FitState, Host, Parallel
-from netwrap._utils.exports import is_own
+from netwrap._utils.origins import is_from_netwrap
 from netwrap._utils.workers import ALONE, Workers
 
 _MIN_EPOCHS = 20  # for max_epochs="auto"
@@ -190,7 +189,7 @@ def _dry_run(fit: FitState) -> None:
 
 def _sees_batches(callback: Callback) -> bool:
     hooks = ("on_batch_begin", "on_forward_end", "on_batch_end", "on_valid_batch_end")
-    return not is_own(type(callback)) and any(overrides(callback, hook) for hook in hooks)
+    return not is_from_netwrap(type(callback)) and any(overrides(callback, hook) for hook in hooks)
 
 
 def _parallelize(fit: FitState) -> Parallel | None:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from netwrap._checks.leaks import kinship_of
-from netwrap._checks.names import refuse
+from netwrap._checks.catalog import refuse
+from netwrap._checks.leaks import find_row_dependence
 from netwrap._checks.pipelines import check_transformed, check_transformed_targets
 from netwrap._data.batches import Batching, in_order
 from netwrap._data.columns import to_numpy
@@ -19,11 +19,10 @@ from netwrap._data.split import hold_out
 from netwrap._data.tables.encoding import TableEncoding
 from netwrap._model import seeds
 from netwrap._model.config import Config
+from netwrap._model.inference import first_rows
 from netwrap._model.model import Model
-from netwrap._model.position_scores import validation_for
-from netwrap._model.probing import first_rows
 from netwrap._model.runtime import Runtime
-from netwrap._model.validation import Scorers
+from netwrap._model.validation import Scorers, validation_for
 from netwrap._tasks.positions import PositionLabels
 from netwrap._tasks.regression import Regression
 from netwrap._training.calibration import share_to_calibrate, wants_held_out_rows
@@ -102,7 +101,7 @@ def _split(fit: FitState, needs: list[str], *, resumed: bool) -> tuple[Source, S
     how = model.config.valid_split
     if how is None and needs:
         raise ValueError(f"{needs[0]} needs validation data. Set valid_split, or pass X_val.")
-    # A resumed fit must keep its rows, and formats 1 and 2 had no more than a random split.
+    # A resumed fit must keep its rows, also if it began with a plain random split.
     keeps_split = resumed and model.progress.splits_at_random
     calibrates = wants_held_out_rows(fit) and not keeps_split
     if how is None or (how == "auto" and not (needs or calibrates)):
@@ -118,7 +117,7 @@ def _split(fit: FitState, needs: list[str], *, resumed: bool) -> tuple[Source, S
     kinship = None
     is_chosen = hasattr(how, "split") or data.groups is not None or keeps_split
     if not (is_chosen or isinstance(source.inputs, Stream)):
-        kinship = kinship_of(model.config.params, data.X, data.y, strata, source.n_all())
+        kinship = find_row_dependence(model.config.params, data.X, data.y, strata, source.n_all())
     rng = seeds.enter_stream(model.progress.seed, seeds.SPLIT, model.runtime.device)
     return hold_out(source, how, strata, data.groups, rng, kinship)
 

@@ -15,8 +15,7 @@ from netwrap._data.batch import Batch
 from netwrap._model import update
 from netwrap._model.means import Output, Scalar, as_output
 from netwrap._model.optimizer_rules import GradientStep
-from netwrap._model.recurrent import rnns_on_cuda, with_backward
-from netwrap._model.runtime import Runtime
+from netwrap._model.runtime import Runtime, rnns_on_cuda, with_backward
 from netwrap._training import capturing
 from netwrap._training.callback import Hooks
 from netwrap._training.channels_last import ChannelsLast, channels_last_for

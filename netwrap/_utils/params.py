@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any, Protocol, Self
 
 from netwrap._utils.errors import did_you_mean
-from netwrap._utils.exports import is_own
+from netwrap._utils.origins import is_from_netwrap
 from netwrap._utils.types import Params
 
 _CACHED_CLASSES = 256  # a notebook defines its classes anew in each run of a cell
@@ -80,7 +80,7 @@ def stock_defaults(cls: type) -> Mapping[str, object]:
 
 @functools.lru_cache(maxsize=_CACHED_CLASSES)
 def _stock_defaults(cls: type) -> Mapping[str, object]:
-    stock = next(filter(is_own, cls.__mro__))
+    stock = next(filter(is_from_netwrap, cls.__mro__))
     parameters = signature(stock).parameters.values()
     return MappingProxyType({p.name: p.default for p in parameters if p.default is not p.empty})
 
@@ -124,6 +124,3 @@ def check_keywords(prefix: str, target: Callable[..., object], settings: Params)
                 f"{', '.join(names) or 'no arguments'}."
                 + did_you_mean(key, names, prefix=f"{prefix}__")
             )
-
-
-Parameters = HasParams  # SHIM

@@ -15,9 +15,9 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 from torch import nn
 
-from netwrap._checks.names import also_skipping
+from netwrap._checks.catalog import also_skipping
 from netwrap._data.columns import to_numpy
-from netwrap._estimators.base import _ROUTED, BaseNet
+from netwrap._estimators.base import ROUTED, BaseNet
 from netwrap._model.inference import Outputs
 from netwrap._model.seeds import preserved_generators
 from netwrap._tasks.loss import main_output
@@ -67,9 +67,7 @@ class NeuralNetTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
     (150, 2)
     """
 
-    __metadata_request__fit = _ROUTED
-
-    skip_checks: Sequence[str] | str | None = None
+    __metadata_request__fit = ROUTED
 
     def __init__(
         self,

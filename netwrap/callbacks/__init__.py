@@ -2,7 +2,7 @@
 
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
-from netwrap._utils.exports import export as _export
+from netwrap._utils.origins import export as _export
 from netwrap.callbacks._augment import Augment
 from netwrap.callbacks._checkpoint import Checkpoint
 from netwrap.callbacks._loggers import MLflow, TensorBoard, WandB

@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import torch
 
-from netwrap._checks.names import is_skipped, refuse
+from netwrap._checks.catalog import is_skipped, refuse
 from netwrap._data.batch import Batch
 from netwrap._model.seeds import preserved_generators
-from netwrap._model.trials import ignoring_faults
+from netwrap._model.snapshot import ignoring_errors
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap._utils.nested import PerRow, leaves, map_leaves, map_tensors, to_device
@@ -185,7 +185,7 @@ class Augment(Callback):
         if position is None or is_skipped(ctx.params, "augment_targets"):
             return
         moves = False
-        with ignoring_faults():  # the function may need whole batches
+        with ignoring_errors():  # the function may need whole batches
             two_rows = _join_rows(X, _split_rows(X)[:2])
             images = leaves(two_rows)[position]
 

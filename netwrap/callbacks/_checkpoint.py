@@ -17,8 +17,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from netwrap._checks.names import refuse
-from netwrap._storage import counters, file, leftovers
+from netwrap._checks.catalog import refuse
+from netwrap._storage import atomic, counters, file
 from netwrap._storage.fingerprint import fingerprint
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
@@ -347,7 +347,7 @@ class Checkpoint(Callback):
     def _prepare_folder(self, ctx: Context) -> None:
         self.folder_.mkdir(parents=True, exist_ok=True)
         for pattern in (BEST, "epoch-[0-9]*.pt"):
-            leftovers.remove_leftovers(self.folder_, pattern)
+            atomic.remove_leftovers(self.folder_, pattern)
         if not ctx.history and not self.resume:
             self._outdated = {path for _, path in _epoch_files(self.folder_)}
             self._outdated.add(self.folder_ / BEST)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import SupportsFloat
 
-from netwrap._checks.names import refuse
+from netwrap._checks.catalog import refuse
 from netwrap._training.context import Context
 from netwrap._utils.errors import did_you_mean
 from netwrap.callbacks._rules import check_choice

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch.optim import Optimizer
 
-from netwrap._model.trials import ignoring_faults
+from netwrap._model.snapshot import ignoring_errors
 from netwrap._utils.types import State
 
 _MOST_STEPS = 100_000  # that a dry run takes
@@ -130,7 +130,7 @@ def _dry_run(make: MakeScheduler, optimizer: Optimizer, factor: float = 1.0) -> 
     dummy = without_weights(optimizer)
     group = dummy.param_groups[0]
     scheduler = None
-    with ignoring_faults():  # a user's scheduler may need the real optimizer
+    with ignoring_errors():  # a user's scheduler may need the real optimizer
         scheduler = make(dummy)
     if scheduler is None:
         return

@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer, lr_scheduler, swa_utils
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR, ReduceLROnPlateau
 
-from netwrap._checks.names import refuse
+from netwrap._checks.catalog import refuse
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
 from netwrap._utils.errors import did_you_mean
@@ -118,6 +118,7 @@ class LRScheduler(Callback):
                 f"{self.optimizer!r}."
             )
         check_keywords("LRScheduler", self._policy(), self._extra_params)
+        self._state = self.state_dict()  # a copy made during a fit still holds its scheduler
         optimizer = ctx.optimizers[self.optimizer]
 
         has_new_rate = self._has_new_rate(optimizer)
@@ -442,7 +443,7 @@ def _load(scheduler: Any, state: dict[str, Any]) -> None:
     for key, stored in state.items():
         inner = getattr(scheduler, key, None)
         if isinstance(inner, lr_scheduler.LRScheduler):
-            _load(inner, stored if isinstance(stored, dict) else _state_of(stored))
+            _load(inner, stored)
             state[key] = inner
     scheduler.load_state_dict(state)
 

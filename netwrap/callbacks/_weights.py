@@ -11,7 +11,7 @@ from netwrap._data.batch import Batch
 from netwrap._model.optimizers import match_parameters
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
-from netwrap._utils.exports import is_own
+from netwrap._utils.origins import is_from_netwrap
 from netwrap._utils.types import State
 from netwrap.callbacks._rules import check_choice, check_count, check_non_negative, check_only_one
 
@@ -347,7 +347,7 @@ def _checksum(tensor: torch.Tensor) -> int:
 def runs_users_code(ctx: Context) -> bool:
     """Tell whether a callback or subclass of the user's could change the modules between steps."""
     classes = [ctx.estimator_type, *map(type, ctx.callbacks.values())]
-    return not all(map(is_own, classes))
+    return not all(map(is_from_netwrap, classes))
 
 
 def module_structure(ctx: Context) -> dict[str, list[int]]:

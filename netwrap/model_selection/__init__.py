@@ -2,7 +2,7 @@
 
 from netwrap import stored as _stored
 from netwrap._storage import legacy as _legacy
-from netwrap._utils.exports import export as _export
+from netwrap._utils.origins import export as _export
 from netwrap.model_selection._search import (
     GridSearchCV,
     HalvingGridSearchCV,

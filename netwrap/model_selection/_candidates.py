@@ -27,11 +27,11 @@ from sklearn.utils.parallel import Parallel, delayed
 
 from netwrap._checks.pipelines import check_transformed
 from netwrap._estimators.base import BaseNet
-from netwrap._estimators.watching import is_watched
+from netwrap._estimators.reporting import has_sklearn_callbacks
 from netwrap._model.seeds import draw_seed
 from netwrap._packs.eligibility import is_net
 from netwrap._packs.fits import Fit, Unpackable, held_bytes, keeping_interrupts, params_key, timing
-from netwrap._packs.many import examine, fit_many
+from netwrap._packs.scheduling import examine, fit_many
 from netwrap._utils.types import Params, UserData
 
 Split = tuple[np.ndarray, np.ndarray]  # the numbers of the training rows, and of the test rows
@@ -91,7 +91,7 @@ def list_fits(
         prefix, net = last_step(estimator)
         why, run_key = examine(net)
         pending = estimator
-        if search_is_watched or is_watched(estimator) or is_watched(net):
+        if search_is_watched or has_sklearn_callbacks(estimator) or has_sklearn_callbacks(net):
             pending = None
             why = "scikit-learn callbacks watch each fit"
         elif not is_net(net) or get_tags(estimator).input_tags.pairwise:

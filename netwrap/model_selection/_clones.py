@@ -45,7 +45,7 @@ from sklearn.utils.metadata_routing import (
     get_routing_for_object,
 )
 
-from netwrap._data.targets import ragged_rows
+from netwrap._data.sequences import ragged_rows
 from netwrap._model.seeds import draw_seed, preserved_generators
 from netwrap._packs.fits import Fit, seed_source
 from netwrap._utils.errors import import_extra

@@ -9,7 +9,7 @@ from sklearn import get_config, model_selection
 from sklearn.base import BaseEstimator
 from sklearn.experimental import enable_halving_search_cv  # noqa: F401
 
-from netwrap._estimators.watching import is_watched
+from netwrap._estimators.reporting import has_sklearn_callbacks
 from netwrap._utils.types import Params, UserData
 from netwrap.model_selection._candidates import Split
 from netwrap.model_selection._clones import CloneProvider, search_clones_in_order, with_custom_clone
@@ -57,7 +57,7 @@ class _PackedSearchMixin:
         fit_params = dict(params)
         if not get_config()["enable_metadata_routing"]:
             fit_params.pop("groups", None)  # they go to the splitter alone
-        provider = CloneProvider(vars(self), y, fit_params, is_watched(self))
+        provider = CloneProvider(vars(self), y, fit_params, has_sklearn_callbacks(self))
 
         estimator = self.estimator
         cv = self.cv

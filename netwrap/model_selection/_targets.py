@@ -11,7 +11,7 @@ from sklearn.base import BaseEstimator, is_classifier
 from sklearn.metrics import get_scorer
 
 from netwrap._data.rows import Rows, is_record, splittable
-from netwrap._data.targets import length_of, ragged_rows
+from netwrap._data.sequences import length_of, ragged_rows
 from netwrap._estimators.base import BaseNet
 from netwrap._tasks.positions import PositionLabels
 from netwrap._utils.nested import map_leaves
@@ -88,7 +88,7 @@ def _is_per_position(estimator: BaseEstimator) -> bool:
 
 
 class _PositionScorer:
-    """A pickled search names this class, so it must stay here."""
+    """Lets a scorer of scikit-learn's see the tokens or pixels that are not ignored."""
 
     def __init__(self, scorer: Any) -> None:
         self.scorer = scorer

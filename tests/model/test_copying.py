@@ -252,3 +252,16 @@ def test_a_class_that_can_be_built_only_once_trains(blobs):
             super().__init__(next(layers))
 
     assert classifier(Once).fit(*blobs).score(*blobs) > 0.9
+
+
+def test_an_old_pickle_without_its_hooks_trains_only_once_they_are_back(blobs):
+    net = classifier(nn.Linear(5, 3), max_epochs=1).fit(*blobs)
+    net._lost_hooks = True  # as format 2 marked a net whose hooks it left out
+    net = pickle.loads(pickle.dumps(net))
+    for train in (net.fit, net.partial_fit):
+        with pytest.raises(ValueError, match="lost_hooks"):
+            train(*blobs)
+    before = net.module_.weight.detach().clone()
+    net.module_.weight.register_hook(torch.zeros_like)
+    net.optimizer_.state.clear()
+    assert torch.equal(net.partial_fit(*blobs).module_.weight, before)

@@ -10,7 +10,7 @@ from sklearn.linear_model import LinearRegression
 
 from netwrap import NeuralNetClassifier, NeuralNetRegressor, TabularMLP
 from netwrap._packs.fits import Fit
-from netwrap._packs.many import fit_many
+from netwrap._packs.scheduling import fit_many
 from tests.support import weights
 
 

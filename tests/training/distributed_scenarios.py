@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 import netwrap
 from netwrap import NeuralNet, NeuralNetClassifier, NeuralNetRegressor, callbacks
 from netwrap._capture import compiler
-from netwrap.metrics import Accumulator
+from netwrap._utils.accumulators import Accumulator
 
 RANK = int(os.environ.get("RANK", 0))
 N_ROWS = 97  # divides by neither 2 nor 3, and leaves one row after batches of 32

@@ -7,8 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from netwrap._utils.accumulators import Collector, WeightedMean
-from netwrap.metrics import Accumulator
+from netwrap._utils.accumulators import Accumulator, Collector, WeightedMean
 
 SIZES = st.lists(st.integers(1, 9), min_size=1, max_size=8)
 

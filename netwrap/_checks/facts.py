@@ -15,7 +15,7 @@ from netwrap._data.batch import Batch, Casts, are_whole, fields, tensors
 from netwrap._model.inference import call, with_gradients_if_needed
 from netwrap._model.means import as_output
 from netwrap._model.module_loss import ModuleLoss
-from netwrap._model.trials import on_cpu, perturbed, weights_to_perturb
+from netwrap._model.perturbation import on_cpu, perturbed, weights_to_perturb
 from netwrap._tasks.general import Task
 from netwrap._tasks.heads import Heads
 from netwrap._tasks.loss import Loss, main_output

@@ -18,12 +18,12 @@ def export(namespace: Mapping[str, Any]) -> dict[str, Any]:
         # The manual leaves out a method behind scikit-learn's wrappers unless it moves too.
         inner = (inspect.unwrap(getattr(value, k, value)) for k in members if k[0] != "_")
         functions = filter(inspect.isfunction, (*members.values(), *inner))
-        for each in (*filter(is_own, functions), value):
+        for each in (*filter(is_from_netwrap, functions), value):
             each.__module__ = namespace["__name__"]
     return public
 
 
-def is_own(value: Any) -> bool:
+def is_from_netwrap(value: Any) -> bool:
     """Tell whether netwrap defines a class or function."""
     return str(value.__module__).partition(".")[0] == "netwrap"
 

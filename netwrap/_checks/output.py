@@ -1,1 +1,0 @@
-from netwrap._checks.module import unsorted_classes  # noqa: F401  # SHIM

@@ -1,1 +1,0 @@
-from netwrap._data.batch import Casts, tensors  # noqa: F401  # SHIM

@@ -1,1 +1,0 @@
-from netwrap._data.source import Joined  # noqa: F401  # SHIM

@@ -1,1 +1,0 @@
-from netwrap._history.history import infer_mode  # noqa: F401  # SHIM

@@ -1,1 +1,0 @@
-from netwrap._model.modes import IN_PREDICTION, IN_VALIDATION, WithDropout  # noqa: F401  # SHIM

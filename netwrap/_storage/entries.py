@@ -1,1 +1,0 @@
-from netwrap._storage.file import reading  # noqa: F401  # SHIM

@@ -1,1 +1,0 @@
-"""Estimators for raw tables, with a tuned recipe."""
