@@ -16,8 +16,8 @@ from netwrap._data.arguments import check_arguments
 from netwrap._data.rows import select_fields
 from netwrap._ensembles.base import BaseEnsemble
 from netwrap._ensembles.folds import NO_FOLD, assign_folds, in_row_order
-from netwrap._estimators.annotations import RandomState
 from netwrap._estimators.base import ROUTED, BaseNet
+from netwrap._estimators.signatures import RandomState
 from netwrap._model.seeds import draw_seed
 from netwrap._packs.fits import Fit
 from netwrap._packs.scheduling import fit_many

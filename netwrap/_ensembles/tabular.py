@@ -23,11 +23,11 @@ from netwrap._ensembles.tabular_recipe import (
     ScheduleWithEMA,
     budget_for,
 )
-from netwrap._estimators.annotations import RandomState
 from netwrap._estimators.base import ROUTED, BaseNet
 from netwrap._estimators.classifier import NeuralNetClassifier
 from netwrap._estimators.portable import TABLE_INPUTS
 from netwrap._estimators.regressor import NeuralNetRegressor
+from netwrap._estimators.signatures import RandomState
 from netwrap._storage import file
 from netwrap._utils.errors import ignoring_warnings, import_extra, no_filters_left_behind
 from netwrap._utils.types import Nested, Params, State, UserData

@@ -10,16 +10,16 @@ from sklearn.utils import Tags
 from torch.optim import Adam
 
 from netwrap._data.sequences import IGNORED
-from netwrap._estimators.annotations import (
+from netwrap._estimators.base import BaseNet
+from netwrap._estimators.signatures import (
     Callbacks,
     ComponentSpec,
     OptimizerSpec,
     RandomState,
     Scoring,
     Splitter,
+    documented,
 )
-from netwrap._estimators.base import BaseNet
-from netwrap._estimators.docstrings import documented
 from netwrap._model.validation import build_scorers
 from netwrap._tasks.classification import Classification
 from netwrap._tasks.loss import kind_of, setting_of

@@ -17,15 +17,15 @@ from netwrap._data.inputs import Arrays
 from netwrap._data.rows import Rows
 from netwrap._data.source import Source
 from netwrap._estimators.adversarial import AdversarialNet
-from netwrap._estimators.annotations import (
+from netwrap._estimators.signatures import (
     Callbacks,
     ComponentSpec,
     OptimizerSpec,
     RandomState,
     Scoring,
     Splitter,
+    documented,
 )
-from netwrap._estimators.docstrings import documented
 from netwrap._model import seeds
 from netwrap._model.config import Config
 from netwrap._model.inference import Outputs

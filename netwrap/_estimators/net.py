@@ -8,15 +8,15 @@ import torch
 from torch.optim import Adam
 
 from netwrap._estimators.adversarial import AdversarialNet
-from netwrap._estimators.annotations import (
+from netwrap._estimators.signatures import (
     Callbacks,
     ComponentSpec,
     OptimizerSpec,
     RandomState,
     Scoring,
     Splitter,
+    documented,
 )
-from netwrap._estimators.docstrings import documented
 from netwrap._model.config import Config
 from netwrap._tasks.general import Task
 from netwrap._tasks.heads import Heads, are_heads

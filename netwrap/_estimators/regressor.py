@@ -9,16 +9,16 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 from torch.optim import Adam
 
-from netwrap._estimators.annotations import (
+from netwrap._estimators.base import BaseNet
+from netwrap._estimators.signatures import (
     Callbacks,
     ComponentSpec,
     OptimizerSpec,
     RandomState,
     Scoring,
     Splitter,
+    documented,
 )
-from netwrap._estimators.base import BaseNet
-from netwrap._estimators.docstrings import documented
 from netwrap._tasks.distributions import Gaussian, Quantiles
 from netwrap._tasks.loss import is_gaussian
 from netwrap._tasks.regression import Regression

@@ -93,16 +93,20 @@ class _PositionScorer:
     def __init__(self, scorer: Any) -> None:
         self.scorer = scorer
 
-    def __call__(self, estimator: Any, X: Any, y: Any = None, **params: Any) -> float:
+    def __call__(
+        self, estimator: Any, X: UserData, y: UserData = None, **params: UserData
+    ) -> float:
         if not _is_per_position(estimator):
             return float(self.scorer(estimator, X, y, **params))
         net = last_step(estimator)[1]
         while estimator is not net:
-            X, estimator = estimator[:-1].transform(X) if len(estimator) > 1 else X, estimator[-1]
+            if len(estimator) > 1:
+                X = estimator[:-1].transform(X)
+            estimator = estimator[-1]
         scores = net._evaluate(X, y, params.get("sample_weight"), {"score": self.scorer})
         return float(scores["score"])
 
-    def get_metadata_routing(self) -> Any:
+    def get_metadata_routing(self) -> object:
         return self.scorer.get_metadata_routing()
 
     def _accept_sample_weight(self) -> bool:  # a search asks this of each scorer that has it
