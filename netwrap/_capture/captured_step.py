@@ -46,8 +46,12 @@ class Capture:
     guard: Guard | None = None
     recording: Recording | None = None
 
+    def has_seen(self, code: Code) -> bool:
+        """Tell whether all of `code` has run before, so that the guard covers it."""
+        return self.code is not None and code.keys() <= self.code.keys()
 
-@dataclass
+
+@dataclass(kw_only=True)
 class Attempt:
     """A step that has just been recorded without side effects, and has not been undone yet."""
 
@@ -90,6 +94,12 @@ class Backend:
     def verify(self, attempt: Attempt) -> Verdict:
         """Give the recording its program, finish the step, and judge the tape."""
         raise NotImplementedError
+
+    def fall_back(
+        self, recorder: "CheckingRecorder", output: Output, python_step: PythonStep
+    ) -> Output:
+        """End a step whose tape is of no use. By default the recorded step, `output`, stands."""
+        return output
 
     def still_fits(self, recording: Recording) -> bool:
         """Tell whether a verified program can take the next step, as far as the back end knows."""
@@ -218,20 +228,20 @@ class CapturedStep:
             self.turn_off(f"this version of torch cannot record a step ({error})")
             return python_step()
 
-        # A recorded step may round otherwise than an ordinary one. So where the bits must be the
-        # same, it is undone in any case, and an ordinary step follows it.
         same_bits = self.backend.gives_same_bits
-        watched = [] if capture.guard is None else list(capture.guard.tensors.values())
-        recorder = CheckingRecorder(self.device, call.tensors + watched if same_bits else [])
+        # Where the code will run again, all that it can reach must be as it was.
+        in_reach = []
+        if same_bits and capture.guard is not None:
+            in_reach = [*call.tensors, *capture.guard.tensors.values()]
+        recorder = CheckingRecorder(self.device, in_reach)
         side_effects = SideEffects(call, capture.guard)
-        for parameter in parameters:
-            parameter.grad = None
+        _zero_gradients(parameters)
         try:
             with recorder.recording():
                 output = python_step()
             recording = Recording(recorder, call, output, parameters)
         except Exception as error:
-            if not same_bits:
+            if not same_bits:  # the code is not known to be safe to run twice
                 raise
             self.turn_off(f"recording the step failed ({error!r})")
             recorder.undo()
@@ -241,36 +251,31 @@ class CapturedStep:
             return output  # as running the code again would repeat it
 
         # Side effects of code that runs for the first time cannot have been noticed.
-        code = recorder.observer.code
-        is_familiar = same_bits or (capture.code is not None and code.keys() <= capture.code.keys())
-        if not recording.problem and not is_familiar:
-            capture.code = code
-            capture.guard = Guard(call.objects, code)
+        is_checked = same_bits or capture.has_seen(recorder.observer.code)
+        if not recording.problem and not is_checked:
+            capture.code = recorder.observer.code
+            capture.guard = Guard(call.objects, capture.code)
         self._n_recordings += 1
-        problem = recording.problem or self._problem_with(recording, capture, call)
-        if problem:
+        if problem := recording.problem or self._problem_with(recording, capture, call):
             self.turn_off(problem)
-            if not same_bits:
-                return output
-            recorder.undo()
-            return python_step()
+            return self.backend.fall_back(recorder, output, python_step)
 
         assert capture.guard is not None
         attempt = Attempt(
-            recording,
-            recorder,
-            call,
-            capture.guard,
-            output,
-            python_step,
-            capture.recording,
-            was_trusted,
+            recording=recording,
+            recorder=recorder,
+            call=call,
+            guard=capture.guard,
+            output=output,
+            python_step=python_step,
+            previous=capture.recording,
+            previous_was_trusted=was_trusted,
         )
         verdict = self.backend.verify(attempt)
         if verdict.problem:
             self.turn_off(verdict.problem)
         capture.recording = recording
-        capture.state = State.RUN if verdict.is_verified and is_familiar else State.VERIFY
+        capture.state = State.RUN if verdict.is_verified and is_checked else State.VERIFY
         self.has_updated = verdict.has_updated
         return verdict.output
 
@@ -284,10 +289,14 @@ class CapturedStep:
     def _run(self, capture: Capture, call: Call, parameters: list[Tensor]) -> Output:
         recording = capture.recording
         assert recording is not None
-        for parameter in parameters:
-            parameter.grad = None
+        _zero_gradients(parameters)
         recording.steps_left -= 1
         self._n_recordings = 0
         self._last_run = (recording, call)
         self.has_updated = recording.update is not None
         return recording.run(call)
+
+
+def _zero_gradients(parameters: list[Tensor]) -> None:
+    for parameter in parameters:
+        parameter.grad = None

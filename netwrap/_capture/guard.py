@@ -43,7 +43,8 @@ _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "get_param
 _NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _MAX_SETTINGS = 64  # items of a container that is watched although no code names it
 _MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
-_MACHINERY = ("torch._", "netwrap._capture", "netwrap._model.snapshot")  # runs only to record
+# Code that takes or records the step. What it names is no part of the loss.
+_MACHINERY = ("torch._", "netwrap._capture", "netwrap._model.snapshot", "netwrap._training.step")
 # The attributes of a tensor that change what a step does with it.
 _TENSOR = ("requires_grad", "dtype", "_backward_hooks", "_post_accumulate_grad_hooks")
 # A module's tables, and whether one can be the first to be filled.

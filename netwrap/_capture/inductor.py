@@ -20,16 +20,25 @@ _MAX_PROGRAMS = 6  # for one optimizer in one fit
 _USUAL_SIZES = 2  # of batches in a fit: a full one, and an epoch's last
 
 
-class Notices:
-    """Warns once in a fit of each way in which compiling falls short."""
+class CompiledFit:
+    """What the optimizers of one fit share: the batch size that is compiled, and the warnings."""
 
     def __init__(self) -> None:
-        self._given: set[str] = set()
+        self._sizes: list[int] = []
+        self._warned: set[str] = set()
 
-    def give(self, outcome: str, reason: str) -> None:
-        """Say what `compile=True` does instead, and why."""
-        if outcome not in self._given:
-            self._given.add(outcome)
+    def compiles(self, n_rows: int) -> bool:
+        """Tell whether batches of this size are compiled. The fit's first batch decides."""
+        if n_rows not in self._sizes and len(self._sizes) <= _USUAL_SIZES:
+            self._sizes.append(n_rows)
+            if len(self._sizes) > _USUAL_SIZES:
+                self.warn("compiles only batches of the first size", "the batch size varies")
+        return n_rows == self._sizes[0]
+
+    def warn(self, outcome: str, reason: str) -> None:
+        """Say once what `compile=True` does instead, and why."""
+        if outcome not in self._warned:
+            self._warned.add(outcome)
             warn(f"compile=True {outcome}: {reason}.")
 
 
@@ -47,7 +56,7 @@ class Inductor(Backend):
         name: str,
         optimizer: Optimizer,
         clip: float | None,
-        notices: Notices,
+        fit: CompiledFit,
         *,
         exchanges_gradients: bool,
         update_obstacle: str | None,
@@ -55,25 +64,18 @@ class Inductor(Backend):
         self._name = name
         self._optimizer = optimizer
         self._clip = clip
-        self._notices = notices
+        self._fit = fit
         self._exchanges_gradients = exchanges_gradients
         self._update_obstacle = update_obstacle  # what in the fit keeps the update out of the graph
-        self._sizes: list[int] = []  # of the batches; the first is the one that is compiled
         self._keys: set[Hashable] = set()  # of the programs
 
     def takes(self, batch: Batch) -> bool:
-        if batch.n_rows not in self._sizes and len(self._sizes) <= _USUAL_SIZES:
-            self._sizes.append(batch.n_rows)
-            if len(self._sizes) > _USUAL_SIZES:
-                self._notices.give(
-                    "compiles only batches of the first size", "the batch size varies"
-                )
-        if batch.n_rows != self._sizes[0]:
+        if not self._fit.compiles(batch.n_rows):
             return False
         return any(parameter.requires_grad for parameter in parameters_of(self._optimizer))
 
     def report(self, problem: str) -> None:
-        self._notices.give(f"runs the steps of {self._name!r} uncompiled", problem)
+        self._fit.warn(f"runs the steps of {self._name!r} uncompiled", problem)
 
     def still_fits(self, recording: Recording) -> bool:
         if recording.update is None:
@@ -144,7 +146,7 @@ class Inductor(Backend):
             reason = "the optimizer has step hooks"
         else:
             return True
-        self._notices.give("compiles the forward and backward passes, but not the update", reason)
+        self._fit.warn("compiles the forward and backward passes, but not the update", reason)
         return False
 
     def _take_an_idle_step(self) -> None:

@@ -160,8 +160,7 @@ def _fits_in_first_argument(operation: Operation, places: Mapping[Ref, Place]) -
     first = operation.args[0]
     if not (isinstance(first, Ref) and isinstance(operation.result, Ref)):
         return False
-    result = places[operation.result]
-    return places[first]._replace(owner=result.owner) == result
+    return places[first].has_layout_of(places[operation.result])
 
 
 def _in_place_form(operation: Operation) -> Operation:

@@ -52,7 +52,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self, *, notes_places: bool = False) -> None:
         super().__init__()
         self.tape = Tape()
-        self.problem: str | None = None
+        self._problem: str | None = None
         self.inputs: list[Tensor] = []
         self.constants: dict[int, object] = {}  # inputs made from Python values, by position
         self.n_literals = 0  # of the tensors made so far by `torch.tensor` and the like
@@ -105,7 +105,13 @@ class Recorder(TorchDispatchMode):
 
     def reject(self, problem: str) -> None:
         """Note that the tape may not be that of the next step."""
-        self.problem = self.problem or problem
+        if self._problem is None:
+            self._problem = problem
+
+    @property
+    def problem(self) -> str | None:
+        """The first reason for which the tape was rejected."""
+        return self._problem
 
     def _add_input(self, tensor: Tensor) -> Ref:
         ref = Ref(True, len(self.inputs))
@@ -171,11 +177,15 @@ class CheckingRecorder(Recorder):
     def reject(self, problem: str) -> None:
         self.observer.reject(problem)
 
+    @property
+    def problem(self) -> str | None:
+        return self.observer.problem  # which also has those of the Python code
+
     def record(self, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, object]) -> Any:
         profile = sys.getprofile()
         sys.setprofile(None)  # what follows is not the step's own code
         try:
-            if self.observer.problem:
+            if self.problem:
                 return kernel(*args, **kwargs)
             self._screen(kernel, args)
             result = super().record(kernel, args, kwargs)

@@ -46,7 +46,7 @@ class Recording:
             name: map_leaves(lambda leaf: self._add_output(recorder, leaf), value)
             for name, value in output.items()
         }
-        self.problem = recorder.observer.problem
+        self.problem = recorder.problem
 
         self.from_call: dict[int, int] = {}  # an input's position among the call's tensors
         self._inputs: list[Tensor] = []

@@ -6,13 +6,14 @@ be used, the fit takes ordinary steps without a warning.
 
 import math
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from netwrap._capture import passes
-from netwrap._capture.captured_step import Attempt, Backend, Verdict
+from netwrap._capture.captured_step import Attempt, Backend, PythonStep, Verdict
 from netwrap._capture.guard import Guard
 from netwrap._capture.tape import is_ordinary
 from netwrap._data.batch import Batch
@@ -20,6 +21,9 @@ from netwrap._model.means import Output
 from netwrap._model.optimizers import parameters_of
 from netwrap._model.snapshot import Snapshot
 from netwrap._utils.nested import leaves
+
+if TYPE_CHECKING:
+    from netwrap._capture.recorder import CheckingRecorder
 
 _FEWEST_STEPS = 100  # that repay a recording
 _MAX_BYTES = 2**20  # of weights and activations; beyond it, the kernels are most of a step
@@ -64,6 +68,12 @@ class Replay(Backend):
         if guard.size > _MAX_VALUES or _bytes(guard.tensors.values()) > _MAX_WATCHED_BYTES:
             return "the loss can read too much to watch"
         return None
+
+    def fall_back(
+        self, recorder: "CheckingRecorder", output: Output, python_step: PythonStep
+    ) -> Output:
+        recorder.undo()  # a recorded step may round otherwise than an ordinary one
+        return python_step()
 
     def verify(self, attempt: Attempt) -> Verdict:
         """Replay, and then take an ordinary step, both from the state before the recording."""

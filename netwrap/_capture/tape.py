@@ -50,6 +50,10 @@ class Place(NamedTuple):
     strides: tuple[int, ...]
     offset: int
 
+    def has_layout_of(self, other: "Place") -> bool:
+        """Tell whether two tensors lie alike, each in its own memory."""
+        return self._replace(owner=other.owner) == other
+
 
 @dataclass
 class Tape:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -62,11 +62,10 @@ def _are_groups(value: object) -> bool:
     return are_pairs and all(isinstance(options, Mapping) for _, options in value)
 
 
-def _are_levels(value: object) -> bool:
-    levels = np.asarray(value, dtype=object)
-    if levels.ndim != 1 or len(levels) == 0 or not all(map(_is_number, levels)):
+def _are_levels(value: Any) -> bool:
+    if np.ndim(value) != 1 or len(value) == 0 or not all(map(_is_number, value)):
         return False
-    return bool(min(np.diff([0, *levels, 1])) > 0)
+    return bool(min(np.diff([0, *value, 1])) > 0)
 
 
 def _are_loss_weights(value: object) -> bool:

@@ -325,7 +325,6 @@ def upgrade_pickle(net_type: type, state: State) -> State:
     """Bring the pickled state of a net up to the current form; see `pickling.get_state`."""
     state = dict(state)
     state.pop("_later_given", None)
-    state.pop("_lost_hooks", None)
     model = state.get("_model")
     if hasattr(model, "optimizer_of") and "params" in vars(model):
         state["_stored"] = _describe_model_of_1(state.pop("_model"))

@@ -3,7 +3,7 @@
 import torch
 
 from netwrap._capture.captured_step import CapturedStep
-from netwrap._capture.inductor import Inductor, Notices
+from netwrap._capture.inductor import CompiledFit, Inductor
 from netwrap._capture.observer import is_traced
 from netwrap._capture.replay import Replay
 from netwrap._model.update import has_step_hooks
@@ -41,7 +41,7 @@ def replayed_step(fit: FitState, hooks: Hooks) -> CapturedStep | None:
 def compiled_steps(fit: FitState, hooks: Hooks) -> dict[str, CapturedStep]:
     """Return the steps of `compile=True`, by optimizer."""
     model = fit.model
-    notices = Notices()
+    shared = CompiledFit()
     obstacle = _obstacle_to_compiling(fit, hooks)
     steps = {}
     for name, optimizer in model.optimizers.items():
@@ -49,7 +49,7 @@ def compiled_steps(fit: FitState, hooks: Hooks) -> dict[str, CapturedStep]:
             name,
             optimizer,
             model.config.clip_grad_norm,
-            notices,
+            shared,
             exchanges_gradients=model.config.distributed,
             update_obstacle=_obstacle_to_compiling_the_update(fit, hooks),
         )

@@ -148,7 +148,7 @@ class Stepper(Unwatched):
         return self._forward_backward
 
     def _forward_backward(
-        self, updater: Updater, loss_fn: LossFunction, batch: Batch, alone: bool = False
+        self, updater: Updater, loss_fn: LossFunction, batch: Batch, *, alone: bool = False
     ) -> Output:
         """Compute the loss and its gradients. With `alone`, they are not added to any others."""
         combines = self.combines and not alone
@@ -210,7 +210,7 @@ class Stepper(Unwatched):
         assert captured is not None
         parameters = updater.parameters()
         earlier = None if updater.gathered is None else [p.grad for p in parameters]
-        in_python = functools.partial(self._forward_backward, updater, loss_fn, batch, True)
+        in_python = functools.partial(self._forward_backward, updater, loss_fn, batch, alone=True)
         output = captured.step(in_python, loss_fn, batch, parameters)
         self._is_updated = captured.has_updated
         if self.combines:

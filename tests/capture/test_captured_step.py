@@ -9,7 +9,7 @@ from torch import nn
 
 from netwrap._capture import compiler
 from netwrap._capture.captured_step import CapturedStep
-from netwrap._capture.inductor import Inductor, Notices
+from netwrap._capture.inductor import CompiledFit, Inductor
 from netwrap._capture.replay import Replay
 from netwrap._data.batch import Batch
 from netwrap._model.update import backward
@@ -35,7 +35,9 @@ def replay(optimizer):
 
 
 def inductor(optimizer):
-    return Inductor("o", optimizer, None, Notices(), exchanges_gradients=True, update_obstacle=None)
+    return Inductor(
+        "o", optimizer, None, CompiledFit(), exchanges_gradients=True, update_obstacle=None
+    )
 
 
 @pytest.mark.parametrize(

@@ -292,6 +292,26 @@ def test_both_optimizers_of_a_gan(replayed, blobs):
     assert replayed.recordings <= 6
 
 
+def test_an_optimizer_that_starts_on_a_short_batch_compiles_the_full_ones(replayed, blobs):
+    class Late(NeuralNetGAN):
+        def train_step(self, batch):
+            output = self.optimize(self._critic_loss, batch, optimizer="critic_optimizer")
+            if batch.n_rows < 64 or len(self.history_) > 1:
+                output = self.optimize(self.compute_loss, batch)
+            return {"loss": output["loss"]}
+
+    fit_both(lambda: Late(module__hidden=(8,), critic__hidden=(8,), **BASE), blobs[0])
+    # The critic's first step is its optimizer's own; the generator has two epochs of full batches.
+    assert replayed.runs == (FULL_STEPS - 1) + 2 * 4
+
+
+def test_the_guard_does_not_wander_from_the_step_into_the_fits_data(replayed):
+    X = np.random.default_rng(0).normal(size=(30_000, 5))  # too large to watch
+    module = custom(lambda module, hidden: hidden + 0 * hidden.data)
+    fit_both(lambda: classifier(module, max_epochs=1, batch_size=6000), X, np.arange(30_000) % 3)
+    assert replayed.runs == 5 - 1
+
+
 def test_mixed_precision(replayed, blobs):
     fit_both(lambda: classifier(precision="bf16-mixed", optimizer=SGD), *blobs, tolerance=1e-4)
     assert replayed.runs == FULL_STEPS
