@@ -12,8 +12,8 @@ FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in sorted((ROOT / "netwrap").rglob("*.py"))
 }
-LAYERS = """_utils _history _data _tasks _modules _model _checks _storage _export _capture _training
-    distances metrics callbacks stored _estimators _packs _ensembles _wrappers _loading
+LAYERS = """_utils _history _data _tasks _modules _model _checks _storage _export _kernels _capture
+    _training distances metrics callbacks stored _estimators _packs _ensembles _wrappers _loading
     model_selection
 """.split()  # noqa: SIM905
 

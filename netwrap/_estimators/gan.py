@@ -120,7 +120,7 @@ class NeuralNetGAN(AdversarialNet):
         input_dtype: str = "auto",
         allow_nan: bool = False,
         skip_checks: Sequence[str] | str | None = None,
-        compile: bool = False,
+        compile: bool | str = "auto",
         distributed: bool = False,
         random_state: RandomState = None,
         warm_start: bool = False,

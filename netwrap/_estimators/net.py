@@ -77,7 +77,7 @@ class NeuralNet(AdversarialNet):
         categorical_features: Sequence[str | int] | np.ndarray | None = None,
         allow_nan: bool = False,
         skip_checks: Sequence[str] | str | None = None,
-        compile: bool = False,
+        compile: bool | str = "auto",
         distributed: bool = False,
         random_state: RandomState = None,
         warm_start: bool = False,

@@ -89,7 +89,7 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
         categorical_features: Sequence[str | int] | np.ndarray | None = None,
         allow_nan: bool = False,
         skip_checks: Sequence[str] | str | None = None,
-        compile: bool = False,
+        compile: bool | str = "auto",
         distributed: bool = False,
         random_state: RandomState = None,
         warm_start: bool = False,

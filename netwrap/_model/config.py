@@ -47,7 +47,7 @@ class Config:
     precision: str
     input_dtype: str
     allow_nan: bool
-    compile: bool
+    compile: bool | str
     distributed: bool
     random_state: int | np.random.RandomState | None
 
@@ -81,6 +81,11 @@ class Config:
     def has_stock_loss(self) -> bool:
         """Whether netwrap's own code leads from the module's output to the training loss."""
         return not self.overrides("get_loss", "compute_loss", "train_step")
+
+    @property
+    def compiles_at_once(self) -> bool:
+        """Whether `compile` is true, and neither false nor "auto"."""
+        return bool(self.compile) and self.compile != "auto"
 
     def optimizer_settings(self, name: str) -> dict[str, Any]:
         """Return an optimizer's arguments; `lr` serves each one that has no rate of its own."""

@@ -171,7 +171,7 @@ PARAMETERS: dict[str, Parameter] = {
     # Where, how fast and how visibly a fit runs
     "device": Parameter(packs=True, may_change=True, names_checkpoint=False),
     "precision": Parameter(_PRECISION, packs=True, may_change=True),  # if the weights' type stays
-    "compile": Parameter(FLAG, may_change=True, names_checkpoint=False),
+    "compile": Parameter(FLAG.or_one_of("auto"), may_change=True, names_checkpoint=False),
     "distributed": Parameter(FLAG, may_change=True, names_checkpoint=False),
     "skip_checks": Parameter(packs=True, may_change=True, names_checkpoint=False),
     "verbose": Parameter(_VERBOSITY, may_change=True, names_checkpoint=False),

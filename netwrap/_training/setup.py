@@ -199,7 +199,7 @@ def _parallelize(fit: FitState) -> Parallel | None:
         return None
     from netwrap._training import distributed
 
-    return distributed.WithAveraging(fit) if config.compile else distributed.WithDDP(fit)
+    return distributed.WithAveraging(fit) if config.compiles_at_once else distributed.WithDDP(fit)
 
 
 def _count_epochs(fit: FitState) -> int:

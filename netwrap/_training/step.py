@@ -18,7 +18,7 @@ from netwrap._model.optimizer_rules import GradientStep
 from netwrap._model.runtime import Runtime, rnns_on_cuda, with_backward
 from netwrap._training import capturing
 from netwrap._training.callback import Hooks
-from netwrap._training.channels_last import ChannelsLast, channels_last_for
+from netwrap._training.kernels import Kernels, kernels_for
 from netwrap._training.state import FitState, LossFunction, Parallel
 from netwrap._training.weights import WatchedBatch, needs_rescaling, rescaled
 from netwrap._utils.accumulators import per_weight
@@ -71,7 +71,7 @@ class Stepper(Unwatched):
         self.combines = config.accumulate_batches > 1 or fit.workers.count > 1
         self.in_loss: Updater | None = None  # whose training loss is being computed
         self._watched: WatchedBatch | None = None
-        self._channels_last: ChannelsLast | None = None
+        self._kernels = Kernels()
         self._rnns = rnns_on_cuda(model.modules.values(), model.runtime.device)
         self._unit = config.batch_size or 1  # keeps scaled losses near their own size
         self._is_updated = False  # whether compiled code has clipped and updated in this step
@@ -86,16 +86,16 @@ class Stepper(Unwatched):
 
     def begin(self) -> None:
         """Run before training, once the rows are split and a checkpoint is resumed."""
-        self._channels_last = channels_last_for(self.fit)
+        self._kernels = kernels_for(self.fit)
         for name, updater in self.updaters.items():
             if updater.scaler is not None and name in self.model.progress.scalers:
                 updater.scaler.load_state_dict(self.model.progress.scalers[name])
         if self.parallel is not None:
             self.parallel.begin()
-        if self.model.config.compile:
+        if self.model.config.compiles_at_once:
             for name, captured in capturing.compiled_steps(self.fit, self.hooks).items():
                 self.updaters[name].captured = captured
-        elif self._channels_last is None and not self.updaters["optimizer"].needs_closure:
+        elif not self.updaters["optimizer"].needs_closure:
             self.updaters["optimizer"].captured = capturing.replayed_step(self.fit, self.hooks)
 
     def optimize(self, loss_fn: LossFunction, batch: Batch, name: str) -> Output:
@@ -160,8 +160,7 @@ class Stepper(Unwatched):
         self.in_loss = updater
         self._watched = None
         try:
-            # Channels-last is never used together with mixed precision.
-            with self._channels_last or self.model.runtime.autocast(), with_backward(self._rnns):
+            with self.model.runtime.autocast(), with_backward(self._rnns), self._kernels.active():
                 output = as_output(loss_fn(batch if batch.weight is None else self.watched(batch)))
         finally:
             self.in_loss = None
@@ -193,8 +192,7 @@ class Stepper(Unwatched):
             trained = [parameter for parameter in updater.parameters() if parameter.requires_grad]
             if trained:
                 update.backward(loss, trained)
-        if self._channels_last is not None:
-            self._channels_last.restore()
+        self._kernels.finish_step()
 
     def _parallel_forward_backward(
         self, updater: Updater, loss_fn: LossFunction, batch: Batch

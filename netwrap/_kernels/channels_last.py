@@ -1,5 +1,6 @@
 """Convolutions in channels-last layout, which a CPU runs faster, unseen by the user's code."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
 
@@ -9,13 +10,13 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from netwrap._data.inputs import Stream
-from netwrap._model.inference import call, first_batch
-from netwrap._model.snapshot import ignoring_errors, preserved_state
-from netwrap._training.state import FitState
+from netwrap._kernels import one_axis
+from netwrap._kernels.dropout import is_replaced
 from netwrap._utils.nested import leaves
 
-_SMALLEST = 2**12  # numbers in a row of a convolution's output, from which the layout gains
+# Numbers in a row of a convolution's output, from which the layout is used.
+_SMALLEST = 2**8
+_SMALLEST_WITH_TORCHS_KERNELS = 2**12
 # These give the same values in any layout, draw no random numbers, and make no views.
 _ANY_LAYOUT = {
     *(F.conv2d, F.batch_norm, F.max_pool2d, F.avg_pool2d, F.adaptive_avg_pool2d),
@@ -30,12 +31,14 @@ _ANY_LAYOUT = {
 class ChannelsLast(TorchFunctionMode):
     """Gives a convolution its input channels-last, and keeps that layout through known functions.
 
-    Any other function, such as `view` or dropout, finds its tensors contiguous again.
+    Any other function, such as `view`, finds its tensors contiguous again. With `cheaper_kernels`,
+    which says that their mode is on too, it also takes small images, sequences and dropout.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, cheaper_kernels: bool) -> None:
         super().__init__()
         self.is_used = False
+        self._cheaper_kernels = cheaper_kernels
         self._changed = WeakIdKeyDictionary()
 
     def __torch_function__(
@@ -43,17 +46,22 @@ class ChannelsLast(TorchFunctionMode):
         func: Callable[..., object],
         types: object,
         args: Sequence[Any] = (),
-        kwargs: dict[str, object] | None = None,
+        kwargs: dict[str, Any] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if func not in _ANY_LAYOUT:
-            self.restore(leaves((args, kwargs)))
-            return func(*args, **kwargs)
-        converts = func is F.conv2d and self._gains(*args)
+        converts = func in (F.conv1d, F.conv2d) and self._gains(func, *args)
         if converts:
             self.is_used = True
-            args = (args[0].to(memory_format=torch.channels_last), *args[1:])
-        result = func(*args, **kwargs)
+        if func in one_axis.AS_IMAGES and (converts or self._is_changed_sequence(*args)):
+            result = one_axis.AS_IMAGES[func](*args, **kwargs)
+        elif func in _ANY_LAYOUT or self._is_cheaper_dropout(func, args, kwargs):
+            if converts:
+                args = (args[0].to(memory_format=torch.channels_last), *args[1:])
+            result = func(*args, **kwargs)
+        else:
+            self.restore(leaves((args, kwargs)))
+            return func(*args, **kwargs)
+
         is_new = type(result) is Tensor and not any(result is each for each in args)
         if is_new and (converts or any(map(self._is_changed, leaves((args, kwargs))))):
             self._changed[result] = None
@@ -70,13 +78,25 @@ class ChannelsLast(TorchFunctionMode):
     def _is_changed(self, value: object) -> TypeGuard[Tensor]:
         return type(value) is Tensor and value in self._changed
 
-    def _gains(self, images: object = None, weight: object = None, *_: object) -> bool:
-        if type(images) is not Tensor or images.ndim != 4 or not isinstance(weight, Tensor):
+    def _is_changed_sequence(self, first: object = None, *_: object) -> bool:
+        return self._is_changed(first) and first.ndim == 3
+
+    def _is_cheaper_dropout(
+        self, func: object, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> bool:
+        """Tell whether this is a dropout whose mask does not depend on the layout."""
+        return self._cheaper_kernels and func is F.dropout and is_replaced(*args, **kwargs)
+
+    def _gains(self, func: object, x: object = None, weight: object = None, *_: object) -> bool:
+        if type(x) is not Tensor or not isinstance(weight, Tensor) or x.dtype != torch.float32:
             return False
-        # A layout that the user chose stays.
-        is_usual = weight.is_contiguous() and (images.is_contiguous() or self._is_changed(images))
-        size = len(weight) * images.shape[2] * images.shape[3]
-        return is_usual and images.dtype == torch.float32 and size >= _SMALLEST
+        if not weight.is_contiguous():  # a layout that the user chose stays
+            return False
+        size = len(weight) * math.prod(x.shape[2:])
+        if func is F.conv1d:  # its result is contiguous, whatever its input is
+            return self._cheaper_kernels and x.ndim == 3 and size >= _SMALLEST
+        smallest = _SMALLEST if self._cheaper_kernels else _SMALLEST_WITH_TORCHS_KERNELS
+        return x.ndim == 4 and (x.is_contiguous() or self._is_changed(x)) and size >= smallest
 
 
 def _channels_last(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
@@ -84,30 +104,7 @@ def _channels_last(grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...
     for grad in grads:
         if grad is not None and grad.ndim == 4:
             grad = grad.contiguous(memory_format=torch.channels_last)
+        elif grad is not None and grad.ndim == 3:
+            grad = grad.mT.contiguous().mT
         converted.append(grad)
     return tuple(converted)
-
-
-def channels_last_for(fit: FitState) -> ChannelsLast | None:
-    """Return the mode if the module trains in it, by a dry run on a few rows that times nothing."""
-    model = fit.model
-    runtime = model.runtime
-    is_plain = runtime.device.type == "cpu" and not runtime.mixed_dtype and not model.config.compile
-    may_be_images = len(model.schema.row_shape or ()) >= 2
-    if not (is_plain and may_be_images and len(model.optimizers) == 1):
-        return None
-    if isinstance(fit.whole.inputs, Stream) and fit.first is None:
-        return None  # a look at its rows would take them from the fit
-    mode = ChannelsLast()
-    module = model.components["module"]
-    with ignoring_errors(), preserved_state([module], runtime.device), model.evaluating():
-        batch = runtime.place(first_batch(fit.whole, 2, fit.first))
-        with model.as_in_a_step(), torch.enable_grad():
-            with mode:
-                outputs = leaves(call(module, batch.X))
-            sums = [x.sum() for x in outputs if getattr(x, "requires_grad", False)]
-            # A backward pass of the user's own may not take the layout.
-            trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-            torch.autograd.grad(sums, trained, allow_unused=True)
-        return mode if mode.is_used else None
-    return None

@@ -1,0 +1,36 @@
+"""Which calls a cheaper kernel may take."""
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+
+def is_replaceable(*tensors: object) -> bool:
+    """Tell whether these are ordinary floats on a CPU, in an ordinary training pass."""
+    if not torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+        return False
+    return all(map(_is_ordinary, tensors)) and not _may_be_recomputed()
+
+
+def _is_ordinary(x: object) -> bool:
+    if not isinstance(x, Tensor) or type(x) not in (Tensor, nn.Parameter):
+        return False
+    is_dense = x.is_cpu and x.layout is torch.strided and not x.is_nested
+    if not is_dense or x.dtype not in (torch.float32, torch.float64):
+        return False
+    # Not under `vmap`, `jacrev` or forward-mode differentiation.
+    return torch.func.debug_unwrap(x) is x and forward_ad.unpack_dual(x).tangent is None
+
+
+def _may_be_recomputed() -> bool:
+    """Tell whether activation checkpointing may be on.
+
+    It runs the code again during the backward pass, with torch's own kernels, and needs the same
+    masks both times. One of its forms turns gradients off. The other sets hooks on saved tensors,
+    and torch refuses to disable those while they are set.
+    """
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
+            return False
+    except RuntimeError:
+        return True

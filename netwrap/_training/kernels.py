@@ -1,0 +1,86 @@
+"""Which kernels the training steps of a fit use. It never depends on how they are captured."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from netwrap._data.inputs import Stream
+from netwrap._kernels.channels_last import ChannelsLast
+from netwrap._kernels.mode import FOR_COMPILER, FOR_KERNELS, CheaperKernels
+from netwrap._model.inference import call, first_batch
+from netwrap._model.model import Model
+from netwrap._model.snapshot import ignoring_errors, preserved_state
+from netwrap._training.state import FitState
+from netwrap._utils.nested import leaves
+
+
+class Kernels:
+    """The modes around a training loss. By default there are none."""
+
+    def __init__(self, *, cheaper: bool = False, layout: ChannelsLast | None = None) -> None:
+        self._cheaper = cheaper
+        self._layout = layout
+
+    @contextlib.contextmanager
+    def active(self, *, for_compiler: bool = False) -> Iterator[None]:
+        """Enclose the forward pass and the loss."""
+        cheaper = None
+        if self._cheaper:
+            cheaper = CheaperKernels(FOR_COMPILER if for_compiler else FOR_KERNELS)
+        # The inner mode sees a call first.
+        with cheaper or contextlib.nullcontext(), self._layout or contextlib.nullcontext():
+            yield
+
+    def finish_step(self) -> None:
+        """Run after the backward pass."""
+        if self._layout is not None:
+            self._layout.restore()
+
+
+def uses_cheaper_kernels(model: Model) -> bool:
+    """Tell whether the model's training steps may replace torch's kernels."""
+    return bool(model.config.compile) and _is_on_plain_cpu(model)
+
+
+def kernels_for(fit: FitState) -> Kernels:
+    """Choose the kernels of a fit, by facts that a resumed or continued fit shares."""
+    cheaper = uses_cheaper_kernels(fit.model)
+    if _may_convolve(fit.model, cheaper):
+        layout = ChannelsLast(cheaper_kernels=cheaper)
+        kernels = Kernels(cheaper=cheaper, layout=layout)
+        if _trains_with(kernels, fit) and layout.is_used:
+            return kernels
+    return Kernels(cheaper=cheaper)
+
+
+def _is_on_plain_cpu(model: Model) -> bool:
+    return model.runtime.device.type == "cpu" and not model.runtime.mixed_dtype
+
+
+def _may_convolve(model: Model, cheaper: bool) -> bool:
+    if not _is_on_plain_cpu(model) or len(model.optimizers) != 1:
+        return False
+    if cheaper:
+        return any(weight.ndim in (3, 4) for weight in model.components["module"].parameters())
+    return len(model.schema.row_shape or ()) >= 2
+
+
+def _trains_with(kernels: Kernels, fit: FitState) -> bool:
+    """Try a forward and backward pass on a few rows. Nothing is timed, so seeded fits repeat."""
+    if isinstance(fit.whole.inputs, Stream) and fit.first is None:
+        return False  # a look at its rows would take them from the fit
+    model = fit.model
+    runtime = model.runtime
+    module = model.components["module"]
+    with ignoring_errors(), preserved_state([module], runtime.device), model.evaluating():
+        batch = runtime.place(first_batch(fit.whole, 2, fit.first))
+        with model.as_in_a_step(), torch.enable_grad():
+            with kernels.active():
+                outputs = leaves(call(module, batch.X))
+            sums = [x.sum() for x in outputs if getattr(x, "requires_grad", False)]
+            # A backward pass of the user's own may not take the layout.
+            trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+            torch.autograd.grad(sums, trained, allow_unused=True)
+        return True
+    return False
