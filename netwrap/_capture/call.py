@@ -7,15 +7,19 @@ from collections.abc import Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from netwrap._capture.guard import PLAIN, Guard
 from netwrap._capture.tape import layout
 from netwrap._data.batch import Batch
+from netwrap._utils.nested import leaves
 
 # Deeper or longer containers count as objects.
 _MAX_DEPTH = 6
 _MAX_LENGTH = 64
+
+Shapes = tuple[tuple[int, ...], ...]
 
 
 class Call:
@@ -24,13 +28,21 @@ class Call:
     `objects` are in the signature by identity, so a guard must watch their insides.
     """
 
-    def __init__(self, loss_fn: object, batch: Batch) -> None:
+    def __init__(self, loss_fn: object, batch: Batch, share: object = None) -> None:
+        """`share` multiplies the loss, where one step combines several batches."""
         self.loss_fn = loss_fn
         self.batch = batch
+        self.share = share
         self.tensors: list[Tensor] = []
         self.objects: list[object] = []
         self.positions: dict[int, int] = {}  # of the tensors, by identity
-        self.signature = (self._describe(batch, 0), self._describe_function(loss_fn))
+        self.signature = (
+            self._describe(batch, 0),
+            self._describe_function(loss_fn),
+            self._describe(share, 0),
+            torch.is_grad_enabled(),
+            torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"),
+        )
 
     def _describe_function(self, function: Any) -> object:
         """Look inside, as a `train_step` may make a new lambda or partial for every batch."""
@@ -92,7 +104,7 @@ class SideEffects:
 
     def _change(self) -> str | None:
         before = self._call
-        now = Call(before.loss_fn, before.batch)
+        now = Call(before.loss_fn, before.batch, before.share)
         if before.signature != now.signature or not are_same(before.tensors, now.tensors):
             return "its batch or a captured variable"
         if self._guard is None:
@@ -101,6 +113,14 @@ class SideEffects:
         if change is None and self._guard.addresses() != self._addresses:
             return "a tensor's .data"
         return change
+
+
+def shapes_of(batch: Batch) -> Shapes:
+    """Tell kinds of batches apart, at less cost than a signature."""
+    if type(batch.X) is type(batch.y) is Tensor:  # the walk would take a tenth of a small step
+        return tuple(batch.X.shape), tuple(batch.y.shape)
+    tensors = [x for x in leaves((batch.X, batch.y)) if isinstance(x, Tensor) and not x.is_nested]
+    return tuple(tuple(x.shape) for x in tensors)
 
 
 def are_same(these: Sequence[object], those: Sequence[object]) -> bool:

@@ -71,6 +71,7 @@ class Verdict:
 
     output: Output
     is_verified: bool = False
+    has_run: bool = False  # whether the step that counts is the program's
     has_updated: bool = False  # whether the weights are already clipped and updated
     problem: str | None = None  # why it gives up
 
@@ -82,13 +83,17 @@ class Backend:
     # once more, which OBSERVE and CHECK make safe. If not, every step must go through the program,
     # or its rounding would depend on when it was recorded: so a capture starts at VERIFY.
     gives_same_bits: bool
+    remark = ""  # why it has left steps, or a part of each, to ordinary code
 
     def takes(self, batch: Batch) -> bool:
         """Tell whether steps on such batches are worth a tape."""
         raise NotImplementedError
 
-    def problem_with(self, guard: Guard) -> str | None:
-        """Say why the code under a new guard is not for this back end, if it is not."""
+    def count_repeats(self, batch: Batch, n_steps: int) -> None:
+        """Learn of steps on batches like this one, for which `takes` was not asked."""
+
+    def problem_with(self, guard: Guard, n_runs: int) -> str | None:
+        """Say why the code under a new guard is not for this back end, after so many runs."""
         return None
 
     def verify(self, attempt: Attempt) -> Verdict:
@@ -119,28 +124,36 @@ class CapturedStep:
     def __init__(self, backend: Backend, device: torch.device) -> None:
         self.backend = backend
         self.device = device
-        self.is_off = False
+        self.problem: str | None = None  # that has turned it off
         self.has_updated = False  # in the last step
         self._first_state = State.OBSERVE if backend.gives_same_bits else State.VERIFY
         self._captures: dict[Hashable, Capture] = {}
         self._n_recordings = 0
+        self._n_runs = 0
         self._last_run: tuple[Recording, Call] | None = None
+
+    @property
+    def ran(self) -> bool:
+        """Whether steps have run from a tape, and the next could."""
+        return self._n_runs > 0 and self.problem is None
+
+    @property
+    def why(self) -> str:
+        """What has kept steps from their tapes, if anything has."""
+        return self.problem or self.backend.remark
 
     def takes(self, batch: Batch) -> bool:
         """Tell whether the step on `batch` goes through `step`."""
-        return not self.is_off and self.backend.takes(batch)
+        return self.problem is None and self.backend.takes(batch)
 
     def turn_off(self, problem: str) -> None:
         """Leave all further steps to the Python code."""
-        self.is_off = True
+        self.problem = problem
         self._captures.clear()
         self.backend.report(problem)
 
-    def step(
-        self, python_step: PythonStep, loss_fn: object, batch: Batch, parameters: list[Tensor]
-    ) -> Output:
-        """Leave the gradients of `loss_fn(batch)` on `parameters`, and return its output."""
-        call = Call(loss_fn, batch)
+    def step(self, python_step: PythonStep, call: Call, parameters: list[Tensor]) -> Output:
+        """Leave the gradients of the call's loss on `parameters`, and return its output."""
         capture = self._captures.get(call.signature) or self._add_capture(call)
         self.has_updated = False
         self._last_run = None
@@ -151,7 +164,7 @@ class CapturedStep:
             capture.state = self._first_state
 
         if capture.state is State.RUN:
-            return self._run(capture, call, parameters)
+            return self._run(capture, call, python_step, parameters)
         if capture.state is State.OBSERVE:
             return self._observe(capture, call, python_step)
         if capture.state is State.CHECK:
@@ -170,7 +183,11 @@ class CapturedStep:
         self._last_run = None
         if not are_same(call.tensors, leaves((batch.X, batch.y, batch.weight))):
             return None  # a run knows only the tensors of the batch, in their order
-        return Run(recording, call, make_update)
+        return Run(recording, call, make_update, self._count_repeats)
+
+    def _count_repeats(self, batch: Batch, n_steps: int) -> None:
+        self._n_runs += n_steps
+        self.backend.count_repeats(batch, n_steps)
 
     def _add_capture(self, call: Call) -> Capture:
         if len(self._captures) == _MAX_CAPTURES:
@@ -197,7 +214,8 @@ class CapturedStep:
         if problem is None:
             try:
                 capture.guard = Guard(call.objects, observer.code)
-                problem = capture.guard.problem or self.backend.problem_with(capture.guard)
+                problem = capture.guard.problem
+                problem = problem or self.backend.problem_with(capture.guard, self._n_runs)
             except Exception as error:  # the user's objects may refuse to be looked at
                 problem = f"an object cannot be watched ({error!r})"
         if problem:
@@ -233,7 +251,7 @@ class CapturedStep:
         in_reach = []
         if same_bits and capture.guard is not None:
             in_reach = [*call.tensors, *capture.guard.tensors.values()]
-        recorder = CheckingRecorder(self.device, in_reach)
+        recorder = CheckingRecorder(self.device, in_reach, for_compiler=not same_bits)
         side_effects = SideEffects(call, capture.guard)
         _zero_gradients(parameters)
         try:
@@ -277,6 +295,7 @@ class CapturedStep:
         capture.recording = recording
         capture.state = State.RUN if verdict.is_verified and is_checked else State.VERIFY
         self.has_updated = verdict.has_updated
+        self._n_runs += verdict.has_run
         return verdict.output
 
     def _problem_with(self, recording: Recording, capture: Capture, call: Call) -> str | None:
@@ -286,15 +305,27 @@ class CapturedStep:
             return f"its shapes or Python values change at every step; {ADVICE}"
         return problem
 
-    def _run(self, capture: Capture, call: Call, parameters: list[Tensor]) -> Output:
+    def _run(
+        self, capture: Capture, call: Call, python_step: PythonStep, parameters: list[Tensor]
+    ) -> Output:
         recording = capture.recording
         assert recording is not None
         _zero_gradients(parameters)
-        recording.steps_left -= 1
-        self._n_recordings = 0
-        self._last_run = (recording, call)
-        self.has_updated = recording.update is not None
-        return recording.run(call)
+        try:
+            output = recording.run(call)
+        except Exception as error:
+            if recording.update is not None:
+                raise
+            # Mostly the batch is at fault, and the code raises the error that the user expects.
+            self.turn_off(f"a step failed on its tape ({error!r})")
+        else:
+            recording.steps_left -= 1
+            self._n_recordings = 0
+            self._n_runs += 1
+            self._last_run = (recording, call)
+            self.has_updated = recording.update is not None
+            return output
+        return python_step()
 
 
 def _zero_gradients(parameters: list[Tensor]) -> None:

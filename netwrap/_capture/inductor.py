@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from netwrap._capture.call import are_same
@@ -9,6 +11,7 @@ from netwrap._capture.captured_step import ADVICE, Attempt, Backend, Verdict
 from netwrap._capture.compiled_update import CompiledUpdate
 from netwrap._capture.compiler import CompilerError, program_for, program_key
 from netwrap._capture.recording import Recording
+from netwrap._capture.tape import Program
 from netwrap._data.batch import Batch
 from netwrap._model.optimizer_rules import RULES
 from netwrap._model.optimizers import parameters_of
@@ -23,7 +26,8 @@ _USUAL_SIZES = 2  # of batches in a fit: a full one, and an epoch's last
 class CompiledFit:
     """What the optimizers of one fit share: the batch size that is compiled, and the warnings."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, was_asked_for: bool = True) -> None:
+        self.was_asked_for = was_asked_for  # by `compile=True`
         self._sizes: list[int] = []
         self._warned: set[str] = set()
 
@@ -37,7 +41,7 @@ class CompiledFit:
 
     def warn(self, outcome: str, reason: str) -> None:
         """Say once what `compile=True` does instead, and why."""
-        if outcome not in self._warned:
+        if self.was_asked_for and outcome not in self._warned:
             self._warned.add(outcome)
             warn(f"compile=True {outcome}: {reason}.")
 
@@ -101,7 +105,7 @@ class Inductor(Backend):
             problem = f"changing shapes or Python values gave {_MAX_PROGRAMS} graphs; {ADVICE}"
             return Verdict(attempt.output, problem=problem)
         try:
-            recording.program = program_for(
+            program = program_for(
                 key,
                 recording.tape,
                 formula,
@@ -112,10 +116,11 @@ class Inductor(Backend):
         except CompilerError as error:
             return Verdict(attempt.output, problem=str(error))
 
+        recording.program = _without_gradients(program)
         recording.steps_left = _VERIFY_EVERY
         attempt.recorder.undo()
         output = recording.run(attempt.call)
-        return Verdict(output, is_verified, has_updated=recording.update is not None)
+        return Verdict(output, is_verified, has_run=True, has_updated=recording.update is not None)
 
     def _repeats_previous(self, attempt: Attempt) -> bool:
         """Compare with the last recording. Raise if steps have run from one that is outdated."""
@@ -146,6 +151,7 @@ class Inductor(Backend):
             reason = "the optimizer has step hooks"
         else:
             return True
+        self.remark = f"the update is not compiled: {reason}"
         self._fit.warn("compiles the forward and backward passes, but not the update", reason)
         return False
 
@@ -157,3 +163,11 @@ class Inductor(Backend):
         self._optimizer.step()
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
+
+
+def _without_gradients(program: Program) -> Program:
+    def run(inputs: list[Tensor]) -> list[Tensor]:
+        with torch.set_grad_enabled(False):
+            return program(inputs)
+
+    return run

@@ -24,7 +24,7 @@ _STATELESS = {
     *("torch", "netwrap", "math", "_operator", "builtins", "abc", "collections", "contextlib"),
     *("copy", "dataclasses", "enum", "functools", "typing", "abs", "all", "any", "callable"),
     *("divmod", "getattr", "hasattr", "isinstance", "iter", "len", "max", "min", "next", "pow"),
-    *("copyreg", "round", "sorted", "sum"),
+    *("copyreg", "round", "sorted", "sum", "weakref", "_weakrefset"),
 }
 READS_VALUES = "the loss reads a tensor's values in Python or has shapes that depend on them"
 # torch's dispatch modes set flags of the whole process, which threads would restore out of turn.
@@ -62,14 +62,15 @@ class Observer:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Observe this thread."""
+        """Observe this thread, and keep the backward pass on it."""
         previous: Any = sys.getprofile()
         numpy_state = _numpy_state()
         collects = gc.isenabled()
         gc.disable()  # finalizers would pass for the step's own code
         sys.setprofile(self.notice)
         try:
-            yield
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
         finally:
             if hasattr(previous, "enable"):  # cProfile is no profile function
                 previous.enable()

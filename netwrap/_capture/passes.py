@@ -6,14 +6,25 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from netwrap._capture.tape import Argument, Kernel, Operation, Place, Ref, Tape, map_refs, refs_in
+from netwrap._capture.tape import (
+    Argument,
+    Kernel,
+    Operation,
+    Place,
+    Ref,
+    Tape,
+    is_view,
+    map_refs,
+    refs_in,
+)
 
 aten = torch.ops.aten
 
 # torch's Python functions of these names take the operators' arguments, and parse them faster.
 _WITH_BINDING = {
     *("mm", "addmm", "bmm", "add", "sub", "mul", "div", "sum", "cat", "ones_like"),
-    *("t", "view", "expand", "transpose", "relu", "tanh", "sigmoid"),
+    *("t", "view", "expand", "transpose", "relu", "tanh", "sigmoid", "exp", "mean", "_softmax"),
+    *("add_", "sub_", "mul_", "div_", "ge_", "copy_", "fill_", "zero_", "relu_"),
     *("_log_softmax", "_log_softmax_backward_data", "native_batch_norm", "native_layer_norm"),
 }
 _WITH_IN_PLACE_FORM = ("add", "sub", "mul", "div", "relu", "tanh", "sigmoid", "gelu", "silu")
@@ -37,8 +48,10 @@ def use_python_bindings(tape: Tape) -> Tape:
     """
 
     def binding(kernel: Kernel) -> Kernel:
+        if getattr(kernel, "namespace", None) != "aten":
+            return kernel
         name = kernel.overloadpacket.__name__
-        if kernel.namespace != "aten" or name not in _WITH_BINDING:
+        if name not in _WITH_BINDING:
             return kernel
         return getattr(torch, name, getattr(Tensor, name, kernel))
 
@@ -87,10 +100,11 @@ def can_fold_views(tape: Tape) -> bool:
     places = tape.places
     if _reshapes_in_place(tape):
         return False
-    if any(place.dtype != places[place.owner].dtype for place in places.values()):
+    # Inputs that share memory now, as fields of one batch may, need not lie alike the next time.
+    if any(ref.is_input and place.owner != ref for ref, place in places.items()):
         return False
     for operation in tape.operations:
-        if _is_view(operation.kernel) or _is_in_place(operation.kernel):
+        if is_view(operation.kernel) or _is_in_place(operation.kernel):
             continue
         # On another batch, this operation might not return the memory that it was given.
         if any(places[ref].owner != ref for ref in refs_in(operation.result)):
@@ -112,17 +126,17 @@ def fold_views(tape: Tape, fixed: Mapping[Ref, Tensor]) -> Tape:
         place = places[ref]
         owner = place.owner
         if owner in fixed:
-            return fixed[owner].detach().as_strided(place.shape, place.strides, place.offset)
+            return _view_of_memory(fixed[owner], place, place.offset)
         if place == places[owner]:
             return owner
         view = Ref(False, n_results)
         n_results += 1
         places[view] = place
-        operations.append(Operation(_view, [owner, places[owner].strides, place], {}, view))
+        operations.append(Operation(_view, [owner, places[owner], place], {}, view))
         return view
 
     for recorded in tape.operations:
-        if _is_view(recorded.kernel):
+        if is_view(recorded.kernel):
             continue
         operation = _with_arguments(recorded, resolve)
         if _is_in_place(operation.kernel):  # later operations find the result through its owner
@@ -175,14 +189,20 @@ def _in_place_form(operation: Operation) -> Operation:
     return operation
 
 
-def _view(owner: Tensor, recorded_strides: tuple[int, ...], place: Place) -> Tensor:
-    if owner.stride() != recorded_strides:
+def _view(owner: Tensor, recorded_owner: Place, place: Place) -> Tensor:
+    if owner.stride() != recorded_owner.strides:
         raise LayoutError("a kernel lays its result out differently from step to step")
-    return owner.as_strided(place.shape, place.strides, place.offset)
+    # A batch is a part of a block of rows, and so begins elsewhere at each step.
+    shift = owner.storage_offset() - recorded_owner.offset
+    if place.dtype is recorded_owner.dtype:
+        return owner.as_strided(place.shape, place.strides, place.offset + shift)
+    shift = shift * recorded_owner.dtype.itemsize // place.dtype.itemsize
+    return _view_of_memory(owner, place, place.offset + shift)
 
 
-def _is_view(kernel: Kernel) -> bool:
-    return getattr(kernel, "is_view", False) or kernel is aten._unsafe_view.default
+def _view_of_memory(owner: Tensor, place: Place, offset: int) -> Tensor:
+    view = torch.empty(0, dtype=place.dtype, device=place.device)
+    return view.set_(owner.untyped_storage(), offset, place.shape, place.strides)
 
 
 def _is_in_place(kernel: Kernel) -> bool:

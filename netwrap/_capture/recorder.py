@@ -7,17 +7,28 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from netwrap._capture.guard import PLAIN
 from netwrap._capture.observer import DRAWS, READS_VALUES, RECORDING, Observer
-from netwrap._capture.tape import Argument, Kernel, Operation, Place, Ref, Tape, is_ordinary, layout
+from netwrap._capture.tape import (
+    Argument,
+    Kernel,
+    Layout,
+    Operation,
+    Place,
+    Ref,
+    Tape,
+    is_ordinary,
+    layout,
+)
 from netwrap._model.snapshot import Snapshot
 from netwrap._utils.nested import leaves
 
@@ -26,10 +37,14 @@ aten = torch.ops.aten
 _OPTIONS = (*PLAIN, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 # Their backward pass needs a workspace that they only fill under autograd.
-_RECURRENT = ("mkldnn_rnn_layer", "_cudnn_rnn", "miopen_rnn", "_lstm_mps")
+_RECURRENT = ("_cudnn_rnn", "miopen_rnn", "_lstm_mps")
 _READ_IN_C = {f"__{name}__" for name in ("float", "int", "index", "complex", "array", "dlpack")}
 # Beside views and pointwise operations, these take any values once they have taken the shapes.
 _NEVER_FAIL = {"mm", "bmm", "addmm", "cat", "stack", "repeat", "_unsafe_view", "sum", "mean"}
+# The only values that these read are the verdicts on a distribution's arguments and samples.
+_VALIDATION = (Distribution.__init__.__code__, Distribution._validate_sample.__code__)
+_BETWEEN = ("netwrap._capture", "netwrap._kernels", "torch._")  # between a call and its operation
+_INVALID = "A distribution's parameter or sample is outside its support, or NaN."
 _MAX_OPERATIONS = 5000  # compiling more would take many minutes
 _UNUSUAL_TENSOR = "the step has a tensor that is sparse, nested, complex or a subclass"
 
@@ -57,6 +72,7 @@ class Recorder(TorchDispatchMode):
         self.constants: dict[int, object] = {}  # inputs made from Python values, by position
         self.n_literals = 0  # of the tensors made so far by `torch.tensor` and the like
         self._known: dict[int, _Known] = {}
+        self._by_memory: dict[object, Ref] = {}  # the latest result in each place
         self._n_results = 0
         self._notes_places = notes_places
         self._owners: dict[torch.UntypedStorage, Ref] = {}
@@ -99,9 +115,14 @@ class Recorder(TorchDispatchMode):
             ref = self._add_input(tensor)
             self._known[id(tensor)] = _Known(weakref.ref(tensor), tensor.data_ptr(), ref)
             return ref
-        if known.address != tensor.data_ptr():
+        if known.address == tensor.data_ptr():
+            return known.ref
+        # Its `.data` was assigned. An intermediate result then simply stands for another.
+        other = self._by_memory.get(_memory_of(tensor))
+        if other is None or known.ref.is_input:
             self.reject("the loss assigns to a tensor's .data")
-        return known.ref
+            return known.ref
+        return other
 
     def reject(self, problem: str) -> None:
         """Note that the tape may not be that of the next step."""
@@ -137,6 +158,7 @@ class Recorder(TorchDispatchMode):
         ref = Ref(False, self._n_results)
         self._n_results += 1
         self._known[id(result)] = _Known(weakref.ref(result), result.data_ptr(), ref)
+        self._by_memory[_memory_of(result)] = ref
         self._note_place(result, ref)
         return ref
 
@@ -148,16 +170,19 @@ class Recorder(TorchDispatchMode):
             owner = self._owners.setdefault(tensor.untyped_storage(), ref)
             offset = int(tensor.storage_offset())
             self.tape.places[ref] = Place(
-                owner, tensor.dtype, tensor.shape, tensor.stride(), offset
+                owner, tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.device
             )
 
 
 class CheckingRecorder(Recorder):
     """Records code that nothing has vouched for, and can take back what it did."""
 
-    def __init__(self, device: torch.device, others: Sequence[Tensor] = ()) -> None:
+    def __init__(
+        self, device: torch.device, others: Sequence[Tensor] = (), *, for_compiler: bool = True
+    ) -> None:
         """`undo` restores the tape's inputs, the generators and these `others`."""
-        super().__init__()
+        super().__init__(notes_places=not for_compiler)
+        self._for_compiler = for_compiler
         self.observer = Observer()
         self._before = Snapshot()
         self._before.keep_generators(device)
@@ -165,9 +190,8 @@ class CheckingRecorder(Recorder):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        """Record, with the backward pass kept on this thread for the observer to see."""
-        same_thread = torch.autograd.set_multithreading_enabled(False)
-        with RECORDING, same_thread, self, _Conversions(self), self.observer.active():
+        """Record what runs inside."""
+        with RECORDING, self, _Conversions(self), self.observer.active():
             yield
 
     def undo(self) -> None:
@@ -187,6 +211,10 @@ class CheckingRecorder(Recorder):
         try:
             if self.problem:
                 return kernel(*args, **kwargs)
+            if kernel is aten._local_scalar_dense.default and self._validates_a_distribution():
+                # The step goes on only if this is true, so there is no other course to miss.
+                self.append(aten._assert_async.msg, [self.refer(args[0]), _INVALID], {}, None)
+                return kernel(*args)
             self._screen(kernel, args)
             result = super().record(kernel, args, kwargs)
             # A factor such as the weight of a penalty becomes an input, so that it can be annealed.
@@ -214,6 +242,13 @@ class CheckingRecorder(Recorder):
     def _note_returned_value(self) -> None:
         """Let it pass: `_screen` has rejected all but facts about shapes and types."""
 
+    def _validates_a_distribution(self) -> bool:
+        """Tell whether `torch.distributions` is checking an argument, and nobody would catch it."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and str(frame.f_globals.get("__name__")).startswith(_BETWEEN):
+            frame = frame.f_back
+        return frame is not None and frame.f_code in _VALIDATION and not self.observer.may_catch()
+
     def _screen(self, kernel: Kernel, args: Sequence[Any]) -> None:
         """Reject an operation after which the step may take another course on another batch."""
         name = kernel.overloadpacket.__name__
@@ -223,8 +258,8 @@ class CheckingRecorder(Recorder):
             self.reject(f"{READS_VALUES} ({name})")
         elif _may_fail(kernel) and self.observer.may_catch():
             self.reject(f"the loss may catch an error of {name}, and take another course")
-        elif name in _RECURRENT:
-            self.reject("torch cannot compile its fused recurrent layers")
+        elif name in _RECURRENT or (name == "mkldnn_rnn_layer" and self._for_compiler):
+            self.reject("the step has one of torch's fused recurrent layers")
         elif len(self.tape.operations) >= _MAX_OPERATIONS:
             self.reject(f"the step has more than {_MAX_OPERATIONS} operations")
 
@@ -262,6 +297,10 @@ class _Conversions(TorchFunctionMode):
             if any(isinstance(x, Tensor) and x.numel() == 1 for x in leaves(lists)):
                 recorder.reject(f"{READS_VALUES} (a list of tensors)")
         return result
+
+
+def _memory_of(tensor: Tensor) -> tuple[int, Layout]:
+    return tensor.data_ptr(), layout(tensor)
 
 
 def _picks_positions(kernel: Kernel, args: Sequence[Any]) -> bool:

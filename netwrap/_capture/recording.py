@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from netwrap._capture.call import Call, are_same
 from netwrap._capture.compiled_update import CompiledUpdate
 from netwrap._capture.guard import PLAIN, Guard
-from netwrap._capture.tape import Program
+from netwrap._capture.tape import Program, Ref
 from netwrap._data.batch import Batch
 from netwrap._model.means import Output
 from netwrap._model.optimizer_rules import GradientStep
@@ -30,7 +30,7 @@ class Recording:
     from a Python value; or state, such as a weight, which stays the same tensor.
     """
 
-    program: Program  # from the back end
+    program: Program  # from the back end; it keeps autograd out by itself
 
     def __init__(
         self, recorder: "CheckingRecorder", call: Call, output: Output, parameters: list[Tensor]
@@ -59,6 +59,19 @@ class Recording:
                 self._state.append(tensor)
             self._inputs.append(tensor)
         self._python_values = repr((recorder.constants, self.template))
+        self._memory = _memory_of(self._state)
+
+    def state_has_moved(self) -> bool:
+        """Tell whether someone has assigned to the `.data` of a weight or a buffer."""
+        return _memory_of(self._state) != self._memory
+
+    def fixed_inputs(self) -> dict[Ref, Tensor]:
+        """Return the inputs that are the same tensors in every run, until their state moves."""
+        return {
+            Ref(True, index): tensor
+            for index, tensor in enumerate(self._inputs)
+            if index not in self.from_call
+        }
 
     def problem_under(self, guard: Guard, call: Call) -> str | None:
         """Say why `guard` would not notice all that could make the tape wrong, if it would not."""
@@ -110,8 +123,7 @@ class Recording:
 
     def run(self, call: Call) -> Output:
         """Run the program, leave the gradients on the parameters, and return the loss's output."""
-        with torch.set_grad_enabled(False):
-            results = self.program(self.inputs(call))
+        results = self.program(self.inputs(call))
         if self.update is not None:  # so that autograd refuses a graph that saved the old weights
             torch.autograd.graph.increment_version(self.trained)
         self.leave_gradients(results)
@@ -139,10 +151,17 @@ class Run:
     """
 
     def __init__(
-        self, recording: Recording, call: Call, make_update: Callable[[list[Tensor]], GradientStep]
+        self,
+        recording: Recording,
+        call: Call,
+        make_update: Callable[[list[Tensor]], GradientStep],
+        on_close: Callable[[Batch, int], None],
     ) -> None:
+        """`on_close` gets the first batch, and the number of steps."""
         self._recording = recording
         self._call = call
+        self._on_close = on_close
+        self._n_steps = 0
         self._make_update = make_update
         self._n_rows = call.batch.n_rows
         self._results: list[Tensor] | None = None  # of the last step
@@ -162,8 +181,14 @@ class Run:
         inputs = self._inputs.copy()
         for index, position in recording.from_call.items():
             inputs[index] = tensors[position]
-        results = recording.program(inputs)
+        try:
+            results = recording.program(inputs)
+        except Exception:
+            if recording.update is not None:
+                raise
+            return None  # the ordinary step raises the error that the user expects
         recording.steps_left -= 1
+        self._n_steps += 1
         if self._update is not None:
             self._update(results[len(recording.tape.outputs) :])
         self._results = results
@@ -172,8 +197,7 @@ class Run:
     def _prepare(self) -> None:
         """Do what only pays once a second step follows."""
         recording = self._recording
-        # Detached inputs need no switching of the gradient mode.
-        self._inputs = [tensor.detach() for tensor in recording.inputs(self._call)]
+        self._inputs = recording.inputs(self._call)
         self._entries = [item for item in recording.template.items() if item[0] != "y_pred"]
         self._update = None if recording.update else self._make_update(recording.trained)
 
@@ -181,6 +205,7 @@ class Run:
         """Leave the last step's gradients on the parameters, as an ordinary step would."""
         if self._results is not None:
             self._recording.leave_gradients(self._results)
+            self._on_close(self._call.batch, self._n_steps)
 
 
 class _Result:
@@ -191,6 +216,15 @@ class _Result:
 
     def __repr__(self) -> str:
         return f"result {self.index}"
+
+
+def _memory_of(tensors: list[Tensor]) -> list[object]:
+    """Describe where and how tensors lie. This runs at every step, so its loops are `map`s."""
+    return [
+        *map(Tensor.data_ptr, tensors),
+        *map(Tensor.size, tensors),
+        *map(Tensor.stride, tensors),
+    ]
 
 
 def _filled(template: Nested, results: Sequence[Tensor]) -> Nested:

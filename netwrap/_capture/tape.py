@@ -49,6 +49,7 @@ class Place(NamedTuple):
     shape: torch.Size
     strides: tuple[int, ...]
     offset: int
+    device: torch.device
 
     def has_layout_of(self, other: "Place") -> bool:
         """Tell whether two tensors lie alike, each in its own memory."""
@@ -142,3 +143,8 @@ def is_ordinary(tensor: Tensor) -> bool:
     """Tell whether a tape can hold `tensor`."""
     is_dense = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
     return is_dense and not (tensor.is_nested or tensor.is_quantized or tensor.is_complex())
+
+
+def is_view(kernel: Kernel) -> bool:
+    """Tell whether a kernel only describes memory anew."""
+    return getattr(kernel, "is_view", False) or kernel is torch.ops.aten._unsafe_view.default

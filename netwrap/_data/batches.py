@@ -235,7 +235,7 @@ def _load(
         indices = [rows[part] for rows, (part, _) in zip(indices, shares, strict=True)]
         counts = [count for _, count in shares]
     batches_per_block = 1
-    row_size = source.row_size if len(indices) > 1 else None
+    row_size = source.block_row_size if len(indices) > 1 else None
     if row_size:
         batches_per_block = max(1, _BLOCK_SIZE // (row_size * len(indices[0])))
     if batches_per_block == 1 and workers.count == 1:

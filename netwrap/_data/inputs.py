@@ -212,11 +212,18 @@ class Items:
     def __len__(self) -> int:
         return len(self.original)
 
+    @property
+    def tensors(self) -> tuple[torch.Tensor, ...]:
+        """The tensors from which rows are taken without any code of the user's, if they are."""
+        if type(self.original) is TensorDataset and self.reader.loader.get("collate_fn") is None:
+            return tuple(self.original.tensors)
+        return ()
+
     def take(self, rows: np.ndarray) -> Batch:
         """Collate rows into a batch, with the dataset's raw targets."""
         dataset = self.original
         collate = self.reader.loader.get("collate_fn")
-        if type(dataset) is TensorDataset and collate is None:
+        if self.tensors:
             collated = dataset[torch.from_numpy(rows)]  # in one call for each tensor
         else:
             if getattr(dataset, "__getitems__", None):

@@ -144,7 +144,7 @@ class Source:
 
     @property
     def row_size(self) -> int | None:
-        """The numbers in a row; `None` if batches cannot be cut from a larger block."""
+        """The numbers in a row of dense arrays; `None` for other data."""
         input_size = getattr(self.inputs, "row_size", None)
         targets = leaves(self.y)
         if not all(map(is_dense, targets)):
@@ -152,6 +152,16 @@ class Source:
         if not input_size:
             return input_size
         return input_size + sum(math.prod(column.shape[1:]) for column in targets)
+
+    @property
+    def block_row_size(self) -> int | None:
+        """The numbers in a row; `None` if batches cannot be cut from a larger block."""
+        if not isinstance(self.inputs, Items):
+            return self.row_size
+        columns = [*self.inputs.tensors, *leaves(self.y)]
+        if not self.inputs.tensors or not all(map(is_dense, columns)):
+            return None
+        return sum(math.prod(column.shape[1:]) for column in columns)
 
     def take(self, rows: np.ndarray) -> Batch:
         """Copy the rows at these positions in `inputs` into a batch."""

@@ -32,7 +32,7 @@ from netwrap._model.config import Config
 from netwrap._model.copying import copy_callback, copy_instance
 from netwrap._model.inference import Outputs
 from netwrap._model.means import Output
-from netwrap._model.model import Model, Progress
+from netwrap._model.model import Model, Plan, Progress
 from netwrap._model.runtime import resolve_device
 from netwrap._model.seeds import draw_seed
 from netwrap._model.validation import Scorers, build_scorers, validation_for
@@ -113,8 +113,9 @@ class BaseNet(Portable, BaseEstimator):
         Let NaN through, and infinity in ``X``, for modules and losses that handle them.
     skip_checks : list of str or "all", optional
         The checks to turn off. Each check's error ends with its name.
-    compile : bool, default=False
-        Compile the whole training step into one graph.
+    compile : bool or "auto", default="auto"
+        ``"auto"`` uses cheaper kernels, and compiles the training step once a fit is long enough to
+        repay that. ``True`` compiles from the start. ``False`` keeps torch's kernels and masks.
     distributed : bool, default=False
         Train data-parallel, in a script started by ``torchrun``.
     random_state : int, RandomState or None, default=None
@@ -138,6 +139,9 @@ class BaseNet(Portable, BaseEstimator):
     history_ : History
     n_iter_ : int
         The number of epochs trained.
+    plan_ : dict
+        ``"how"`` the last fit's steps ran: ``"plain"``, ``"replayed"`` or ``"compiled"``. ``"why"``
+        names what kept them from a faster way.
     n_features_in_ : int
         Set if ``X`` was one array or frame.
     feature_names_in_ : ndarray of str
@@ -321,6 +325,14 @@ class BaseNet(Portable, BaseEstimator):
     def n_iter_(self) -> int:
         """The number of epochs trained."""
         return len(self._fitted().history)
+
+    @property
+    def plan_(self) -> Plan:
+        """How the steps of the last fit ran, and what kept them from a faster way."""
+        plan = self._fitted().plan
+        if plan is None:
+            raise AttributeError("plan_ is set by a fit, and is not kept in files or pickles.")
+        return plan
 
     # The steps, which subclasses override
 

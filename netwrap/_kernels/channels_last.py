@@ -52,6 +52,7 @@ class ChannelsLast(TorchFunctionMode):
         converts = func in (F.conv1d, F.conv2d) and self._gains(func, *args)
         if converts:
             self.is_used = True
+        result: object
         if func in one_axis.AS_IMAGES and (converts or self._is_changed_sequence(*args)):
             result = one_axis.AS_IMAGES[func](*args, **kwargs)
         elif func in _ANY_LAYOUT or self._is_cheaper_dropout(func, args, kwargs):

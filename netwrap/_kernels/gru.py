@@ -7,7 +7,7 @@ depend on the step before is computed for the whole sequence at once, which leav
     n = tanh(W_in x + b_in + r * (W_hn h + b_hn))
     h' = n + z * (h - n)
 
-Tensors are (steps, features, rows) in this file, so that each gate of a step is one block of memory.
+Tensors are (steps, features, rows) here, so that each gate of a step is one block of memory.
 Both passes are registered as operators. A tape then has two entries for them, and not hundreds.
 """
 

@@ -15,6 +15,7 @@ Replacements = Mapping[object, Callable[..., object]]
 _FOR_ALL: Replacements = {
     F.dropout: dropout.dropout,
     F.scaled_dot_product_attention: attention.scaled_dot_product_attention,
+    F.multi_head_attention_forward: attention.multi_head_attention,
     **dict.fromkeys([F.softmax, torch.softmax, Tensor.softmax], softmax.softmax),
     **dict.fromkeys([F.log_softmax, torch.log_softmax, Tensor.log_softmax], softmax.log_softmax),
     F.cross_entropy: softmax.cross_entropy,
@@ -23,9 +24,6 @@ _FOR_ALL: Replacements = {
 # Both draw the same random numbers, so that a fit can change from one to the other.
 FOR_KERNELS: Replacements = _FOR_ALL
 FOR_COMPILER: Replacements = {**_FOR_ALL, torch.lstm: recurrent.lstm}
-
-# Calls a function of torch's, and leaves the mode on for the calls inside. Not in torch 2.11.
-_redispatch = getattr(torch.overrides, "redispatch_function", None)
 
 
 class CheaperKernels(TorchFunctionMode):
@@ -50,7 +48,4 @@ class CheaperKernels(TorchFunctionMode):
             result = replacement(*args, **kwargs)
             if result is not None:
                 return result
-        elif func is F.multi_head_attention_forward and _redispatch is not None:
-            with self:
-                return _redispatch(func, types, args, kwargs)
         return func(*args, **kwargs)

@@ -55,25 +55,9 @@ def _as_images(sequences: Tensor) -> Tensor:
 
 
 def _as_sequences(images: Tensor) -> Tensor:
-    return _Squeezed.apply(images)  # type: ignore[no-untyped-call, unused-ignore]
-
-
-class _Squeezed(torch.autograd.Function):
-    """Drops the height of a fresh result. To autograd that is no view, so it may get new memory."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(images: Tensor) -> Tensor:
-        return images.squeeze(2).detach()
-
-    @staticmethod
-    def setup_context(ctx: object, inputs: object, output: object) -> None:
-        """Save nothing."""
-
-    @staticmethod
-    def backward(ctx: object, grad: Tensor) -> Tensor:
-        return _as_images(grad)
+    """Drop the height of a fresh result. To autograd that is no view, so it may get new memory."""
+    n_rows, n_channels, _, length = images.shape
+    return torch.ops.aten._unsafe_view(images, [n_rows, n_channels, length])
 
 
 AS_IMAGES: dict[object, Callable[..., Tensor]] = {

@@ -10,7 +10,7 @@ import torch
 
 from netwrap._model.components import Recipe
 from netwrap._model.parameters import describe_parameter
-from netwrap._utils.params import stock_defaults, with_prefix
+from netwrap._utils.params import same_value, stock_defaults, with_prefix
 from netwrap._utils.types import Params
 
 
@@ -110,16 +110,3 @@ class Config:
 def differences(before: Params, now: Params) -> list[str]:
     """List the keys whose values differ."""
     return [key for key in {**before, **now} if not same_value(before.get(key), now.get(key))]
-
-
-def same_value(a: object, b: object) -> bool:
-    """Tell whether two values of a parameter are equal, also if they are arrays."""
-    if a is b:
-        return True
-    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
-        return np.array_equal(a, b)
-    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-        return a.shape == b.shape and bool((a == b).all())
-    if isinstance(a, np.ndarray | torch.Tensor) or isinstance(b, np.ndarray | torch.Tensor):
-        return False
-    return bool(a == b)

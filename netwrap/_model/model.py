@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import torch
 from torch import nn
@@ -63,6 +63,13 @@ from netwrap._utils.types import Nested, Params, State, UserData
 KnownOutputs = tuple[object, inference.Outputs]
 
 
+class Plan(TypedDict):
+    """How the steps of a fit ran."""
+
+    how: str
+    why: str  # what kept them from a faster way
+
+
 @dataclass
 class Progress:
     """How far training has come."""
@@ -75,6 +82,8 @@ class Progress:
     calibrated_on: float = math.inf  # a checksum of the held-out targets, if none was trained on
     splits_at_random: bool = False  # whatever the rows look like; only old files set it
     weights_seen: tuple[float, float] = (0.0, 0.0)  # the sum and count of training weights
+    # By optimizer: the steps that would repay compiling, and the shapes of their batches.
+    break_even: dict[str, tuple[float, str]] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -99,6 +108,7 @@ class Model:
     built: dict[str, Any] = field(default_factory=dict)  # each component's first attributes
     is_main: bool = True  # false on the other workers of a distributed fit
     known: KnownOutputs | None = None
+    plan: Plan | None = None  # of the last fit
 
     def __post_init__(self) -> None:
         self._apply_settings(self.config, self.runtime)

@@ -8,7 +8,8 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from netwrap._utils.params import stock_defaults
+from netwrap._utils.params import same_value, stock_defaults
+from netwrap._utils.types import Params
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,9 @@ class Parameter:
     names_checkpoint: bool = True
     # Whether predicting may need it. If not, `netwrap.load` opens a file that could not hold it.
     predicts: bool = True
+    # Whether a captured step may update the weights by itself, in a fit that sets it. That skips
+    # what `Stepper` does between the backward pass and the update. A row that packs allows it too.
+    fuses_update: bool = False
 
 
 # "name__*" stands for the parameters with that prefix which have no row of their own.
@@ -112,22 +116,22 @@ PARAMETERS: dict[str, Parameter] = {
     "module__*": Parameter(packs=True),
     "criterion": Parameter(packs=True),
     "criterion__*": Parameter(packs=True),
-    "loss_weights": Parameter(_LOSS_WEIGHTS.or_one_of(None), may_change=True),
+    "loss_weights": Parameter(_LOSS_WEIGHTS.or_one_of(None), may_change=True, fuses_update=True),
     # Optimizers
     "optimizer": Parameter(packs=True, predicts=False),
     "optimizer__*": Parameter(packs=True, may_change=True, predicts=False),
     "lr": Parameter(NOT_NEGATIVE.or_one_of(None), packs=True, may_change=True, predicts=False),
     "param_groups": Parameter(_GROUPS.or_one_of(None), packs=True, predicts=False),
     # The critic
-    "critic": Parameter(),
-    "critic__*": Parameter(),
-    "distance": Parameter(),
-    "distance__*": Parameter(),
-    "critic_optimizer": Parameter(predicts=False),
-    "critic_optimizer__*": Parameter(may_change=True, predicts=False),
-    "critic_steps": Parameter(COUNT, may_change=True),
-    "adversarial_weight": Parameter(NOT_NEGATIVE, may_change=True),
-    "latent_dim": Parameter(COUNT),
+    "critic": Parameter(fuses_update=True),
+    "critic__*": Parameter(fuses_update=True),
+    "distance": Parameter(fuses_update=True),
+    "distance__*": Parameter(fuses_update=True),
+    "critic_optimizer": Parameter(predicts=False, fuses_update=True),
+    "critic_optimizer__*": Parameter(may_change=True, predicts=False, fuses_update=True),
+    "critic_steps": Parameter(COUNT, may_change=True, fuses_update=True),
+    "adversarial_weight": Parameter(NOT_NEGATIVE, may_change=True, fuses_update=True),
+    "latent_dim": Parameter(COUNT, fuses_update=True),
     # What targets and outputs mean
     "class_weight": Parameter(
         _DICT.or_one_of("balanced", None), packs=True, may_change=True, predicts=False
@@ -147,11 +151,13 @@ PARAMETERS: dict[str, Parameter] = {
     "shuffle": Parameter(FLAG, packs=True, may_change=True),
     "predict_batch_size": Parameter(COUNT.or_one_of("auto", None), packs=True, may_change=True),
     "max_batches_per_epoch": Parameter(COUNT.or_one_of(None), packs=True, may_change=True),
-    "loader__*": Parameter(may_change=True),
+    "loader__*": Parameter(may_change=True, fuses_update=True),
     "loader__drop_last": Parameter(packs=True, may_change=True),
-    "loader__pin_memory": Parameter(may_change=True, names_checkpoint=False),
-    "loader__prefetch_factor": Parameter(may_change=True, names_checkpoint=False),
-    "loader__timeout": Parameter(may_change=True, names_checkpoint=False),
+    "loader__pin_memory": Parameter(may_change=True, names_checkpoint=False, fuses_update=True),
+    "loader__prefetch_factor": Parameter(
+        may_change=True, names_checkpoint=False, fuses_update=True
+    ),
+    "loader__timeout": Parameter(may_change=True, names_checkpoint=False, fuses_update=True),
     # Steps and epochs
     "accumulate_batches": Parameter(COUNT, may_change=True),
     "clip_grad_norm": Parameter(POSITIVE.or_one_of(None), packs=True, may_change=True),
@@ -164,17 +170,19 @@ PARAMETERS: dict[str, Parameter] = {
     "valid_split": Parameter(
         _SPLIT.or_one_of("auto", None), packs=True, may_change=True, predicts=False
     ),
-    "validate_every_steps": Parameter(COUNT.or_one_of(None), may_change=True),
+    "validate_every_steps": Parameter(COUNT.or_one_of(None), may_change=True, fuses_update=True),
     "scoring": Parameter(packs=True, may_change=True, predicts=False),
     "callbacks": Parameter(packs=True, may_change=True, predicts=False),
     "callbacks__*": Parameter(packs=True, may_change=True, predicts=False),
     # Where, how fast and how visibly a fit runs
     "device": Parameter(packs=True, may_change=True, names_checkpoint=False),
     "precision": Parameter(_PRECISION, packs=True, may_change=True),  # if the weights' type stays
-    "compile": Parameter(FLAG.or_one_of("auto"), may_change=True, names_checkpoint=False),
-    "distributed": Parameter(FLAG, may_change=True, names_checkpoint=False),
+    "compile": Parameter(
+        FLAG.or_one_of("auto"), may_change=True, names_checkpoint=False, fuses_update=True
+    ),
+    "distributed": Parameter(FLAG, may_change=True, names_checkpoint=False, fuses_update=True),
     "skip_checks": Parameter(packs=True, may_change=True, names_checkpoint=False),
-    "verbose": Parameter(_VERBOSITY, may_change=True, names_checkpoint=False),
+    "verbose": Parameter(_VERBOSITY, may_change=True, names_checkpoint=False, fuses_update=True),
 }
 
 # A parameter that the user's subclass adds. Only the subclass's own code reads it, and an
@@ -192,3 +200,15 @@ def describe_parameter(estimator_type: type, name: str) -> Parameter:
     if separator:
         return PARAMETERS.get(f"{prefix}__*", Parameter())
     return Parameter()
+
+
+def setting_that_needs_plain_updates(estimator_type: type, params: Params) -> str | None:
+    """Name a parameter that is set, and of which the table does not say that updates may fuse."""
+    defaults = stock_defaults(estimator_type)
+    for name, value in params.items():
+        row = describe_parameter(estimator_type, name)
+        if row.packs or row.fuses_update:
+            continue
+        if name not in defaults or not same_value(value, defaults[name]):
+            return name
+    return None

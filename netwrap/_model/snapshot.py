@@ -76,6 +76,14 @@ class Snapshot:
         self.restore()
 
 
+def generator_states(device: torch.device) -> list[Tensor]:
+    """Return the states of torch's global generators, of the CPU and of `device`."""
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return states
+
+
 @contextlib.contextmanager
 def preserved_state(
     modules: Iterable[nn.Module], device: torch.device, *others: object

@@ -1,81 +1,159 @@
-"""Which fits have their steps captured, and for which back end."""
+"""Which steps of a fit are replayed or compiled, and why the others are not."""
+
+import math
 
 import torch
 
+from netwrap._capture.call import Shapes, shapes_of
 from netwrap._capture.captured_step import CapturedStep
+from netwrap._capture.cost import steps_to_repay_compiling
 from netwrap._capture.inductor import CompiledFit, Inductor
 from netwrap._capture.observer import is_traced
 from netwrap._capture.replay import Replay
+from netwrap._capture.tape import Tape
+from netwrap._data.batch import Batch
+from netwrap._model.model import Plan
+from netwrap._model.parameters import setting_that_needs_plain_updates
 from netwrap._model.update import has_step_hooks
 from netwrap._training.callback import Hooks, overrides
 from netwrap._training.state import FitState
-from netwrap._utils.origins import is_from_netwrap
 
 _FEWEST_STEPS_FOR_RUNS = 3  # in an epoch; with fewer, opening a run costs more than it saves
+# Of the steps that repay compiling: how many a fit must plan, and how many it must have taken.
+# The second keeps a fit that stops early from waiting.
+_PLANNED_FOR_COMPILING = 2.5
+_TAKEN_FOR_COMPILING = 0.5
 
 
-def replayed_step(fit: FitState, hooks: Hooks) -> CapturedStep | None:
-    """Return the step of a default fit, unless users' code runs between steps or a debugger may."""
-    model = fit.model
-    applies = (
-        _has_stock_steps(fit)
-        and all(is_from_netwrap(type(callback)) for callback in hooks.callbacks)
-        and not (hooks.forward_end or hooks.loss_computed)
-        and model.runtime.device.type == "cpu"
-        and model.runtime.mixed_dtype is None
-        and not is_traced()
-    )
-    if not applies:
+class Captures:
+    """The faster ways to take one optimizer's steps. This one has none."""
+
+    def __init__(self, why: str = "") -> None:
+        self._why = why
+
+    def for_batch(self, batch: Batch) -> CapturedStep | None:
+        """Return what takes the next step, unless that is an ordinary one."""
         return None
 
-    def steps_left(n_rows: int) -> int:
-        epochs = fit.last_epoch - len(model.history) + 1
-        if n_rows != fit.batching.size:  # an epoch's last batch
-            return epochs
-        return epochs * max((fit.steps_per_epoch or 0) - 1, 1)
+    def steps_until_change(self) -> float:
+        """Count the steps after which `for_batch` may answer otherwise for like batches."""
+        return math.inf
 
-    backend = Replay(model.optimizers["optimizer"], steps_left, model.schema.activation_bytes)
-    return CapturedStep(backend, model.runtime.device)
+    def plan(self) -> Plan:
+        """Say how the steps ran, and what kept them from a faster way."""
+        return {"how": "plain", "why": self._why}
 
 
-def compiled_steps(fit: FitState, hooks: Hooks) -> dict[str, CapturedStep]:
-    """Return the steps of `compile=True`, by optimizer."""
-    model = fit.model
-    shared = CompiledFit()
-    obstacle = _obstacle_to_compiling(fit, hooks)
-    steps = {}
-    for name, optimizer in model.optimizers.items():
-        backend = Inductor(
-            name,
-            optimizer,
-            model.config.clip_grad_norm,
-            shared,
-            exchanges_gradients=model.config.distributed,
-            update_obstacle=_obstacle_to_compiling_the_update(fit, hooks),
+class _Compiled(Captures):
+    """For `compile=True`."""
+
+    def __init__(self, fit: FitState, hooks: Hooks, name: str, shared: CompiledFit) -> None:
+        self._compiled = _compiled_step(fit, hooks, name, shared)
+        if obstacle := _obstacle_to_capturing(fit, hooks):
+            self._compiled.turn_off(obstacle)
+
+    def for_batch(self, batch: Batch) -> CapturedStep | None:
+        return self._compiled if self._compiled.takes(batch) else None
+
+    def plan(self) -> Plan:
+        return {"how": "compiled" if self._compiled.ran else "plain", "why": self._compiled.why}
+
+
+class _Replayed(Captures):
+    """Replays. With `compile="auto"`, it changes to compiled steps once they would repay the wait.
+
+    Compiled steps round otherwise. So the change depends only on counted work, which the model's
+    progress keeps for a resumed fit.
+    """
+
+    def __init__(self, fit: FitState, hooks: Hooks, name: str, shared: CompiledFit) -> None:
+        model = fit.model
+        self._fit = fit
+        self._name = name
+        self._compiled = _compiled_step(fit, hooks, name, shared)
+        self._obstacle_to_compiling = _obstacle_to_compiling_unasked(fit)
+        backend = Replay(
+            model.optimizers[name],
+            model.runtime.device,
+            self._steps_left,
+            model.schema.activation_bytes,
+            None if self._obstacle_to_compiling else self._count_work,
         )
-        steps[name] = CapturedStep(backend, model.runtime.device)
-        if obstacle is not None:
-            steps[name].turn_off(obstacle)
-    return steps
+        self._replayed = CapturedStep(backend, model.runtime.device)
+
+    def for_batch(self, batch: Batch) -> CapturedStep | None:
+        if self._steps_until_compiling() <= 0:
+            _, shapes = self._fit.model.progress.break_even[self._name]
+            if repr(shapes_of(batch)) == shapes and self._compiled.takes(batch):
+                return self._compiled
+        return self._replayed if self._replayed.takes(batch) else None
+
+    def steps_until_change(self) -> float:
+        steps = self._steps_until_compiling()
+        return steps if steps > 0 else math.inf
+
+    def plan(self) -> Plan:
+        if self._compiled.ran:
+            return {"how": "compiled", "why": self._compiled.why}
+        if not self._replayed.ran:
+            return {"how": "plain", "why": self._replayed.why}
+        why = self._obstacle_to_compiling or self._compiled.why
+        return {"how": "replayed", "why": why or "the fit is too short to repay compiling"}
+
+    def _count_work(self, tape: Tape, shapes: Shapes) -> None:
+        break_even = self._fit.model.progress.break_even
+        if self._name not in break_even:
+            break_even[self._name] = (steps_to_repay_compiling(tape), repr(shapes))
+
+    def _steps_until_compiling(self) -> float:
+        fit = self._fit
+        progress = fit.model.progress
+        if self._obstacle_to_compiling or self._name not in progress.break_even:
+            return math.inf
+        break_even, _ = progress.break_even[self._name]
+        n_taken = progress.step - fit.steps_before
+        if fit.steps_per_epoch is None:  # a stream of unknown length has to show it
+            return math.ceil(_PLANNED_FOR_COMPILING * break_even) - n_taken
+        n_planned = (fit.last_epoch - fit.epochs_before) * fit.steps_per_epoch
+        if n_planned < _PLANNED_FOR_COMPILING * break_even:
+            return math.inf
+        return math.ceil(_TAKEN_FOR_COMPILING * break_even) - n_taken
+
+    def _steps_left(self) -> float:
+        """Estimate the batches that are still to come."""
+        fit = self._fit
+        model = fit.model
+        if fit.steps_per_epoch is None:  # as many again as so far
+            n_steps = model.progress.step - fit.steps_before
+        else:
+            n_steps = (fit.last_epoch - len(model.history) + 1) * fit.steps_per_epoch
+        return n_steps * model.config.accumulate_batches
+
+
+def captures_for(fit: FitState, hooks: Hooks) -> dict[str, Captures]:
+    """Return the ways to take the steps, by optimizer."""
+    names = fit.model.optimizers
+    if fit.model.config.compiles_at_once:
+        shared = CompiledFit(was_asked_for=True)
+        return {name: _Compiled(fit, hooks, name, shared) for name in names}
+    if obstacle := _obstacle_to_capturing(fit, hooks) or _obstacle_to_replaying(fit):
+        return {name: Captures(obstacle) for name in names}
+    shared = CompiledFit(was_asked_for=False)
+    return {name: _Replayed(fit, hooks, name, shared) for name in names}
 
 
 def allows_runs(fit: FitState, hooks: Hooks) -> bool:
     """Tell whether nothing can change what a step reads, from one batch of an epoch to the next."""
+    model = fit.model
     has_hooks = hooks.batch_begin or hooks.batch_end or hooks.grad_computed or hooks.step_end
     is_short = fit.steps_per_epoch is not None and fit.steps_per_epoch < _FEWEST_STEPS_FOR_RUNS
-    if has_hooks or is_short or fit.model.config.validate_every_steps:
+    if has_hooks or is_short or model.config.validate_every_steps:
         return False
-    return _has_stock_steps(fit)
-
-
-def _has_stock_steps(fit: FitState) -> bool:
-    """Tell whether netwrap and torch make the batches and take the steps, one for each."""
-    model = fit.model
     optimizer = model.optimizers["optimizer"]
     return (
-        bool(fit.source.row_size)  # else a dataset or a collate function makes the batches
+        bool(fit.source.block_row_size)  # else a dataset or a collate function makes the batches
         and not model.config.overrides("train_step", "train_epoch", "optimize")
-        and model.config.accumulate_batches == 1
+        and not setting_that_needs_plain_updates(model.config.estimator_type, model.config.params)
         and not model.config.distributed
         and len(model.optimizers) == 1
         and type(optimizer).__module__.startswith("torch.optim.")
@@ -83,7 +161,20 @@ def _has_stock_steps(fit: FitState) -> bool:
     )
 
 
-def _obstacle_to_compiling(fit: FitState, hooks: Hooks) -> str | None:
+def _compiled_step(fit: FitState, hooks: Hooks, name: str, shared: CompiledFit) -> CapturedStep:
+    model = fit.model
+    backend = Inductor(
+        name,
+        model.optimizers[name],
+        model.config.clip_grad_norm,
+        shared,
+        exchanges_gradients=model.config.distributed,
+        update_obstacle=_obstacle_to_compiling_the_update(fit, hooks),
+    )
+    return CapturedStep(backend, model.runtime.device)
+
+
+def _obstacle_to_capturing(fit: FitState, hooks: Hooks) -> str | None:
     for callback in hooks.callbacks:
         if overrides(callback, "on_forward_end") or overrides(callback, "on_loss_computed"):
             return f"{type(callback).__name__} runs in the middle of the step"
@@ -92,9 +183,30 @@ def _obstacle_to_compiling(fit: FitState, hooks: Hooks) -> str | None:
     return None
 
 
+def _obstacle_to_replaying(fit: FitState) -> str | None:
+    device = fit.model.runtime.device
+    if device.type not in ("cpu", "cuda"):
+        return f"steps on {device.type} are not replayed"
+    if fit.model.config.distributed:
+        return "the workers exchange gradients during the backward pass"
+    if is_traced():
+        return "a debugger or a coverage tool is attached"
+    return None
+
+
+def _obstacle_to_compiling_unasked(fit: FitState) -> str | None:
+    runtime = fit.model.runtime
+    if not fit.model.config.compile:
+        return "compile=False"
+    if runtime.device.type != "cpu" or runtime.mixed_dtype:
+        return "on a GPU or in mixed precision, only compile=True compiles"
+    return None
+
+
 def _obstacle_to_compiling_the_update(fit: FitState, hooks: Hooks) -> str | None:
-    if fit.model.config.accumulate_batches > 1:
-        return "accumulate_batches gathers gradients over several batches"
+    config = fit.model.config
+    if name := setting_that_needs_plain_updates(config.estimator_type, config.params):
+        return f"{name} acts between the backward pass and the update"
     if hooks.grad_computed:
         return "a callback has on_grad_computed"
     return None

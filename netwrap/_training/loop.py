@@ -135,6 +135,7 @@ class Trainer:
 
     def _end_training(self, begun: list[Callback], interrupt: KeyboardInterrupt | None) -> None:
         try:
+            self.stepper.end()
             self.model.eval_optimizers()
             for callback in begun:
                 callback.on_train_end(self.ctx)

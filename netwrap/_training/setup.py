@@ -100,16 +100,18 @@ def set_up_fit(
             # 7. A checkpoint. It comes before the split, as it brings its seed.
             scorers = build_scorers(config.scoring)
             model.history._score_names = [f"valid_{name}" for name in scorers]
-            epochs_before = len(model.history)
+            fit.epochs_before = len(model.history)
+            fit.steps_before = model.progress.step
+            model.progress.break_even = {}
             if fit.continued:
                 widen_scale(fit)
             for hook in trainer.hooks.fit_setup:
                 hook()
-            resumed = len(model.history) > epochs_before
+            resumed = len(model.history) > fit.epochs_before
 
             # 8. The training and validation rows, and the number of epochs.
             split_rows(fit, scorers, trainer.hooks.callbacks, resumed=resumed)
-            fit.last_epoch = epochs_before + _count_epochs(fit)
+            fit.last_epoch = fit.epochs_before + _count_epochs(fit)
 
         yield trainer
 

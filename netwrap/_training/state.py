@@ -80,6 +80,8 @@ class FitState:
     validation: Validation | None = None
     mean_weight: float | None = None  # of the training rows, if batches differ in theirs
 
+    epochs_before = 0  # that earlier calls have trained; not those of a checkpoint that it resumes
+    steps_before = 0
     continued = False  # whether the model was built before this call
     interrupted = False
     accumulating = False  # whether more batches follow for the same optimizer step

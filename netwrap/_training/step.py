@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from netwrap._capture.call import Call
 from netwrap._capture.captured_step import CapturedStep
 from netwrap._capture.guard import Unwatched
 from netwrap._capture.recording import Run
@@ -39,7 +41,7 @@ class Updater:
         self.scaler = None
         if runtime.mixed_dtype == torch.float16:
             self.scaler = torch.amp.GradScaler(runtime.device.type)
-        self.captured: CapturedStep | None = None
+        self.captures = capturing.Captures()
         self.gathered: Scalar | None = None  # the share of the batches so far, within a step
         self.weights_checked = False  # whether the loss has been seen to read the rows' weights
         self.rescales: bool | None = None  # its gradients, as `weights.py` says; `None` if unknown
@@ -77,6 +79,7 @@ class Stepper(Unwatched):
         self._is_updated = False  # whether compiled code has clipped and updated in this step
         self._may_repeat = False
         self._run: Run | None = None
+        self._end_of_run = math.inf  # the step before which the run is closed
         for updater in self.updaters.values():
             if updater.needs_closure and (config.accumulate_batches > 1 or updater.scaler):
                 raise ValueError(
@@ -92,11 +95,12 @@ class Stepper(Unwatched):
                 updater.scaler.load_state_dict(self.model.progress.scalers[name])
         if self.parallel is not None:
             self.parallel.begin()
-        if self.model.config.compiles_at_once:
-            for name, captured in capturing.compiled_steps(self.fit, self.hooks).items():
-                self.updaters[name].captured = captured
-        elif not self.updaters["optimizer"].needs_closure:
-            self.updaters["optimizer"].captured = capturing.replayed_step(self.fit, self.hooks)
+        for name, captures in capturing.captures_for(self.fit, self.hooks).items():
+            self.updaters[name].captures = captures
+
+    def end(self) -> None:
+        """Run after training."""
+        self.model.plan = self.updaters["optimizer"].captures.plan()
 
     def optimize(self, loss_fn: LossFunction, batch: Batch, name: str) -> Output:
         """Take a step of the optimizer `name`, or gather gradients for one."""
@@ -141,17 +145,27 @@ class Stepper(Unwatched):
     # From a batch to its gradients
 
     def _way_to_gradients(self, updater: Updater, batch: Batch) -> Backward:
-        if updater.captured is not None and updater.captured.takes(batch):
-            return self._captured_forward_backward
+        captured = updater.captures.for_batch(batch)
+        if captured is not None:
+            return functools.partial(self._captured_forward_backward, captured)
         if self.parallel is not None:
             return self._parallel_forward_backward
         return self._forward_backward
 
     def _forward_backward(
-        self, updater: Updater, loss_fn: LossFunction, batch: Batch, *, alone: bool = False
+        self,
+        updater: Updater,
+        loss_fn: LossFunction,
+        batch: Batch,
+        captured: CapturedStep | None = None,
+        share: Scalar | None = None,
     ) -> Output:
-        """Compute the loss and its gradients. With `alone`, they are not added to any others."""
-        combines = self.combines and not alone
+        """Compute the loss and its gradients.
+
+        For a `captured` step, they are multiplied by its `share`, and not added to any others.
+        """
+        combines = self.combines and captured is None
+        for_compiler = captured is not None and not captured.backend.gives_same_bits
         if not combines or updater.gathered is None:
             for group in updater.optimizer.param_groups:
                 for parameter in group["params"]:
@@ -159,8 +173,9 @@ class Stepper(Unwatched):
 
         self.in_loss = updater
         self._watched = None
+        kernels = self._kernels.active(for_compiler=for_compiler)
         try:
-            with self.model.runtime.autocast(), with_backward(self._rnns), self._kernels.active():
+            with self.model.runtime.autocast(), with_backward(self._rnns), kernels:
                 output = as_output(loss_fn(batch if batch.weight is None else self.watched(batch)))
         finally:
             self.in_loss = None
@@ -178,7 +193,9 @@ class Stepper(Unwatched):
                 "The loss depends on no trainable parameter: all are frozen or unused."
             )
         if combines:
-            loss = loss * self._gather_share(updater, batch)
+            share = self._gather_share(updater, batch)
+        if share is not None:
+            loss = loss * share
         self._backward(updater, loss)
         return {key: map_tensors(Tensor.detach, value) for key, value in output.items()}
 
@@ -202,19 +219,20 @@ class Stepper(Unwatched):
             return self._forward_backward(updater, wrapped, batch)
 
     def _captured_forward_backward(
-        self, updater: Updater, loss_fn: LossFunction, batch: Batch
+        self, captured: CapturedStep, updater: Updater, loss_fn: LossFunction, batch: Batch
     ) -> Output:
-        captured = updater.captured
-        assert captured is not None
         parameters = updater.parameters()
         earlier = None if updater.gathered is None else [p.grad for p in parameters]
-        in_python = functools.partial(self._forward_backward, updater, loss_fn, batch, alone=True)
-        output = captured.step(in_python, loss_fn, batch, parameters)
+        share = self._gather_share(updater, batch) if self.combines else None
+        in_python = functools.partial(
+            self._forward_backward, updater, loss_fn, batch, captured, share
+        )
+        output = captured.step(in_python, Call(loss_fn, batch, share), parameters)
         self._is_updated = captured.has_updated
-        if self.combines:
-            _add_gradients(parameters, self._gather_share(updater, batch), earlier)
-        elif self._may_repeat:
-            self._run = captured.open_run(batch, self._step_for_run)
+        if earlier is not None:
+            _add_gradients(parameters, earlier)
+        if self._may_repeat:
+            self._open_run(captured, updater, batch)
         return output
 
     def watched(self, batch: Batch) -> Batch:
@@ -290,11 +308,7 @@ class Stepper(Unwatched):
     def repeating(self) -> Iterator[None]:
         """Let `repeat` take steps during one epoch, where that is safe."""
         updater = self.updaters["optimizer"]
-        self._may_repeat = (
-            updater.captured is not None
-            and not updater.needs_closure
-            and capturing.allows_runs(self.fit, self.hooks)
-        )
+        self._may_repeat = not updater.needs_closure and capturing.allows_runs(self.fit, self.hooks)
         try:
             yield
         finally:
@@ -305,12 +319,17 @@ class Stepper(Unwatched):
         """Take the last step again on `batch`, unchecked. Return `None` if that is not possible."""
         if self._run is None:
             return None
-        output = self._run.step(batch)
+        progress = self.model.progress
+        output = self._run.step(batch) if progress.step < self._end_of_run else None
         if output is None:
             self._close_run()
         else:
-            self.model.progress.step += 1
+            progress.step += 1
         return output
+
+    def _open_run(self, captured: CapturedStep, updater: Updater, batch: Batch) -> None:
+        self._run = captured.open_run(batch, self._step_for_run)
+        self._end_of_run = self.model.progress.step + updater.captures.steps_until_change()
 
     def _close_run(self) -> None:
         if self._run is not None:
@@ -334,15 +353,8 @@ class Stepper(Unwatched):
         return step
 
 
-def _add_gradients(
-    parameters: list[Tensor], share: Scalar, earlier: list[Tensor | None] | None
-) -> None:
-    """Weigh a batch's gradients by its share, and add those of the batches before it."""
-    for index, parameter in enumerate(parameters):
-        before = None if earlier is None else earlier[index]
-        if parameter.grad is None:
-            parameter.grad = before
-        elif before is None:
-            parameter.grad = parameter.grad * share
-        else:
-            parameter.grad = before.add_(parameter.grad * share)
+def _add_gradients(parameters: list[Tensor], earlier: list[Tensor | None]) -> None:
+    """Add a batch's gradients to those of the batches before it."""
+    for parameter, before in zip(parameters, earlier, strict=True):
+        if before is not None:
+            parameter.grad = before if parameter.grad is None else before.add_(parameter.grad)

@@ -7,6 +7,9 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, Protocol, Self
 
+import numpy as np
+import torch
+
 from netwrap._utils.errors import did_you_mean
 from netwrap._utils.origins import is_from_netwrap
 from netwrap._utils.types import Params
@@ -124,3 +127,16 @@ def check_keywords(prefix: str, target: Callable[..., object], settings: Params)
                 f"{', '.join(names) or 'no arguments'}."
                 + did_you_mean(key, names, prefix=f"{prefix}__")
             )
+
+
+def same_value(a: object, b: object) -> bool:
+    """Tell whether two values of a parameter are equal, also if they are arrays."""
+    if a is b:
+        return True
+    if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
+        return np.array_equal(a, b)
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return a.shape == b.shape and bool((a == b).all())
+    if isinstance(a, np.ndarray | torch.Tensor) or isinstance(b, np.ndarray | torch.Tensor):
+        return False
+    return bool(a == b)
