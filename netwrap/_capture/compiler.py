@@ -11,6 +11,7 @@ from torch import Tensor
 
 from netwrap._capture import passes
 from netwrap._capture.compiled_update import Formula
+from netwrap._capture.draws import hoist_draws
 from netwrap._capture.tape import Kernel, Program, Tape
 from netwrap._model.seeds import preserved_generators
 from netwrap._utils.errors import ignoring_warnings
@@ -23,6 +24,8 @@ _SMALL = 2**20  # multiplications up to which a product's bias is added by the n
 # A product is spelled out up to this shortest side, and this many multiplications.
 _THIN = 4
 _TINY = 2**17
+_RANDOM_FROM = getattr(aten.random_, "from")
+_INT64 = torch.iinfo(torch.int64)
 
 _programs: collections.OrderedDict[Hashable, Program | str] = collections.OrderedDict()
 _lock = threading.Lock()  # torch's compiler keeps global state
@@ -55,7 +58,7 @@ def program_for(
             try:
                 # The compiler's warnings are remarks on its own insides.
                 with preserved_generators(device), torch.no_grad(), ignoring_warnings():
-                    _programs[key] = compile_function(_whole_step(tape, formula), inputs, static)
+                    _programs[key] = _compile_step(tape, formula, inputs, static)
             except Exception as error:
                 first_paragraph = str(error).split("\n\n")[0]
                 cause = " ".join(first_paragraph.split())[:_MAX_CAUSE]
@@ -67,6 +70,17 @@ def program_for(
     if isinstance(program, str):
         raise CompilerError(program)
     return program
+
+
+def _compile_step(
+    tape: Tape, formula: Formula | None, inputs: Sequence[Tensor], static: Sequence[int]
+) -> Program:
+    tape, draws = hoist_draws(tape, len(inputs))
+    examples = [*inputs, *(draw() for draw in draws)]
+    compiled = compile_function(_whole_step(tape, formula), examples, static)
+    if not draws:
+        return compiled
+    return lambda tensors: compiled([*tensors, *(draw() for draw in draws)])
 
 
 def _whole_step(tape: Tape, formula: Formula | None) -> Program:
@@ -145,6 +159,10 @@ def _rewritten(kernel: Kernel, *args: Any, **kwargs: object) -> object:
     if is_product and _is_small(*args[-2:]):
         product = _product(*args[-2:])
         return product + args[0] if kernel is aten.addmm.default else product
+    if kernel is _RANDOM_FROM and args[1:] == (_INT64.min, None):
+        # The compiler cannot spell that overload's name. `randint` adds the same bits to `low`.
+        drawn = torch.randint_like(args[0], _INT64.min, _INT64.max)
+        return args[0].copy_(drawn ^ _INT64.min)
     return kernel(*_with_checked_indices(kernel, list(args)), **kwargs)
 
 

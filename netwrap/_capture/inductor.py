@@ -1,9 +1,11 @@
 """The back end of `compile=True`: forward, loss, backward and update as one compiled graph."""
 
 from collections.abc import Hashable
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 from torch.optim import Optimizer
 
 from netwrap._capture.call import are_same
@@ -11,15 +13,20 @@ from netwrap._capture.captured_step import ADVICE, Attempt, Backend, Verdict
 from netwrap._capture.compiled_update import CompiledUpdate
 from netwrap._capture.compiler import CompilerError, program_for, program_key
 from netwrap._capture.recording import Recording
-from netwrap._capture.tape import Program
+from netwrap._capture.tape import Program, Tape
 from netwrap._data.batch import Batch
+from netwrap._model.means import Output
 from netwrap._model.optimizer_rules import RULES
 from netwrap._model.optimizers import parameters_of
-from netwrap._model.update import has_step_hooks
+from netwrap._model.snapshot import Snapshot
+from netwrap._model.update import clip, has_step_hooks
 from netwrap._utils.errors import warn
 
 _VERIFY_EVERY = 500  # steps between recordings that look for what the guard cannot see
 _MAX_PROGRAMS = 6  # for one optimizer in one fit
+_TOLERANCE = 0.02
+_HALF_TOLERANCE = 0.2
+_NOISE = 1e-5  # in a loss or a gradient that is nearly 0
 _USUAL_SIZES = 2  # of batches in a fit: a full one, and an epoch's last
 
 
@@ -100,6 +107,7 @@ class Inductor(Backend):
 
         formula = None if recording.update is None else recording.update.formula
         key = program_key(recording.tape, formula)
+        is_new = key not in self._keys
         self._keys.add(key)
         if len(self._keys) > _MAX_PROGRAMS:
             problem = f"changing shapes or Python values gave {_MAX_PROGRAMS} graphs; {ADVICE}"
@@ -118,9 +126,32 @@ class Inductor(Backend):
 
         recording.program = _without_gradients(program)
         recording.steps_left = _VERIFY_EVERY
-        attempt.recorder.undo()
-        output = recording.run(attempt.call)
+        output = self._run_recorded_step(attempt, is_new)
+        if output is None:
+            problem = "the compiled step differs from the step itself"
+            return Verdict(attempt.python_step(), problem=problem)
         return Verdict(output, is_verified, has_run=True, has_updated=recording.update is not None)
+
+    def _run_recorded_step(self, attempt: Attempt, is_new: bool) -> Output | None:
+        """Take the step again, by the program. If a new one gives other results, take it back."""
+        recording = attempt.recording
+        device = recording.trained[0].device
+        if not is_new:
+            attempt.recorder.undo()
+            return recording.run(attempt.call)
+
+        if recording.update is not None and self._clip is not None:
+            clip(recording.trained, self._clip)  # as the program returns clipped gradients
+        expected = _Outcome.of(attempt.output, recording.trained)
+        attempt.recorder.undo()
+        before = Snapshot()
+        before.keep_generators(device)
+        before.keep_values(recording.inputs(attempt.call))
+        output = recording.run(attempt.call)
+        if _Outcome.of(output, recording.trained).is_close_to(expected, _tolerance(recording.tape)):
+            return output
+        before.restore()
+        return None
 
     def _repeats_previous(self, attempt: Attempt) -> bool:
         """Compare with the last recording. Raise if steps have run from one that is outdated."""
@@ -163,6 +194,34 @@ class Inductor(Backend):
         self._optimizer.step()
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
+
+
+class _Outcome(NamedTuple):
+    """What a compiled step must have in common with the recorded one, up to rounding."""
+
+    loss: Tensor
+    gradients: list[Tensor]
+
+    @classmethod
+    def of(cls, output: Output, parameters: list[Tensor]) -> Self:
+        return cls(output["loss"], [p.grad for p in parameters if p.grad is not None])
+
+    def is_close_to(self, expected: Self, tolerance: float) -> bool:
+        """Compare all gradients as one vector, as rounding can flip single ReLUs and maxima."""
+        size = get_total_norm(expected.gradients)
+        if not size.isfinite():  # the fit has diverged, and says so by itself
+            return True
+        pairs = zip(self.gradients, expected.gradients, strict=True)
+        distance = get_total_norm([ours - theirs for ours, theirs in pairs])
+        has_loss = torch.allclose(self.loss, expected.loss, rtol=tolerance, atol=_NOISE)
+        return has_loss and bool(distance <= tolerance * size + _NOISE)
+
+
+def _tolerance(tape: Tape) -> float:
+    """Return the relative error that rounding may cause. Compiled code rounds less often."""
+    dtypes = {dtype for _, _, dtype, _ in tape.inputs}
+    dtypes.update(operation.kwargs.get("dtype") for operation in tape.operations)
+    return _HALF_TOLERANCE if dtypes & {torch.float16, torch.bfloat16} else _TOLERANCE
 
 
 def _without_gradients(program: Program) -> Program:

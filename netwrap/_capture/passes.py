@@ -25,6 +25,7 @@ _WITH_BINDING = {
     *("mm", "addmm", "bmm", "add", "sub", "mul", "div", "sum", "cat", "ones_like"),
     *("t", "view", "expand", "transpose", "relu", "tanh", "sigmoid", "exp", "mean", "_softmax"),
     *("add_", "sub_", "mul_", "div_", "ge_", "copy_", "fill_", "zero_", "relu_"),
+    *("addmm_", "addcmul_", "lerp", "sigmoid_", "tanh_"),
     *("_log_softmax", "_log_softmax_backward_data", "native_batch_norm", "native_layer_norm"),
 }
 _WITH_IN_PLACE_FORM = ("add", "sub", "mul", "div", "relu", "tanh", "sigmoid", "gelu", "silu")
@@ -206,8 +207,9 @@ def _view_of_memory(owner: Tensor, place: Place, offset: int) -> Tensor:
 
 
 def _is_in_place(kernel: Kernel) -> bool:
-    name = getattr(kernel, "__name__", "")  # as "add_.Tensor"
-    return name.partition(".")[0].endswith("_")
+    """Tell whether a kernel returns an argument that it has written to."""
+    name, _, overload = getattr(kernel, "__name__", "").partition(".")  # as "add_.Tensor"
+    return name.endswith("_") or overload.endswith("out") or overload == "grad_input"
 
 
 def _reshapes_in_place(tape: Tape) -> bool:

@@ -4,6 +4,7 @@ This rests on torch's private dispatch modes, so it is imported only when a step
 """
 
 import contextlib
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -60,11 +61,9 @@ class Recorder(TorchDispatchMode):
 
     It sits below autograd, autocast and `vmap`, so a tape also has the casts, and the work of
     custom backward functions. A tensor that no operation made becomes an input.
-
-    With `notes_places`, the tape gets its `places`, and no memory is freed during the recording.
     """
 
-    def __init__(self, *, notes_places: bool = False) -> None:
+    def __init__(self, *, notes_places: bool = True) -> None:
         super().__init__()
         self.tape = Tape()
         self._problem: str | None = None
@@ -74,8 +73,7 @@ class Recorder(TorchDispatchMode):
         self._known: dict[int, _Known] = {}
         self._by_memory: dict[object, Ref] = {}  # the latest result in each place
         self._n_results = 0
-        self._notes_places = notes_places
-        self._owners: dict[torch.UntypedStorage, Ref] = {}
+        self._owners: dict[int, tuple[weakref.ref[torch.UntypedStorage], Ref]] = {}  # by id
 
     def __torch_dispatch__(
         self, func: Kernel, types: object, args: Sequence[Any] = (), kwargs: Any = None
@@ -166,12 +164,14 @@ class Recorder(TorchDispatchMode):
         self.reject(READS_VALUES)
 
     def _note_place(self, tensor: Tensor, ref: Ref) -> None:
-        if self._notes_places:
-            owner = self._owners.setdefault(tensor.untyped_storage(), ref)
-            offset = int(tensor.storage_offset())
-            self.tape.places[ref] = Place(
-                owner, tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.device
-            )
+        memory = tensor.untyped_storage()
+        known = self._owners.get(id(memory))
+        if known is None or known[0]() is not memory:
+            known = self._owners[id(memory)] = (weakref.ref(memory), ref)
+        offset = int(tensor.storage_offset())
+        self.tape.places[ref] = Place(
+            known[1], tensor.dtype, tensor.shape, tensor.stride(), offset, tensor.device
+        )
 
 
 class CheckingRecorder(Recorder):
@@ -181,7 +181,7 @@ class CheckingRecorder(Recorder):
         self, device: torch.device, others: Sequence[Tensor] = (), *, for_compiler: bool = True
     ) -> None:
         """`undo` restores the tape's inputs, the generators and these `others`."""
-        super().__init__(notes_places=not for_compiler)
+        super().__init__()
         self._for_compiler = for_compiler
         self.observer = Observer()
         self._before = Snapshot()
@@ -252,9 +252,10 @@ class CheckingRecorder(Recorder):
     def _screen(self, kernel: Kernel, args: Sequence[Any]) -> None:
         """Reject an operation after which the step may take another course on another batch."""
         name = kernel.overloadpacket.__name__
-        if torch.Tag.data_dependent_output in kernel.tags:
+        tags = _tags_of(kernel)
+        if torch.Tag.data_dependent_output in tags:
             self.reject(f"{READS_VALUES} (as by item() or an if)")
-        elif torch.Tag.dynamic_output_shape in kernel.tags and not _picks_positions(kernel, args):
+        elif torch.Tag.dynamic_output_shape in tags and not _picks_positions(kernel, args):
             self.reject(f"{READS_VALUES} ({name})")
         elif _may_fail(kernel) and self.observer.may_catch():
             self.reject(f"the loss may catch an error of {name}, and take another course")
@@ -310,6 +311,12 @@ def _picks_positions(kernel: Kernel, args: Sequence[Any]) -> bool:
     return all(index is None or index.dtype.itemsize > 1 for index in args[1])
 
 
+@functools.cache
+def _tags_of(kernel: Kernel) -> frozenset[torch.Tag]:
+    return frozenset(kernel.tags)  # which are slow to compare
+
+
+@functools.cache
 def _may_fail(kernel: Kernel) -> bool:
     """Tell whether an operation may raise for one batch and not for another of the same shapes."""
     is_known = kernel.overloadpacket.__name__ in _NEVER_FAIL

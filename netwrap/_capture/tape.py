@@ -64,7 +64,7 @@ class Tape:
     operations: list[Operation] = field(default_factory=list)
     outputs: list[Argument] = field(default_factory=list)
     gradients: list[tuple[Ref, Argument]] = field(default_factory=list)  # parameter and gradient
-    # Only if the recorder was asked for them. They may differ between equal steps.
+    # They may differ between equal steps.
     places: dict[Ref, Place] = field(default_factory=dict, compare=False, repr=False)
 
     def results(self) -> list[Argument]:

@@ -8,7 +8,6 @@ depend on the step before is computed for the whole sequence at once, which leav
     h' = n + z * (h - n)
 
 Tensors are (steps, features, rows) here, so that each gate of a step is one block of memory.
-Both passes are registered as operators. A tape then has two entries for them, and not hundreds.
 """
 
 from typing import Any
@@ -18,49 +17,60 @@ from torch import Tensor
 
 aten = torch.ops.aten
 
-torch.library.define(
-    "netwrap::gru",
-    "(Tensor x, Tensor h0, Tensor w_ih, Tensor w_hh, Tensor b_ih, Tensor b_hh)"
-    " -> (Tensor, Tensor, Tensor)",
-)
-torch.library.define(
-    "netwrap::gru_backward",
-    "(Tensor grad, Tensor states, Tensor gates, Tensor candidates, Tensor w_hh)"
-    " -> (Tensor, Tensor, Tensor)",
-)
-
 
 def gru_layer(x: Tensor, h0: Tensor, weights: list[Tensor]) -> Tensor:
     """Return the states as (steps, rows, width), for `x` as (steps, rows, features)."""
     return _Layer.apply(x, h0, *weights)  # type: ignore[no-untyped-call, unused-ignore]
 
 
+def one_layer(weights: list[Tensor]) -> tuple[list[Tensor], bool, int, float, bool, bool, bool]:
+    """Return the options of `torch.gru` and `torch.lstm` for what `gru_layer` takes."""
+    has_biases = training = True
+    bidirectional = batch_first = False
+    return weights, has_biases, 1, 0.0, training, bidirectional, batch_first
+
+
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, h0: Tensor, *weights: Tensor) -> Tensor:
-        states, gates, candidates = torch.ops.netwrap.gru(x, h0, *weights)
+        states, gates, candidates = _forward(x, h0, *weights)
         ctx.save_for_backward(x, h0, *weights, states, gates, candidates)
         return _swap_rows_and_features(states[1:])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, states, gates, candidates = ctx.saved_tensors
-        if torch.is_grad_enabled() or torch.func.debug_unwrap(grad) is not grad:
+        if torch.is_grad_enabled() or _is_batched(grad):
             return _gradients_by_torch(inputs, ctx.needs_input_grad, grad)
         x, _, w_ih, w_hh, _, _ = inputs
         width = w_hh.shape[1]
-        d_gates, d_candidates, d_h0 = torch.ops.netwrap.gru_backward(
-            grad, states, gates, candidates, w_hh
-        )
+        d_gates, d_candidates, d_h0 = _backward(grad, states, gates, candidates, w_hh)
         d_rz = d_gates[:, : 2 * width]
         d_x = None
         if ctx.needs_input_grad[0]:
             d_x = d_rz.mT @ w_ih[: 2 * width] + d_candidates.mT @ w_ih[2 * width :]
-        d_w_ih = torch.cat([torch.bmm(d_rz, x).sum(0), torch.bmm(d_candidates, x).sum(0)])
-        d_w_hh = torch.bmm(d_gates, states[:-1].mT).sum(0)
+        d_w_ih = torch.cat([_sum_of_products(d_rz, x), _sum_of_products(d_candidates, x)])
+        d_w_hh = _sum_of_products(d_gates, states[:-1].mT)
         d_b_hh = d_gates.sum(0).sum(1)
         d_b_ih = torch.cat([d_b_hh[: 2 * width], d_candidates.sum(0).sum(1)])
         return d_x, d_h0, d_w_ih, d_w_hh, d_b_ih, d_b_hh
+
+
+def _is_batched(grad: Tensor) -> bool:
+    """Tell whether `grad` stands for many, as in a vectorized Jacobian. It then has no memory."""
+    try:
+        grad.untyped_storage()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _sum_of_products(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply two matrices for each step, and add the products up."""
+    _, n_rows, n_columns = right.shape
+    if n_columns <= n_rows:  # then all products together take no more memory than `left`
+        return torch.bmm(left, right).sum(0)
+    return left.transpose(0, 1).flatten(1) @ right.flatten(0, 1)
 
 
 def _gradients_by_torch(
@@ -72,13 +82,12 @@ def _gradients_by_torch(
     with torch.enable_grad():
         # Through views, so that a tensor that is passed twice gets a gradient for each place.
         x, h0, *weights = inputs = [each.view_as(each) for each in inputs]
-        output, _ = torch.gru(x, h0[None], weights, True, 1, 0.0, True, False, False)
+        output, _ = torch.gru(x, h0[None], *one_layer(weights))
     wanted = [each for each, is_needed in zip(inputs, are_needed, strict=True) if is_needed]
     gradients = iter(torch.autograd.grad(output, wanted, grad, create_graph=create_graph))
     return tuple(next(gradients) if is_needed else None for is_needed in are_needed)
 
 
-@torch.library.impl("netwrap::gru", "cpu")
 def _forward(
     x: Tensor, h0: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor, b_hh: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -105,7 +114,6 @@ def _forward(
     return states, gates, candidates
 
 
-@torch.library.impl("netwrap::gru_backward", "cpu")
 def _backward(
     grad: Tensor, states: Tensor, gates: Tensor, candidates: Tensor, w_hh: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -134,24 +142,3 @@ def _backward(
 
 def _swap_rows_and_features(x: Tensor) -> Tensor:
     return x.mT.clone(memory_format=torch.contiguous_format)
-
-
-# The shapes of the results, for the compiler.
-
-
-@torch.library.register_fake("netwrap::gru")
-def _forward_shapes(x: Tensor, h0: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    n_steps, n_rows, _ = x.shape
-    width = h0.shape[1]
-    return (
-        x.new_empty(n_steps + 1, width, n_rows),
-        x.new_empty(n_steps, 3 * width, n_rows),
-        x.new_empty(n_steps, width, n_rows),
-    )
-
-
-@torch.library.register_fake("netwrap::gru_backward")
-def _backward_shapes(
-    grad: Tensor, states: Tensor, gates: Tensor, candidates: Tensor, w_hh: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    return torch.empty_like(gates), torch.empty_like(candidates), grad.new_empty(grad.shape[1:])

@@ -1,5 +1,6 @@
 """Putting the cheaper kernels in the place of torch's, on one thread and for one loss."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,11 +20,14 @@ _FOR_ALL: Replacements = {
     **dict.fromkeys([F.softmax, torch.softmax, Tensor.softmax], softmax.softmax),
     **dict.fromkeys([F.log_softmax, torch.log_softmax, Tensor.log_softmax], softmax.log_softmax),
     F.cross_entropy: softmax.cross_entropy,
-    torch.gru: recurrent.gru,
 }
 # Both draw the same random numbers, so that a fit can change from one to the other.
-FOR_KERNELS: Replacements = _FOR_ALL
-FOR_COMPILER: Replacements = {**_FOR_ALL, torch.lstm: recurrent.lstm}
+FOR_KERNELS: Replacements = {**_FOR_ALL, torch.gru: recurrent.gru, torch.lstm: recurrent.lstm}
+FOR_COMPILER: Replacements = {
+    **_FOR_ALL,
+    torch.gru: recurrent.gru_by_formula,
+    torch.lstm: recurrent.lstm_by_formula,
+}
 
 
 class CheaperKernels(TorchFunctionMode):
@@ -44,8 +48,9 @@ class CheaperKernels(TorchFunctionMode):
         if torch.compiler.is_compiling():  # inside a part that the user has compiled
             return func(*args, **kwargs)
         replacement = self._replacements.get(func)
+        result = None
         if replacement is not None:
-            result = replacement(*args, **kwargs)
-            if result is not None:
-                return result
-        return func(*args, **kwargs)
+            # torch knows rarer spellings of the arguments, and has its own errors for wrong ones.
+            with contextlib.suppress(TypeError, RuntimeError):
+                result = replacement(*args, **kwargs)
+        return func(*args, **kwargs) if result is None else result

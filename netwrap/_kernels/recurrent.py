@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from netwrap._kernels.conditions import is_replaceable
 from netwrap._kernels.dropout import dropout
-from netwrap._kernels.gru import gru_layer
+from netwrap._kernels.gru import gru_layer, one_layer
 
 # Takes (steps, rows, features), the first states and the four weights. Returns the output of each
 # step, and the last states.
@@ -34,8 +34,22 @@ def gru(x: Tensor, h0: Tensor, *options: object) -> tuple[Tensor, ...] | None:
 
 
 def lstm(x: Tensor, states: Sequence[Tensor], *options: object) -> tuple[Tensor, ...] | None:
-    """Replace `torch.lstm` by its formula, for the compiler. Otherwise torch's kernel is faster."""
+    """Replace the dropout between the layers of `torch.lstm`. Its own kernel is fast."""
+    if len(options) != len(_Options._fields) or not _Options._make(options).dropout:
+        return None
     return _network(_lstm_layer, x, list(states), options)
+
+
+def gru_by_formula(x: Tensor, h0: Tensor, *options: object) -> tuple[Tensor, ...] | None:
+    """Replace `torch.gru` for the compiler, which makes more of a formula than of work in place."""
+    return _network(_gru_formula, x, [h0], options)
+
+
+def lstm_by_formula(
+    x: Tensor, states: Sequence[Tensor], *options: object
+) -> tuple[Tensor, ...] | None:
+    """Replace `torch.lstm` for the compiler, which cannot take torch's fused kernel."""
+    return _network(_lstm_formula, x, list(states), options)
 
 
 def _gru_layer(
@@ -46,6 +60,31 @@ def _gru_layer(
 
 
 def _lstm_layer(
+    x: Tensor, states: list[Tensor], weights: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    first = [state[None] for state in states]
+    output, h, c = torch.lstm(x, first, *one_layer(weights))
+    return output, [h[0], c[0]]
+
+
+def _gru_formula(
+    x: Tensor, states: list[Tensor], weights: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    (h,) = states
+    w_ih, w_hh, b_ih, b_hh = weights
+    outputs = []
+    for from_input in F.linear(x, w_ih, b_ih).unbind():
+        input_r, input_z, input_n = from_input.chunk(3, 1)
+        state_r, state_z, state_n = F.linear(h, w_hh, b_hh).chunk(3, 1)
+        r = (input_r + state_r).sigmoid()
+        z = (input_z + state_z).sigmoid()
+        n = (input_n + r * state_n).tanh()
+        h = n + z * (h - n)
+        outputs.append(h)
+    return torch.stack(outputs), [h]
+
+
+def _lstm_formula(
     x: Tensor, states: list[Tensor], weights: list[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
     h, c = states

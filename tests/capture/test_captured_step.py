@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from netwrap._capture import compiler
+from netwrap._capture.call import Call
 from netwrap._capture.captured_step import CapturedStep
 from netwrap._capture.inductor import CompiledFit, Inductor
 from netwrap._capture.replay import Replay
@@ -31,7 +32,7 @@ class Scaled(nn.Linear):
 
 
 def replay(optimizer):
-    return Replay(optimizer, steps_left=lambda n_rows: 1000, row_bytes=16)
+    return Replay(optimizer, torch.device("cpu"), steps_left=lambda: 1000, row_bytes=16)
 
 
 def inductor(optimizer):
@@ -59,7 +60,7 @@ def test_each_call_takes_one_step_and_a_change_starts_again(backend, states, mon
         torch.manual_seed(number)
         expected = [python_step()["loss"], module.weight.grad, torch.get_rng_state()]
         torch.manual_seed(number)
-        output = captured.step(python_step, module.forward_backward, batch, parameters)
+        output = captured.step(python_step, Call(module.forward_backward, batch), parameters)
         torch.testing.assert_close(
             [output["loss"], module.weight.grad, torch.get_rng_state()], expected
         )

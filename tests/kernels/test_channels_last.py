@@ -10,6 +10,8 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from netwrap import NeuralNetClassifier
+from netwrap._kernels.dropout import dropout
+from netwrap._kernels.mode import CheaperKernels
 from netwrap.callbacks import Callback
 from tests.support import weights
 
@@ -94,11 +96,12 @@ class Watch(Callback):
 
 
 @pytest.mark.parametrize("middle", MIDDLES)
-def test_a_fit_equals_a_plain_loop(middle):
+@pytest.mark.parametrize("compile", ["auto", False])
+def test_a_fit_equals_a_plain_loop(middle, compile):
     module, options = CNN(middle), {"batch_size": 12, "shuffle": False, "max_epochs": 1, "lr": 0.1}
     net = NeuralNetClassifier(module, optimizer=torch.optim.SGD, callbacks=[Watch()], **options)
     with Layouts() as layouts:
-        net.fit(X, Y)
+        net.set_params(compile=compile).fit(X, Y)
     assert layouts.seen[0] == (middle != "own backward")
 
     plain = copy.deepcopy(module)
@@ -106,7 +109,9 @@ def test_a_fit_equals_a_plain_loop(middle):
     for step, rows in enumerate([slice(12), slice(12, 24)]):
         torch.manual_seed(step)
         optimizer.zero_grad()
-        F.cross_entropy(plain(torch.tensor(X[rows])), torch.tensor(Y[rows])).backward()
+        with CheaperKernels({F.dropout: dropout} if compile else {}):  # for its masks
+            loss = F.cross_entropy(plain(torch.tensor(X[rows])), torch.tensor(Y[rows]))
+        loss.backward()
         optimizer.step()
     np.testing.assert_allclose(weights(net.module_), weights(plain), atol=2e-5)
     assert all(parameter.is_contiguous() for parameter in net.module_.parameters())
