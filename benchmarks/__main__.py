@@ -15,6 +15,7 @@ import traceback
 FAMILIES = (
     "defaults",
     "training",
+    "networks",
     "deep",
     "prediction",
     "scaling",

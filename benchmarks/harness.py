@@ -52,6 +52,7 @@ class Workload:
     calls: int = 1  # How often the timed block repeats a call too short to time alone.
     metric: str = "accuracy"
     check: str | None = "equal"  # Against the baseline's score: "equal", "no worse" or None.
+    tolerance: float = TOLERANCE
     remark: Callable[[dict[str, Result]], str] | None = None
 
 
@@ -81,8 +82,9 @@ def disagreeing(workload, results):
     if workload.check is None:
         return []
     baseline = next(iter(results.values())).score
-    highest = baseline + TOLERANCE if workload.check == "equal" else float("inf")
-    return [name for name, r in results.items() if not baseline - TOLERANCE <= r.score <= highest]
+    lowest = baseline - workload.tolerance
+    highest = baseline + workload.tolerance if workload.check == "equal" else float("inf")
+    return [name for name, result in results.items() if not lowest <= result.score <= highest]
 
 
 def _summarize(runs, warm_up_seconds, calls):

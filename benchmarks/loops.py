@@ -26,9 +26,10 @@ def plain_loop(task, seed, watch):
     return task.accuracy(module)
 
 
-def tuned_loop(task, seed, watch):
+def tuned_loop(task, seed, watch, prepare=lambda module: module):
     """What experts write: sliced tensors, a fused optimizer, the loss kept as a tensor."""
     module = task.module(seed)
+    forward = prepare(module)
     # Adadelta has no fused kernel, and its foreach form is no faster on a CPU.
     options = {"fused": True} if task.optimizer is torch.optim.Adam else {}
     with watch:
@@ -39,8 +40,14 @@ def tuned_loop(task, seed, watch):
             order = torch.randperm(len(X)) if task.shuffle else torch.arange(len(X))
             for rows in order.split(task.batch_size):
                 optimizer.zero_grad()
-                loss = task.loss(module(X.index_select(0, rows)), y.index_select(0, rows))
+                run = forward if len(rows) == task.batch_size else module
+                loss = task.loss(run(X.index_select(0, rows)), y.index_select(0, rows))
                 loss.backward()
                 optimizer.step()
                 total += loss.detach()
     return task.accuracy(module)
+
+
+def compiled_loop(task, seed, watch):
+    """The hand-tuned loop, with the module under ``torch.compile`` for all but a short batch."""
+    return tuned_loop(task, seed, watch, torch.compile)

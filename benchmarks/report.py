@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness import TOLERANCE, disagreeing
+from benchmarks.harness import disagreeing
 
 LIBRARIES = ("netwrap", "torch", "scikit-learn", "numpy", "skorch", "lightning")
 
@@ -38,7 +38,7 @@ def section(workload, results):
     if workload.remark:
         notes.append(workload.remark(results))
     notes += [
-        f"**FAILED**: the {workload.metric} of {name} is more than {TOLERANCE} off the baseline's."
+        f"**FAILED**: the {workload.metric} of {name} is over {workload.tolerance} off the baseline's."
         for name in disagreeing(workload, results)
     ]
     return "\n".join([*lines, "", *(f"- {note}" for note in notes), ""])
@@ -50,7 +50,7 @@ def _verdict(target, results):
         claim = f"{speedup:.2f}× the speed of {target.reference} (at least {target.speedup:g}×)"
     else:
         limit = 1 / target.speedup
-        claim = f"{1 / speedup:.2f}× the time of {target.reference} (at most {limit:g}×)"
+        claim = f"{1 / speedup:.2f}× the time of {target.reference} (at most {limit:.3g}×)"
     return f"{target.contender}: {claim}: {'met' if speedup >= target.speedup else '**missed**'}."
 
 

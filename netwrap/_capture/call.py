@@ -19,7 +19,7 @@ from netwrap._utils.nested import leaves
 _MAX_DEPTH = 6
 _MAX_LENGTH = 64
 
-Shapes = tuple[tuple[int, ...], ...]
+Shapes = tuple[torch.Size, ...]
 
 
 class Call:
@@ -118,9 +118,9 @@ class SideEffects:
 def shapes_of(batch: Batch) -> Shapes:
     """Tell kinds of batches apart, at less cost than a signature."""
     if type(batch.X) is type(batch.y) is Tensor:  # the walk would take a tenth of a small step
-        return tuple(batch.X.shape), tuple(batch.y.shape)
+        return batch.X.shape, batch.y.shape
     tensors = [x for x in leaves((batch.X, batch.y)) if isinstance(x, Tensor) and not x.is_nested]
-    return tuple(tuple(x.shape) for x in tensors)
+    return tuple(x.shape for x in tensors)
 
 
 def are_same(these: Sequence[object], those: Sequence[object]) -> bool:

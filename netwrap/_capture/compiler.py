@@ -23,7 +23,8 @@ _MAX_CAUSE = 300  # characters of the compiler's error that a warning repeats
 _SMALL = 2**20  # multiplications up to which a product's bias is added by the next kernel
 # A product is spelled out up to this shortest side, and this many multiplications.
 _THIN = 4
-_TINY = 2**17
+_TINY = 2**16
+_POOLING = (aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default)
 _RANDOM_FROM = getattr(aten.random_, "from")
 _INT64 = torch.iinfo(torch.int64)
 
@@ -75,12 +76,12 @@ def program_for(
 def _compile_step(
     tape: Tape, formula: Formula | None, inputs: Sequence[Tensor], static: Sequence[int]
 ) -> Program:
-    tape, draws = hoist_draws(tape, len(inputs))
-    examples = [*inputs, *(draw() for draw in draws)]
-    compiled = compile_function(_whole_step(tape, formula), examples, static)
-    if not draws:
-        return compiled
-    return lambda tensors: compiled([*tensors, *(draw() for draw in draws)])
+    before, rest = hoist_draws(tape, len(inputs))
+    if not before.operations:
+        return compile_function(_whole_step(tape, formula), inputs, static)
+    draw = passes.use_python_bindings(before).program()
+    compiled = compile_function(_whole_step(rest, formula), [*inputs, *draw([])], static)
+    return lambda tensors: compiled([*tensors, *draw([])])
 
 
 def _whole_step(tape: Tape, formula: Formula | None) -> Program:
@@ -108,6 +109,7 @@ def compile_function(function: Program, inputs: Sequence[Tensor], static: Sequen
     """
     from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+    from torch._inductor.decomposition import select_decomp_table
     from torch.fx.experimental.proxy_tensor import make_fx
 
     examples: list[Any] = [
@@ -118,6 +120,7 @@ def compile_function(function: Program, inputs: Sequence[Tensor], static: Sequen
     arity = _arity(graph)
     options = {
         "fallback_random": True,  # dropout keeps torch's own kernel and random stream
+        "layout_optimization": not on_cpu,  # the tape has chosen the layouts
         "pattern_matcher": False,  # it would undo the rewrites
         # Calling the kernels from Python is a fifth of a small step. But in older versions, only
         # the Python wrapper checks the shapes of its inputs.
@@ -126,7 +129,14 @@ def compile_function(function: Program, inputs: Sequence[Tensor], static: Sequen
     }
     direct = []  # the compiled function itself, if it can be called without torch's wrappers
 
+    # The compiler's own pooling takes two to four times as long as torch's kernels.
+    kept = _POOLING if on_cpu else ()
+    decompositions = {op: each for op, each in select_decomp_table().items() if op not in kept}
+
     def compile_inner(inner: Any, *args: Any, **kwargs: Any) -> Any:
+        for node in inner.graph.nodes:
+            if node.target in kept:
+                node.meta["should_fallback"] = True
         # Further inputs or outputs would mean that torch's wrappers have work to do.
         complete = on_cpu and _arity(inner) == arity
         kwargs["static_input_idxs"] = static
@@ -136,7 +146,7 @@ def compile_function(function: Program, inputs: Sequence[Tensor], static: Sequen
         return code
 
     with config.patch(enable_autograd_cache=False):  # a hit would skip `compile_inner`
-        wrapped: Any = compile_fx(graph, examples, compile_inner, options)
+        wrapped: Any = compile_fx(graph, examples, compile_inner, options, decompositions)
 
     def graphed(tensors: list[Tensor]) -> list[Tensor]:
         torch.compiler.cudagraph_mark_step_begin()
@@ -159,11 +169,20 @@ def _rewritten(kernel: Kernel, *args: Any, **kwargs: object) -> object:
     if is_product and _is_small(*args[-2:]):
         product = _product(*args[-2:])
         return product + args[0] if kernel is aten.addmm.default else product
+    if kernel in _POOLING:
+        args = tuple(map(_with_fixed_layout, args))
     if kernel is _RANDOM_FROM and args[1:] == (_INT64.min, None):
         # The compiler cannot spell that overload's name. `randint` adds the same bits to `low`.
         drawn = torch.randint_like(args[0], _INT64.min, _INT64.max)
         return args[0].copy_(drawn ^ _INT64.min)
     return kernel(*_with_checked_indices(kernel, list(args)), **kwargs)
+
+
+def _with_fixed_layout(x: object) -> object:
+    """Keep the compiler from choosing another layout, which it cannot do under `as_strided`."""
+    if not isinstance(x, Tensor) or x.storage_offset():
+        return x
+    return x.as_strided(x.shape, x.stride())
 
 
 def _is_small(left: Tensor, right: Tensor) -> bool:

@@ -11,16 +11,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from netwrap._capture.tape import Kernel, Operation, Place, Ref, Tape, is_view, refs_in
-
-aten = torch.ops.aten
+from netwrap._capture.tape import ALLOCATING, Kernel, Operation, Place, Ref, Tape, is_view, refs_in
 
 # Beside pointwise kernels, these compute in the memory that they are given, and keep its layout.
 _WRITE_TO_GIVEN_MEMORY = {
     *("mm", "addmm", "bmm", "baddbmm", "sum", "mean", "cat"),
     *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
 }
-_ALLOCATE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _FILL = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 
 
@@ -83,7 +80,7 @@ def _writing_to_result(
     if kernel.namespace != "aten" or place.device != device or not _is_dense(place):
         return None
     name = kernel.overloadpacket.__name__
-    if name in _ALLOCATE:
+    if name in ALLOCATING:
         return []
     if name in _FILL:
         return [Operation(Tensor.fill_, [result, _FILL[name]], {}, None)]
@@ -92,10 +89,17 @@ def _writing_to_result(
     if name == "relu":  # which torch computes in this way
         return [Operation(torch.clamp_min, [args[0], 0], {"out": result}, None)]
     if name in _WRITE_TO_GIVEN_MEMORY or torch.Tag.pointwise in kernel.tags:
-        if found := _form_with_out(kernel):
-            out_kernel, keyword = found
-            return [Operation(out_kernel, args, {**kwargs, keyword: result}, None)]
+        return _with_out(operation)
     return None
+
+
+def _with_out(operation: Operation) -> list[Operation] | None:
+    kernel, args, kwargs, result = operation
+    found = _form_with_out(kernel)
+    if found is None:
+        return None
+    out_kernel, keyword = found
+    return [Operation(out_kernel, args, {**kwargs, keyword: result}, None)]
 
 
 @functools.cache
@@ -127,9 +131,9 @@ def _argument_to_overwrite(
     for owner in ending:
         reads = [places[ref] for ref in operation.reads() if places[ref].owner == owner]
         is_whole = places[owner].shape.numel() == result.shape.numel()
-        if is_whole and places[owner].dtype == result.dtype:
-            if all(place.has_layout_of(result) for place in reads):
-                return owner
+        is_alike = all(place.has_layout_of(result) for place in reads)
+        if is_whole and is_alike and places[owner].dtype == result.dtype:
+            return owner
     return None
 
 

@@ -42,6 +42,16 @@ def replace_kernels(tape: Tape, replacement: Callable[[Kernel], Kernel]) -> Tape
     )
 
 
+def rename(tape: Tape, names: Mapping[Ref, Ref]) -> Tape:
+    """Read other tensors in the place of some."""
+
+    def resolve(ref: Ref) -> Argument:
+        return names.get(ref, ref)
+
+    operations = [_with_arguments(operation, resolve) for operation in tape.operations]
+    return _with_results(tape.with_operations(operations), resolve)
+
+
 def use_python_bindings(tape: Tape) -> Tape:
     """Call each operator in the quickest way.
 
@@ -105,7 +115,7 @@ def can_fold_views(tape: Tape) -> bool:
     if any(ref.is_input and place.owner != ref for ref, place in places.items()):
         return False
     for operation in tape.operations:
-        if is_view(operation.kernel) or _is_in_place(operation.kernel):
+        if is_view(operation.kernel) or is_in_place(operation.kernel):
             continue
         # On another batch, this operation might not return the memory that it was given.
         if any(places[ref].owner != ref for ref in refs_in(operation.result)):
@@ -140,7 +150,7 @@ def fold_views(tape: Tape, fixed: Mapping[Ref, Tensor]) -> Tape:
         if is_view(recorded.kernel):
             continue
         operation = _with_arguments(recorded, resolve)
-        if _is_in_place(operation.kernel):  # later operations find the result through its owner
+        if is_in_place(operation.kernel):  # later operations find the result through its owner
             result = map_refs(
                 lambda ref: ref if places[ref].owner == ref else None, operation.result
             )
@@ -206,7 +216,7 @@ def _view_of_memory(owner: Tensor, place: Place, offset: int) -> Tensor:
     return view.set_(owner.untyped_storage(), offset, place.shape, place.strides)
 
 
-def _is_in_place(kernel: Kernel) -> bool:
+def is_in_place(kernel: Kernel) -> bool:
     """Tell whether a kernel returns an argument that it has written to."""
     name, _, overload = getattr(kernel, "__name__", "").partition(".")  # as "add_.Tensor"
     return name.endswith("_") or overload.endswith("out") or overload == "grad_input"

@@ -70,11 +70,12 @@ class Replay(Backend):
     def takes(self, batch: Batch) -> bool:
         shapes = shapes_of(batch)
         self._n_steps += 1
-        if shapes in self._sightings or len(self._sightings) < _MAX_COUNTED_SHAPES:
-            self._sightings[shapes] += 1
+        n_sightings = self._sightings.get(shapes, 0) + 1
+        if n_sightings > 1 or len(self._sightings) < _MAX_COUNTED_SHAPES:
+            self._sightings[shapes] = n_sightings
         if shapes in self._taken:
             return True
-        refusal = self._refusal(batch, self._sightings[shapes])
+        refusal = self._refusal(batch, n_sightings)
         if refusal is None:
             self._taken.add(shapes)
         else:

@@ -17,6 +17,8 @@ Layout = tuple[torch.Size, tuple[int, ...] | None, torch.dtype, torch.device]
 # Takes a tape's inputs, and may empty their list. Returns its outputs, and then its gradients.
 Program = Callable[[list[Tensor]], list[Tensor]]
 
+ALLOCATING = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}  # kernels
+
 
 class Ref(NamedTuple):
     """A tensor on a tape: one of its inputs, or one of the results so far."""

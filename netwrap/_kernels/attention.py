@@ -1,4 +1,4 @@
-"""Attention with dropout, for which torch has no fused kernel on a CPU."""
+"""Attention over short sequences, or with dropout, for which a CPU has no fused kernel."""
 
 import math
 from typing import Any
@@ -10,6 +10,8 @@ from torch.nn import functional as F
 from netwrap._kernels.conditions import is_replaceable
 from netwrap._kernels.dropout import FEWEST_ELEMENTS, factors_like
 from netwrap._kernels.softmax import VECTOR_LENGTH
+
+_MOST_KEYS_WITHOUT_DROPOUT = 32  # beyond, torch's fused kernel is as fast, and needs less memory
 
 
 def scaled_dot_product_attention(
@@ -75,6 +77,8 @@ def multi_head_attention(
     length, n_rows, _ = query.shape
     sizes = (n_rows, n_heads, length, len(key))
     if query.shape[2] != width or width % n_heads or math.prod(sizes) < FEWEST_ELEMENTS:
+        return None
+    if not (dropout_p or need_weights) and len(key) > _MOST_KEYS_WITHOUT_DROPOUT:
         return None
     if not _are_usual_masks(attn_mask, key_padding_mask, is_causal, query.dtype, sizes):
         return None

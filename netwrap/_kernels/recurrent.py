@@ -11,6 +11,8 @@ from netwrap._kernels.conditions import is_replaceable
 from netwrap._kernels.dropout import dropout
 from netwrap._kernels.gru import gru_layer, one_layer
 
+_FEWEST_STEPS = 6  # of a sequence, that repay the work which `gru_layer` does at once
+
 # Takes (steps, rows, features), the first states and the four weights. Returns the output of each
 # step, and the last states.
 Layer = Callable[[Tensor, list[Tensor], list[Tensor]], tuple[Tensor, list[Tensor]]]
@@ -30,6 +32,10 @@ class _Options(NamedTuple):
 
 def gru(x: Tensor, h0: Tensor, *options: object) -> tuple[Tensor, ...] | None:
     """Replace `torch.gru`."""
+    if len(options) == len(_Options._fields):
+        named = _Options._make(options)
+        if x.shape[1 if named.batch_first else 0] < _FEWEST_STEPS and not named.dropout:
+            return None
     return _network(_gru_layer, x, [h0], options)
 
 

@@ -72,7 +72,10 @@ class OptimizerRule:
         raise NotImplementedError
 
     def bind(self, group: Group) -> GradientStep | None:
-        """Return a still cheaper `kernel` for one group, which takes only the new gradients."""
+        """Return a still cheaper `kernel` for one group, which takes only the new gradients.
+
+        It must read the group's hyperparameters at each call.
+        """
         return None
 
 
@@ -221,7 +224,6 @@ def _fused_adam(weights: list[Tensor], states: list[WeightState], options: Optio
     """Bind torch's fused kernel, which expects the steps to be counted already."""
     means, squares, counts = zip(*map(_adam_state, states), strict=True)
     kernel = _adam_kernel(options["decoupled_weight_decay"])
-    beta1, beta2 = options["betas"]
     return lambda grads: kernel(
         weights,
         grads,
@@ -230,8 +232,8 @@ def _fused_adam(weights: list[Tensor], states: list[WeightState], options: Optio
         (),  # the largest squares, for amsgrad
         counts,
         lr=options["lr"],
-        beta1=beta1,
-        beta2=beta2,
+        beta1=options["betas"][0],
+        beta2=options["betas"][1],
         weight_decay=options["weight_decay"],
         eps=options["eps"],
         amsgrad=False,

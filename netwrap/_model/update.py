@@ -17,6 +17,7 @@ from netwrap._model.optimizer_rules import RULES, GradientStep, Group, Optimizer
 
 _CLIP_EPSILON = 1e-6  # as in torch's `clip_grad_norm_`
 _grad = operator.attrgetter("grad")
+_values = operator.methodcaller("values")
 
 
 def backward(loss: Tensor, inputs: list[Tensor] | None) -> None:
@@ -89,19 +90,46 @@ def fast_step(optimizer: Optimizer) -> Callable[[], object]:
     if rule is None or not rule.can_fuse():
         return optimizer.step
     has_stepped = False
+    kernel = _BoundKernel(rule)
 
     def step() -> None:
         nonlocal has_stepped
         # Schedulers warn unless they have seen one real step.
         groups = _groups_for_kernel(optimizer, rule) if has_stepped else []
         if groups:
-            rule.kernel(groups)
+            kernel.step(groups)
         else:
             _unfuse_mixed_layouts(optimizer)
             optimizer.step()
         has_stepped = True
 
     return step
+
+
+class _BoundKernel:
+    """Keeps a rule's kernel bound, for as long as it is called on the same tensors."""
+
+    def __init__(self, rule: OptimizerRule) -> None:
+        self._rule = rule
+        self._bound: GradientStep | None = None
+        self._objects: list[object] = []  # held, so that their ids stay theirs
+        self._key: list[int] = []
+
+    def step(self, groups: list[Group]) -> None:
+        if len(groups) > 1:
+            self._rule.kernel(groups)
+            return
+        weights, grads, states, options = groups[0]
+        objects = [options, *weights, *itertools.chain.from_iterable(map(_values, states))]
+        key = [*map(id, objects), *map(Tensor.data_ptr, weights), *map(Tensor.numel, weights)]
+        if key != self._key:
+            self._objects = objects
+            self._key = key
+            self._bound = self._rule.bind(groups[0])
+        if self._bound is None:
+            self._rule.kernel(groups)
+        else:
+            self._bound(grads)
 
 
 def step_on_gradients(optimizer: Optimizer, parameters: list[Tensor]) -> GradientStep | None:

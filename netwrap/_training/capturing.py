@@ -35,8 +35,8 @@ class Captures:
         """Return what takes the next step, unless that is an ordinary one."""
         return None
 
-    def steps_until_change(self) -> float:
-        """Count the steps after which `for_batch` may answer otherwise for like batches."""
+    def next_change(self) -> float:
+        """Return the step from which `for_batch` may answer otherwise for like batches."""
         return math.inf
 
     def plan(self) -> Plan:
@@ -72,6 +72,7 @@ class _Replayed(Captures):
         self._name = name
         self._compiled = _compiled_step(fit, hooks, name, shared)
         self._obstacle_to_compiling = _obstacle_to_compiling_unasked(fit)
+        self._first_compiled_step = self._find_first_compiled_step()
         backend = Replay(
             model.optimizers[name],
             model.runtime.device,
@@ -82,15 +83,16 @@ class _Replayed(Captures):
         self._replayed = CapturedStep(backend, model.runtime.device)
 
     def for_batch(self, batch: Batch) -> CapturedStep | None:
-        if self._steps_until_compiling() <= 0:
-            _, shapes = self._fit.model.progress.break_even[self._name]
-            if repr(shapes_of(batch)) == shapes and self._compiled.takes(batch):
+        progress = self._fit.model.progress
+        if progress.step >= self._first_compiled_step:
+            _, shapes = progress.break_even[self._name]
+            if _as_text(shapes_of(batch)) == shapes and self._compiled.takes(batch):
                 return self._compiled
         return self._replayed if self._replayed.takes(batch) else None
 
-    def steps_until_change(self) -> float:
-        steps = self._steps_until_compiling()
-        return steps if steps > 0 else math.inf
+    def next_change(self) -> float:
+        is_ahead = self._fit.model.progress.step < self._first_compiled_step
+        return self._first_compiled_step if is_ahead else math.inf
 
     def plan(self) -> Plan:
         if self._compiled.ran:
@@ -98,26 +100,27 @@ class _Replayed(Captures):
         if not self._replayed.ran:
             return {"how": "plain", "why": self._replayed.why}
         why = self._obstacle_to_compiling or self._compiled.why
-        return {"how": "replayed", "why": why or "the fit is too short to repay compiling"}
+        break_even, _ = self._fit.model.progress.break_even.get(self._name, (None, None))
+        return {"how": "replayed", "why": why or _why_not_compiled(break_even)}
 
     def _count_work(self, tape: Tape, shapes: Shapes) -> None:
         break_even = self._fit.model.progress.break_even
         if self._name not in break_even:
-            break_even[self._name] = (steps_to_repay_compiling(tape), repr(shapes))
+            break_even[self._name] = (steps_to_repay_compiling(tape), _as_text(shapes))
+            self._first_compiled_step = self._find_first_compiled_step()
 
-    def _steps_until_compiling(self) -> float:
+    def _find_first_compiled_step(self) -> float:
         fit = self._fit
-        progress = fit.model.progress
-        if self._obstacle_to_compiling or self._name not in progress.break_even:
+        known = fit.model.progress.break_even
+        if self._obstacle_to_compiling or self._name not in known:
             return math.inf
-        break_even, _ = progress.break_even[self._name]
-        n_taken = progress.step - fit.steps_before
-        if fit.steps_per_epoch is None:  # a stream of unknown length has to show it
-            return math.ceil(_PLANNED_FOR_COMPILING * break_even) - n_taken
+        break_even, _ = known[self._name]
+        if fit.steps_per_epoch is None:  # a stream of unknown length has to show that it is long
+            return fit.steps_before + _PLANNED_FOR_COMPILING * break_even
         n_planned = (fit.last_epoch - fit.epochs_before) * fit.steps_per_epoch
         if n_planned < _PLANNED_FOR_COMPILING * break_even:
             return math.inf
-        return math.ceil(_TAKEN_FOR_COMPILING * break_even) - n_taken
+        return fit.steps_before + _TAKEN_FOR_COMPILING * break_even
 
     def _steps_left(self) -> float:
         """Estimate the batches that are still to come."""
@@ -159,6 +162,18 @@ def allows_runs(fit: FitState, hooks: Hooks) -> bool:
         and type(optimizer).__module__.startswith("torch.optim.")
         and not has_step_hooks(optimizer)
     )
+
+
+def _as_text(shapes: Shapes) -> str:
+    return str([list(shape) for shape in shapes])
+
+
+def _why_not_compiled(break_even: float | None) -> str:
+    if break_even is None:
+        return "no one shape of batch has most of the steps"
+    if break_even == math.inf:
+        return "its kernels are too large or too many to gain from compiling"
+    return f"compiling repays a fit of {_PLANNED_FOR_COMPILING * break_even:,.0f} steps or more"
 
 
 def _compiled_step(fit: FitState, hooks: Hooks, name: str, shared: CompiledFit) -> CapturedStep:

@@ -329,7 +329,7 @@ class Stepper(Unwatched):
 
     def _open_run(self, captured: CapturedStep, updater: Updater, batch: Batch) -> None:
         self._run = captured.open_run(batch, self._step_for_run)
-        self._end_of_run = self.model.progress.step + updater.captures.steps_until_change()
+        self._end_of_run = updater.captures.next_change()
 
     def _close_run(self) -> None:
         if self._run is not None:

@@ -40,7 +40,7 @@ def test_a_partly_frozen_gru_on_one_sequence_whose_output_is_changed_in_place():
 
 
 def test_two_backward_passes_through_one_graph():
-    gru, x = nn.GRU(3, 4).double(), random(6, 2, 3)
+    gru, x = nn.GRU(3, 4).double(), random(7, 2, 3)
     with CheaperKernels(FOR_KERNELS):
         total = gru(x)[0].square().sum()
     gradients = [torch.autograd.grad(total, x, retain_graph=True) for _ in range(2)]
