@@ -38,7 +38,7 @@ def section(workload, results):
     if workload.remark:
         notes.append(workload.remark(results))
     notes += [
-        f"**FAILED**: the {workload.metric} of {name} is over {workload.tolerance} off the baseline's."
+        f"**FAILED**: {name}'s {workload.metric} is over {workload.tolerance} off the baseline's."
         for name in disagreeing(workload, results)
     ]
     return "\n".join([*lines, "", *(f"- {note}" for note in notes), ""])

@@ -39,7 +39,7 @@ def hoist_draws(tape: Tape, first_input: int) -> tuple[Tape, Tape]:
 
 
 def _late_memory(tape: Tape) -> set[Ref]:
-    """Find the memory that cannot be filled before the step: all that is not made of draws alone."""
+    """Find the memory that must be filled in the step: all that is not made of draws alone."""
     places = tape.places
     late = {
         place.owner for ref, place in places.items() if ref.is_input or place.device.type != "cpu"

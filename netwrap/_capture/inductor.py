@@ -1,4 +1,4 @@
-"""The back end of `compile=True`: forward, loss, backward and update as one compiled graph."""
+"""The back end that compiles: forward, loss, backward and update as one compiled graph."""
 
 from collections.abc import Hashable
 from typing import NamedTuple, Self
@@ -24,6 +24,7 @@ from netwrap._utils.errors import warn
 
 _VERIFY_EVERY = 500  # steps between recordings that look for what the guard cannot see
 _MAX_PROGRAMS = 6  # for one optimizer in one fit
+_MAX_UNASKED_PROGRAMS = 2  # as for a fit that thaws its layers once
 _TOLERANCE = 0.02
 _HALF_TOLERANCE = 0.2
 _NOISE = 1e-5  # in a loss or a gradient that is nearly 0
@@ -109,8 +110,9 @@ class Inductor(Backend):
         key = program_key(recording.tape, formula)
         is_new = key not in self._keys
         self._keys.add(key)
-        if len(self._keys) > _MAX_PROGRAMS:
-            problem = f"changing shapes or Python values gave {_MAX_PROGRAMS} graphs; {ADVICE}"
+        most = _MAX_PROGRAMS if self._fit.was_asked_for else _MAX_UNASKED_PROGRAMS
+        if len(self._keys) > most:
+            problem = f"changing shapes or Python values gave {most} graphs; {ADVICE}"
             return Verdict(attempt.output, problem=problem)
         try:
             program = program_for(
@@ -163,7 +165,7 @@ class Inductor(Backend):
         same_parameters = are_same(attempt.recording.parameters, previous.parameters)
         if attempt.previous_was_trusted and same_parameters:
             raise ValueError(
-                "The loss depends on something that changed where compile=True cannot see it, "
+                "The loss depends on something that changed where a compiled step cannot see it, "
                 f"so up to {_VERIFY_EVERY} steps used its old value. Fit again with "
                 "compile=False, or keep that value in an attribute or a buffer."
             )

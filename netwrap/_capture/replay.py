@@ -161,7 +161,7 @@ def _optimized(recording: Recording) -> Tape:
 
 
 def _below_autograd(program: Program) -> Program:
-    """Skip autograd's bookkeeping, by a private guard of torch's. That saves a microsecond a kernel.
+    """Skip autograd's bookkeeping, a microsecond for each kernel, by a private guard of torch's.
 
     Gradients stay enabled, as torch's LSTM kernel otherwise keeps nothing for its backward pass.
     """

@@ -329,9 +329,9 @@ class BaseNet(Portable, BaseEstimator):
     @property
     def plan_(self) -> Plan:
         """How the steps of the last fit ran, and what kept them from a faster way."""
-        plan = self._fitted().plan
+        plan = self._fitted().progress.plan
         if plan is None:
-            raise AttributeError("plan_ is set by a fit, and is not kept in files or pickles.")
+            raise AttributeError("plan_ is set at the end of a fit.")
         return plan
 
     # The steps, which subclasses override

@@ -82,6 +82,7 @@ class Progress:
     calibrated_on: float = math.inf  # a checksum of the held-out targets, if none was trained on
     splits_at_random: bool = False  # whatever the rows look like; only old files set it
     weights_seen: tuple[float, float] = (0.0, 0.0)  # the sum and count of training weights
+    plan: Plan | None = None  # of the last fit
     # By optimizer: the steps that would repay compiling, and the shapes of their batches.
     break_even: dict[str, tuple[float, str]] = field(default_factory=dict)
 
@@ -108,7 +109,6 @@ class Model:
     built: dict[str, Any] = field(default_factory=dict)  # each component's first attributes
     is_main: bool = True  # false on the other workers of a distributed fit
     known: KnownOutputs | None = None
-    plan: Plan | None = None  # of the last fit
 
     def __post_init__(self) -> None:
         self._apply_settings(self.config, self.runtime)

@@ -85,6 +85,7 @@ def _describe_progress(progress: Progress) -> State:
         "weights_seen": progress.weights_seen,
         "calibrated_on": progress.calibrated_on,
         "splits_at_random": progress.splits_at_random,
+        "plan": progress.plan,
         "break_even": progress.break_even,
     }
 
@@ -101,6 +102,7 @@ def read_progress(state: State) -> Progress:
         weights_seen=entry(stored, "weights_seen", tuple),
         calibrated_on=entry(stored, "calibrated_on", float),
         splits_at_random=entry(stored, "splits_at_random", bool),
+        plan=entry(stored, "plan", dict | None),
         break_even=entry(stored, "break_even", dict),
     )
     check_counts(progress.seed)

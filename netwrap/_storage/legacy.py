@@ -400,6 +400,7 @@ def _from_2_to_3(state: State) -> State:
         "weights_seen": (0.0, 0.0),
         "calibrated_on": float("inf"),
         "splits_at_random": True,  # format 2 knew no other split, and a resumed fit keeps its rows
+        "plan": None,
         "break_even": {},
         **state["progress"],
     }

@@ -84,7 +84,7 @@ class _Replayed(Captures):
 
     def for_batch(self, batch: Batch) -> CapturedStep | None:
         progress = self._fit.model.progress
-        if progress.step >= self._first_compiled_step:
+        if progress.step >= self._first_compiled_step and self._replayed.problem is None:
             _, shapes = progress.break_even[self._name]
             if _as_text(shapes_of(batch)) == shapes and self._compiled.takes(batch):
                 return self._compiled

@@ -100,7 +100,7 @@ class Stepper(Unwatched):
 
     def end(self) -> None:
         """Run after training."""
-        self.model.plan = self.updaters["optimizer"].captures.plan()
+        self.model.progress.plan = self.updaters["optimizer"].captures.plan()
 
     def optimize(self, loss_fn: LossFunction, batch: Batch, name: str) -> Output:
         """Take a step of the optimizer `name`, or gather gradients for one."""

@@ -33,6 +33,7 @@ from netwrap import NeuralNet, NeuralNetClassifier, NeuralNetGAN
 from netwrap._capture import compiler, recording
 from netwrap._capture.captured_step import CapturedStep
 from netwrap.callbacks import Callback, Freeze, LRScheduler
+from tests.capture.sequence_models import SEQUENCE_MODELS, sequences
 
 pytestmark = pytest.mark.filterwarnings(
     "error:compile=True", "error:.*lr_scheduler", "ignore::sklearn.exceptions.ConvergenceWarning"
@@ -574,7 +575,6 @@ def renormed(module, hidden):
         (custom(carrying, carried=torch.zeros(8)), "tensor that it replaces"),
         (custom(counting_calls, calls=0), "it changes 'calls'"),
         (custom(lambda m, h: m.log.append(1) or h, log=[]), "side effect"),
-        (custom(binarized), ".data"),
         (custom(renormed), ".data"),
         (custom(lambda m, h: h @ torch.eye(8).to(h).to_sparse().to_dense()), "sparse"),
     ],
@@ -618,11 +618,23 @@ def test_a_forward_hook_of_a_callback_runs_at_every_step(replayed, blobs):
     assert net.callbacks_["Counting"].calls == 15
 
 
-def test_lstm_runs_uncompiled(replayed, blobs):
+def test_an_lstm_is_compiled_by_its_formula(replayed, blobs):
     cell = nn.LSTM(1, 8, batch_first=True)
     module = custom(lambda m, h: m.cell(h[:, :, None])[0][:, -1], cell=cell)
     make = functools.partial(classifier, module, precision="32")
-    fit_both(make, *blobs, warns="recurrent", tolerance=1e-5)
+    assert fit_both(make, *blobs, tolerance=1e-5).plan_["how"] == "compiled"
+
+
+def test_a_result_may_be_given_other_data(replayed, blobs):
+    assert fit_both(lambda: classifier(custom(binarized)), *blobs).plan_["how"] == "compiled"
+
+
+def test_a_compiled_step_that_differs_is_taken_back(replayed, blobs, monkeypatch):
+    def miscompile(function, *_):
+        return lambda inputs: function([2 * x if x.shape == (64, 5) else x for x in inputs])
+
+    monkeypatch.setattr(compiler, "compile_function", miscompile)
+    fit_both(lambda: classifier(regularized), *blobs, warns="differs from the step itself")
 
 
 def test_an_outer_autocast_is_reported(replayed, blobs):
@@ -750,8 +762,7 @@ def convolutional():
 
 
 def attending():
-    # Its dropout acts on a transposed tensor, whose mask the compiler fills in another order.
-    layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
     return nn.Sequential(
         nn.Linear(5, 12), nn.Unflatten(1, (3, 4)), layer, nn.Flatten(), nn.Linear(12, 3)
     )
@@ -770,6 +781,13 @@ def attending():
 def test_inductor_on_more_modules(inductor, blobs, module, params, tolerance):
     fit_both(lambda: classifier(module, **params), *blobs, tolerance=tolerance)
     assert inductor.runs >= FULL_STEPS - 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SEQUENCE_MODELS)
+def test_inductor_on_networks_for_sequences(inductor, name):
+    make = functools.partial(classifier, SEQUENCE_MODELS[name], optimizer=SGD, precision="32")
+    assert fit_both(make, *sequences(), tolerance=1e-4).plan_["how"] == "compiled"
 
 
 @pytest.mark.slow

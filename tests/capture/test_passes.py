@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from netwrap._capture import passes
+from netwrap._capture.memory import assign_memory
 from netwrap._capture.recorder import Recorder
 from netwrap._capture.tape import Ref
 
 aten = torch.ops.aten
+CPU = torch.device("cpu")
 
 # Each takes the newest tensor and an earlier one, all of 4 by 4.
 MOVES = {
@@ -24,12 +26,17 @@ MOVES = {
     "tanh": lambda x, earlier: x.tanh(),
     "product": lambda x, earlier: x @ earlier,
     "change a copy": lambda x, earlier: x.clone().mul_(earlier),
+    "relu": lambda x, earlier: x.relu(),
+    "softmax": lambda x, earlier: x.softmax(0),
+    "round trip": lambda x, earlier: (x * 9).to(torch.int32).float(),
+    "bits": lambda x, earlier: (x * 2).contiguous().view(torch.int16)[:, 1::2] / 2**15,
+    "fill a part": lambda x, earlier: torch.zeros_like(x).index_copy_(0, torch.arange(1), x[2:3]),
     "split": lambda x, earlier: torch.cat(x.chunk(2)[::-1]),
 }
 
 
 def record(function, *inputs):
-    recorder = Recorder(notes_places=True)
+    recorder = Recorder()
     recorder.refer(inputs)
     with recorder:
         results = function(*inputs)
@@ -45,12 +52,17 @@ def for_replay(tape, weight):
     return passes.use_python_bindings(passes.drop_idle_views(tape))
 
 
+def with_memory(tape, weight):
+    tape, memory = assign_memory(tape, weight.device)
+    return passes.use_python_bindings(passes.fold_views(tape, {Ref(True, 1): weight, **memory}))
+
+
 def for_packs(tape, weight):
     assert passes.can_fold_views(tape)
     return passes.work_in_place(passes.fold_views(tape, {Ref(True, 1): weight}))
 
 
-@pytest.mark.parametrize("rewrite", [for_replay, for_packs])
+@pytest.mark.parametrize("rewrite", [for_replay, with_memory, for_packs])
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.lists(st.tuples(st.sampled_from(list(MOVES)), st.integers(0, 9)), max_size=9))
 def test_any_chain_of_views_and_arithmetic_keeps_its_bits(rewrite, moves):
@@ -61,11 +73,13 @@ def test_any_chain_of_views_and_arithmetic_keeps_its_bits(rewrite, moves):
         return [tensors[-1], tensors[len(tensors) // 2]]
 
     first, second, weight = torch.randn(3, 4, 4, generator=torch.Generator().manual_seed(0))
-    first, second, weight = first.clone(), second.clone(), weight.clone()
+    first, weight = first.clone(), weight.clone()  # `second` stays a part of a block, as a batch is
     program = rewrite(record(function, first, weight), weight).program()
     expected = function(second.clone(), weight.clone())
     untouched = [second.clone(), weight.clone()]
-    torch.testing.assert_close(program([second, weight]), expected, rtol=0, atol=0)
+    results = program([second, weight])
+    program([first, weight])  # which must not overwrite them
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
     torch.testing.assert_close([second, weight], untouched, rtol=0, atol=0)
 
 
@@ -99,3 +113,18 @@ def test_views_of_a_fixed_input_are_made_once_and_follow_its_values():
     assert kernels(folded) == [aten.mul.Tensor]
     weight.mul_(10)
     assert folded.program()([torch.ones(2)])[0].tolist() == [10, 40]
+
+
+def test_a_long_chain_needs_two_blocks_of_memory():
+    def function(x, weight):
+        for _ in range(10):
+            x = (x @ weight).tanh() + 1
+        return [x.sum()]
+
+    _, memory = assign_memory(record(function, torch.ones(4, 4), torch.ones(4, 4)), CPU)
+    assert len(memory) == 30 and len({block.data_ptr() for block in memory.values()}) == 2
+
+
+def test_views_of_inputs_that_share_memory_are_not_folded():
+    block = torch.arange(8.0)
+    assert not passes.can_fold_views(record(lambda x, y: [x + y], block[:2], block[4:6]))

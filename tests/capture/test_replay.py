@@ -1,6 +1,8 @@
 """Default fits replay small steps, and give the very bits of fits that do not."""
 
+import copy
 import datetime
+import functools
 import itertools
 import logging
 import random
@@ -8,14 +10,18 @@ import sys
 
 import numpy as np
 import pytest
+import schedulefree
 import torch
 from torch import nn
+from torch.distributions import Normal, kl_divergence
 from torch.nn import functional as F
+from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
-from netwrap import NeuralNetClassifier, NeuralNetRegressor
+from netwrap import NeuralNetClassifier, NeuralNetGAN, NeuralNetRegressor
 from netwrap._capture import passes, replay
 from netwrap._training import capturing
 from netwrap.callbacks import Callback, EarlyStopping, Freeze, LRScheduler
+from tests.capture.sequence_models import SEQUENCE_MODELS, sequences
 from tests.capture.test_compile import (
     assert_same,
     attending,
@@ -220,19 +226,146 @@ def test_unfreezing(fit_both, blobs):
     assert fit_both(make, *blobs)[2] > REPLAYED
 
 
-def test_no_replay_beside_a_callback_of_the_users(fit_both, blobs):
-    class Own(Callback):
-        pass
+def on(hook, act):
+    """Make a callback of the user's that acts on the context once, after the fourth step."""
 
-    assert fit_both(lambda: classifier(callbacks=[Own()]), *blobs)[2] == 0
+    def method(self, ctx, *_):
+        if ctx.step >= 4 and not hasattr(self, "done_"):
+            self.done_ = True
+            act(ctx)
+
+    return type("Own", (Callback,), {hook: method})()
+
+
+def module_of(ctx):
+    return ctx.modules["module"]
+
+
+def assign_data(ctx):
+    weight = module_of(ctx).last.weight
+    weight.data = weight.data * 0.5
+
+
+def reload_optimizer(ctx):
+    optimizer = ctx.optimizers["optimizer"]
+    state = copy.deepcopy(optimizer.state_dict())
+    state["state"][0]["exp_avg"].zero_()
+    optimizer.load_state_dict(state)
+
+
+ACTS = {
+    "nothing": lambda ctx: None,
+    "an attribute": lambda ctx: setattr(module_of(ctx), "factor", 3.0),
+    "a weight in place": lambda ctx: module_of(ctx).last.weight.detach().mul_(0.5),
+    "a weight's data": assign_data,
+    "a hook": lambda ctx: module_of(ctx).last.register_forward_hook(lambda _, x, y: 2 * y),
+    "a gradient hook": lambda ctx: module_of(ctx).last.weight.register_hook(torch.sign),
+    "freezing": lambda ctx: module_of(ctx).last.requires_grad_(False),
+    "the criterion": lambda ctx: setattr(ctx.modules["criterion"], "label_smoothing", 0.2),
+    "the betas": lambda ctx: ctx.optimizers["optimizer"].param_groups[0].update(betas=(0.5, 0.6)),
+    "the optimizer's state": reload_optimizer,
+    "the generator": lambda ctx: torch.manual_seed(5),
+    "a prediction": lambda ctx: ctx.predict_proba(np.ones((64, 5), "f")),
+}
+
+
+@pytest.mark.parametrize("hook", ["on_epoch_end", "on_batch_begin", "on_batch_end", "on_step_end"])
+@pytest.mark.parametrize("act", ACTS)
+def test_what_a_callback_of_the_users_changes_takes_effect(fit_both, blobs, act, hook):
+    def make():
+        module = custom(lambda m, h: F.dropout(m.factor * h, 0.2, m.training), factor=1.0)
+        return classifier(module, callbacks=[on(hook, ACTS[act])], max_epochs=4)
+
+    _, net, replays = fit_both(make, *blobs)
+    assert net.plan_["how"] == "replayed" and replays >= 16 - 6
+
+
+def test_a_callback_may_keep_outputs_and_gradients(fit_both, blobs):
+    class Keeping(Callback):
+        def on_train_begin(self, ctx):
+            self.kept_ = []
+
+        def on_batch_end(self, ctx, batch, output):
+            self.kept_.append([output, [p.grad for p in module_of(ctx).parameters()]])
+
+    *nets, replays = fit_both(lambda: classifier(regularized, callbacks=[Keeping()]), *blobs)
+    assert replays == REPLAYED
+    torch.testing.assert_close(*(net.callbacks_["Keeping"].kept_ for net in nets), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: DataLoader(rows, 64, True)])
+@pytest.mark.parametrize("kind", [TensorDataset, StackDataset])
+def test_datasets_and_loaders(fit_both, blobs, kind, wrap):
+    data = wrap(kind(*map(torch.from_numpy, blobs)))
+    assert fit_both(lambda: classifier(regularized), data)[2] == REPLAYED
+
+
+def test_a_tensor_dataset_trains_as_its_arrays_do(blobs):
+    dataset = TensorDataset(*map(torch.from_numpy, blobs))
+    assert_same(classifier(regularized).fit(dataset), classifier(regularized).fit(*blobs), 0)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_accumulation(fit_both, blobs, weighted):
+    weights = np.linspace(1, 3, 300) if weighted else None
+    make = functools.partial(classifier, regularized, accumulate_batches=3, batch_size=60)
+    assert fit_both(make, *blobs, sample_weight=weights)[2] == 3 * 5 - 3
+
+
+@pytest.mark.parametrize("optimizer", [schedulefree.AdamWScheduleFree, torch.optim.LBFGS])
+def test_other_optimizers(fit_both, blobs, optimizer):
+    assert fit_both(lambda: classifier(optimizer=optimizer), *blobs)[2] >= REPLAYED
+
+
+def test_a_gans_two_steps(monkeypatch, blobs):
+    nets = []
+    for fewest in (sys.maxsize, 5):
+        monkeypatch.setattr(replay, "_FEWEST_STEPS", fewest)
+        nets.append(NeuralNetGAN(max_epochs=4, batch_size=60, random_state=0).fit(blobs[0]))
+    assert [net.plan_["how"] for net in nets] == ["plain", "replayed"]
+    assert_same(*nets, tolerance=0)
+    torch.testing.assert_close(*(net.critic_.state_dict() for net in nets), rtol=0, atol=0)
+
+
+def test_a_few_recurring_shapes(fit_both, blobs):
+    X, y = map(torch.from_numpy, blobs)
+    sizes = [20, 30, 10] * 5
+    batches = [rows.tolist() for rows in torch.arange(300).split(sizes)]
+    loader = DataLoader(TensorDataset(X, y), batch_sampler=batches)
+    assert fit_both(lambda: classifier(batch_size=128, max_epochs=4), loader)[2] >= 60 - 3 * 5
+
+
+def sampled(module, hidden):
+    posterior = Normal(hidden, F.softplus(hidden) + module.floor)
+    return posterior.rsample() + kl_divergence(posterior, Normal(0, 1)) + posterior.log_prob(hidden)
+
+
+def test_distributions(fit_both, blobs):
+    assert (
+        fit_both(lambda: classifier(custom(sampled, floor=torch.ones(()))), *blobs)[2] == REPLAYED
+    )
+
+
+def test_a_distribution_still_checks_its_arguments(fit_both, blobs):
+    turning = on("on_epoch_end", lambda ctx: module_of(ctx).floor.fill_(-9))
+    net = classifier(custom(sampled, floor=torch.ones(())), callbacks=[turning])
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ValueError, match="parameter scale"):
+        patch.setattr(replay, "_FEWEST_STEPS", 5)
+        net.fit(*blobs)
+
+
+@pytest.mark.parametrize("name", SEQUENCE_MODELS)
+def test_networks_for_sequences(fit_both, name):
+    _, net, replays = fit_both(lambda: classifier(SEQUENCE_MODELS[name]), *sequences())
+    assert replays == REPLAYED, net.plan_
 
 
 def test_a_replay_that_differs_is_dropped(fit_both, blobs, monkeypatch):
     def faulty_pass(tape):
-        tanh = torch.ops.aten.tanh.default
+        tanh = torch.ops.aten.tanh.out
         return passes.replace_kernels(tape, lambda kernel: torch.sin if kernel is tanh else kernel)
 
-    monkeypatch.setattr(replay, "_PASSES", [faulty_pass])
+    monkeypatch.setattr(passes, "use_python_bindings", faulty_pass)
     assert fit_both(lambda: classifier(custom(lambda m, h: h)), *blobs)[2] == 0
 
 

@@ -2,7 +2,9 @@
 
 import pytest
 
-from netwrap import NeuralNet, NeuralNetClassifier, NeuralNetGAN, NeuralNetRegressor
+import netwrap
+from netwrap import NeuralNet, NeuralNetRegressor
+from netwrap._estimators.base import BaseNet
 from netwrap._model.parameters import PARAMETERS, describe_parameter
 from netwrap._utils.params import stock_defaults
 from netwrap.callbacks import Checkpoint
@@ -10,7 +12,8 @@ from tests.support import classifier
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
-NETS = [NeuralNet, NeuralNetClassifier, NeuralNetGAN, NeuralNetRegressor]
+PUBLIC = [getattr(netwrap, name) for name in netwrap.__all__]
+NETS = [each for each in PUBLIC if isinstance(each, type) and issubclass(each, BaseNet)]
 
 
 def test_each_parameter_has_a_row_and_each_row_a_parameter():
