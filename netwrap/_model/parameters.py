@@ -171,14 +171,16 @@ PARAMETERS: dict[str, Parameter] = {
     # Where, how fast and how visibly a fit runs
     "device": Parameter(packs=True, may_change=True, names_checkpoint=False),
     "precision": Parameter(_PRECISION, packs=True, may_change=True),  # if the weights' type stays
-    "compile": Parameter(FLAG.or_one_of("auto"), may_change=True, names_checkpoint=False),
+    "compile": Parameter(  # it packs unless it is true
+        FLAG.or_one_of("auto"), packs=True, may_change=True, names_checkpoint=False
+    ),
     "distributed": Parameter(FLAG, may_change=True, names_checkpoint=False),
     "skip_checks": Parameter(packs=True, may_change=True, names_checkpoint=False),
     "verbose": Parameter(_VERBOSITY, may_change=True, names_checkpoint=False),
 }
 
-# A parameter that the user's subclass adds. Only the subclass's own code reads it, and an
-# overridden step keeps a fit out of packs by itself.
+# A parameter that the user's subclass adds. Only the subclass's own code reads it, which
+# packs look at by themselves.
 _OF_A_SUBCLASS = Parameter(packs=True, may_change=True)
 
 

@@ -1,5 +1,6 @@
 """Which fits can train in a pack, which can share one, and how many."""
 
+import contextlib
 import enum
 import functools
 import math
@@ -23,18 +24,21 @@ from netwrap._model.config import same_value
 from netwrap._model.copying import hooks_of
 from netwrap._model.parameters import describe_parameter
 from netwrap._model.update import has_step_hooks
-from netwrap._packs.dropout import is_number
 from netwrap._packs.fits import Unpackable, inputs_of
+from netwrap._packs.numbers import is_number
 from netwrap._tasks.classification import Classification
 from netwrap._tasks.general import Task
 from netwrap._tasks.positions import PositionLabels
 from netwrap._tasks.regression import Regression
 from netwrap._training.callback import build_callbacks
+from netwrap._training.kernels import uses_cheaper_kernels
 from netwrap._training.loop import Trainer
 from netwrap._utils.params import stock_defaults
 from netwrap._utils.types import Params, UserData
 from netwrap.callbacks import EarlyStopping, LRScheduler
 
+# The steps that the user may override in a pack, as they have no side effects.
+LOSS_STEPS = ("get_loss", "compute_loss")
 # Below this size a pack's overhead is more than it saves.
 FEWEST_MEMBERS = 3
 # A CPU gains from a pack only while one step's tensors stay in its cache.
@@ -104,8 +108,10 @@ def obstacle(net: BaseNet) -> str:
     """Say what in its class or its parameters keeps `net` out of packs, if anything does."""
     params = net.get_params()
     config = net._config(params)
-    if config.overridden:
-        return f"{min(config.overridden)} is overridden"
+    if overridden := config.overridden.difference(LOSS_STEPS):
+        return f"{min(overridden)} is overridden"
+    if config.compiles_at_once:
+        return "compile=True"
     for name, recipe in config.recipes.items():
         if recipe.spec is not None and name not in ("module", "criterion"):
             return f"the net has a {name}"
@@ -205,6 +211,8 @@ def kind_of(trainer: Trainer) -> Kind:
         model.config.estimator_type,
         type(trainer.stepper.updaters["optimizer"].optimizer),
         model.runtime,
+        uses_cheaper_kernels(model),  # which draw other masks
+        _describe_own_loss(trainer),
         trainer.fit.batching.size,
         source.weight is None,
         task,
@@ -234,17 +242,30 @@ def _check_components(trainer: Trainer) -> None:
     model = trainer.model
     module = model.components["module"]
     criterion = model.loss.criterion
-    # These two would be refused later too, but less clearly, and after a pack has been spoilt.
     if any(isinstance(layer, nn.RNNBase) for layer in module.modules()):
         raise Unpackable("the module has a recurrent layer")
-    if any(isinstance(layer, nn.MultiheadAttention) for layer in module.modules()):
-        raise Unpackable("the module has an attention layer")
     if any(parameter.dtype != model.runtime.dtype for parameter in module.parameters()):
         raise Unpackable("a parameter has a dtype of its own")
     if any(map(hooks_of, module.parameters())) or any(_GLOBAL_HOOKS):
         raise Unpackable("there is a hook on a parameter, or on all modules")
     if isinstance(criterion, nn.Module) and list(criterion.parameters()):
         raise Unpackable("the criterion has parameters")
+
+
+def _describe_own_loss(trainer: Trainer) -> Description:
+    """Describe the parameters that a subclass adds, if it has its own loss, which may read them."""
+    config = trainer.model.config
+    if not config.overrides(*LOSS_STEPS):
+        return None
+    if trainer.fit.source.weight is not None or trainer.fit.mean_weight is not None:
+        raise Unpackable("the loss is overridden, and the rows have weights")
+    stock = stock_defaults(config.estimator_type)
+    added = []
+    for name, value in config.params.items():
+        if name.partition("__")[0] not in stock:
+            with contextlib.suppress(Unpackable):  # it is refused if the loss does read it
+                added.append((name, describe(value)))
+    return tuple(added)
 
 
 def _describe_task(task: Task) -> Description:

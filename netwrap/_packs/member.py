@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from netwrap._estimators.base import BaseNet
-from netwrap._packs.eligibility import Kind
+from netwrap._packs.eligibility import LOSS_STEPS, Kind
 from netwrap._packs.fits import Fit, keeping_interrupts, seed_source
 from netwrap._training.context import Context
 from netwrap._training.diagnosis import explaining_gpu_errors
@@ -40,6 +40,7 @@ class Member:
         self.model = trainer.model
         self.module: nn.Module = self.model.components["module"]
         self.optimizer = self.model.optimizers["optimizer"]
+        self.has_own_loss = self.model.config.overrides(*LOSS_STEPS)
         self._error: Exception | None = None
         self._running = contextlib.ExitStack()  # closing it ends the training
 

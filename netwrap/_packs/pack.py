@@ -1,5 +1,6 @@
 """Members whose steps are taken together, as those of one batched model."""
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -15,19 +16,25 @@ from netwrap._capture.guard import Guard
 from netwrap._data.batch import Batch
 from netwrap._data.inputs import Arrays
 from netwrap._model.means import epoch_losses
-from netwrap._model.seeds import enter_stream, preserved_generators
+from netwrap._model.seeds import enter_stream, preserved_generators, set_torch_state, torch_state
 from netwrap._model.update import clip_factor
 from netwrap._packs import eligibility
-from netwrap._packs.dropout import global_state, make_global, numbers_of_all
+from netwrap._packs.draws import Generators, Randomness
 from netwrap._packs.fits import Unpackable
 from netwrap._packs.matrix import WeightMatrix, take_steps
 from netwrap._packs.member import Member
+from netwrap._packs.numbers import numbers_of_all
 from netwrap._packs.replay import AsOneCall, Replayed
-from netwrap._packs.safeguards import Audit, EpochChecks
-from netwrap._packs.vmap import batched_forward, batched_loss, relative_weights
-from netwrap._utils.errors import filtering_warnings
+from netwrap._packs.safeguards import Audit, EpochChecks, refusing_loops
+from netwrap._packs.vmap import (
+    BatchedModule,
+    Losses,
+    batched_gradients,
+    batched_losses,
+    relative_weights,
+)
+from netwrap._training.kernels import uses_cheaper_kernels
 from netwrap._utils.nested import concatenate, map_tensors
-from netwrap._utils.types import Nested
 
 # A step whose batch sizes come again this many steps later, or more, is recorded at once: it will
 # be replayed often enough to pay for that.
@@ -116,14 +123,14 @@ class Pack:
         self.device = self.first.model.runtime.device
         self.table = _Table(members)
         self.matrix = WeightMatrix(members, self.table.padded_width)
-        self.generators = [torch.Generator(self.device) for _ in members]  # for dropout
+        self.generators = Generators(self.device, len(members))
         self.checks = EpochChecks(members, shared_state)
         self.is_audited = self.first.model.progress.step > 0  # by an earlier pack
         self._passes: dict[tuple[int, int, int], Replayed] = {}  # by start, stop and batch size
+        self._entry_names: list[str] = []  # of the loss, in the order in which a pass returns them
 
         # One number for each member, or `None` if no member needs it.
         weights = self.matrix.weights
-        self._ones = weights.new_ones(len(members))
         self._max_norms: Tensor | None = None
         self._mean_weights: Tensor | None = None
         clips = [member.trainer.stepper.clip for member in members]
@@ -136,8 +143,7 @@ class Pack:
 
     def train_until_one_is_due(self) -> None:
         """Train for whole epochs, then give the members their own tensors back."""
-        # vmap runs an operation that it cannot batch in a loop, which gains nothing.
-        with filtering_warnings("error", Warning, "There is a performance drop"):
+        with refusing_loops():
             while not any(member.is_due for member in self.members):
                 self._train_epoch()
         self._passes.clear()  # they refer to the pack, and would keep its memory
@@ -150,18 +156,20 @@ class Pack:
         rows = self._rows_in_table(epochs)
         self.checks.require_unchanged_members()
         with self.checks.refusing_side_effects():
-            mean_losses = self._take_steps(epochs, rows)
-        self._end_epoch(mean_losses)
+            means = self._take_steps(epochs, rows)
+        self._end_epoch(means)
 
     def _begin_epoch(self) -> list[Epoch]:
         """Open each member's epoch, and draw its batches."""
         epochs = []
-        for member, generator in zip(self.members, self.generators, strict=True):
+        states = []
+        for member in self.members:
             rng = member.trainer.begin_epoch()
             fit = member.trainer.fit
             epochs.append(fit.batching.batch_indices(fit.source, rng))
             # `begin_epoch` has seeded the global generator, which the next member's seeds again.
-            generator.set_state(global_state(self.device))
+            states.append(torch_state(self.device))
+        self.generators.set_states(states)
         if not all(epochs):
             raise Unpackable("an epoch has no batch")
         return epochs
@@ -174,13 +182,15 @@ class Pack:
             rows[position, : len(order)] = order + self.table.offsets[position]
         return torch.from_numpy(rows).to(self.device)
 
-    def _take_steps(self, epochs: list[Epoch], rows: Tensor) -> list[float]:
-        """Take an epoch's steps, and return each member's mean loss."""
+    def _take_steps(self, epochs: list[Epoch], rows: Tensor) -> dict[str, list[float]]:
+        """Take an epoch's steps, and return each member's mean of each entry of the loss."""
         sizes_by_member = [map(len, batches) for batches in epochs]
         # A member whose epoch is over has batches of size 0.
         sizes_by_step = list(itertools.zip_longest(*sizes_by_member, fillvalue=0))
-        losses = self.matrix.weights.new_zeros(len(sizes_by_step), len(epochs))
-        batch_weights = torch.zeros_like(losses)
+        batch_weights = self.matrix.weights.new_zeros(len(sizes_by_step), len(epochs))
+        entries: dict[str, Tensor] = collections.defaultdict(
+            lambda: torch.zeros_like(batch_weights)
+        )
         updates = self.matrix.updates
         batch_size = self.first.trainer.fit.batching.size or 0  # `None` makes a single step
 
@@ -196,8 +206,9 @@ class Pack:
                 if key not in self._passes:
                     is_common = sizes in sizes_by_step[step + _STEPS_TO_REPAY_RECORDING :]
                     self._passes[key] = self._new_pass(start, stop, is_common)
-                loss, weight = self._passes[key](rows[start:stop, first_row : first_row + size])
-                losses[step, start:stop] = loss
+                weight, *values = self._passes[key](rows[start:stop, first_row : first_row + size])
+                for name, value in zip(self._entry_names, values, strict=True):
+                    entries[name][step, start:stop] = value
                 batch_weights[step, start:stop] = weight
             self.is_audited = True
 
@@ -205,54 +216,61 @@ class Pack:
             take_steps([updates[position] for position in active])
             for position in active:
                 self.members[position].trainer.stepper.count_step("optimizer")
-        return epoch_losses(self.first.model.loss, losses, batch_weights)
+        return {name: self._means(name, values, batch_weights) for name, values in entries.items()}
+
+    def _means(self, name: str, values: Tensor, batch_weights: Tensor) -> list[float]:
+        loss = self.first.model.loss
+        if loss.sums and name != "loss":  # only the loss itself counts as a sum
+            values = values * batch_weights
+        return epoch_losses(loss, values, batch_weights)
 
     def _new_pass(self, start: int, stop: int, is_common: bool) -> Replayed:
         backward = functools.partial(self._compute_gradients, start, stop)
         # The audits of the first step must not get on the tape.
         return Replayed(backward, at_once=is_common and self.is_audited)
 
-    def _end_epoch(self, mean_losses: list[float]) -> None:
-        for member, generator, loss in zip(self.members, self.generators, mean_losses, strict=True):
+    def _end_epoch(self, means: dict[str, list[float]]) -> None:
+        for position, member in enumerate(self.members):
             if member.trainer.fit.validation is not None:  # it may draw random numbers
                 enter_stream(member.model.progress.seed, len(member.model.history), self.device)
-                make_global(generator)
+                set_torch_state(self.device, self.generators.state_of(position))
             with member.catching_errors():
-                member.trainer.end_epoch({"loss": loss})
+                member.trainer.end_epoch({name: values[position] for name, values in means.items()})
 
     # The forward and backward pass, which is recorded and replayed
 
     def _compute_gradients(
         self, start: int, stop: int, rows: Tensor, as_one_call: AsOneCall
     ) -> list[Tensor]:
-        """Put some members' gradients in the matrix. Return their losses and batches' weights."""
+        """Put some members' gradients in the matrix. Return batches' weights, then entries."""
         batch = self.table.take(rows)
         audits = self._begin_audits(start, stop, rows)
 
         tensors = self.matrix.stacked_tensors(start, stop)
-        output = self._forward(start, stop, tensors, batch.X, as_one_call)
-        losses, batch_weights = batched_loss(self.first.model, output, batch)
+        entries, batch_weights = self._losses(range(start, stop), tensors, batch, as_one_call)
         trained = [tensors[name] for name in self.matrix.trained_names]
-        ones = self._ones[start:stop].to(losses)  # so each loss gives its own member's gradients
-        grads = torch.autograd.grad(losses, trained, ones, allow_unused=True)
-        if any(grad is None for grad in grads):
-            raise Unpackable("the loss does not depend on all trainable parameters")
-        self.matrix.store_gradients(start, stop, grads)
+        self.matrix.store_gradients(start, stop, batched_gradients(entries["loss"], trained))
 
         for position, audit in audits.items():
-            audit.check(losses[position - start])
+            audit.check(entries["loss"][position - start])
             self.checks.shared_state.append(audit.shared_state)
         self._scale_gradients(start, stop, batch, batch_weights)
-        return [losses.detach(), torch.as_tensor(batch_weights)]
+        if self._entry_names and self._entry_names != list(entries):
+            raise Unpackable("the entries of the loss differ from batch to batch")
+        self._entry_names = list(entries)
+        return [torch.as_tensor(batch_weights), *(value.detach() for value in entries.values())]
 
-    def _forward(
-        self, start: int, stop: int, tensors: dict[str, Tensor], X: Nested, as_one_call: AsOneCall
-    ) -> Nested:
-        module = self.first.module
-        generators = self.generators[start:stop]
+    def _losses(
+        self, positions: range, tensors: dict[str, Tensor], batch: Batch, as_one_call: AsOneCall
+    ) -> Losses:
+        first = self.first
+        cheaper_kernels = uses_cheaper_kernels(first.model)
+        randomness = Randomness(self.generators, positions, as_one_call, cheaper_kernels)
         padded_names = None if self.table.padded_width is None else self.matrix.padded_names
-        with numbers_of_all(module, [member.module for member in self.members[start:stop]]):
-            return batched_forward(module, tensors, X, generators, as_one_call, padded_names)
+        batched = BatchedModule(first.module, tensors, randomness, padded_names)
+        own_net = self.checks.shared_net.stand_in(first.net) if first.has_own_loss else None
+        with numbers_of_all(first.module, [self.members[each].module for each in positions]):
+            return batched_losses(first.model, own_net, batched, batch)
 
     def _scale_gradients(
         self, start: int, stop: int, batch: Batch, batch_weights: Tensor | int
@@ -283,5 +301,5 @@ class Pack:
                 width = member.kind.row_shapes[0][0]
                 X = batch.X[:, :width].contiguous()
                 batch = Batch(X, batch.y, batch.weight, batch.n_rows)
-            audits[position] = Audit(member.model, batch, self.generators[position])
+            audits[position] = Audit(member, batch, self.generators.state_of(position))
         return audits

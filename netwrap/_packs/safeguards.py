@@ -4,7 +4,7 @@ A pack builds all modules before it trains any, runs the code of one for all, an
 without running it. Each is wrong for code with side effects. In the order in which they run:
 
 - `Builders` watches the constructors.
-- `rehearse` tries the forward pass on a copy of the module.
+- `rehearse` tries a step on a copy of the module.
 - `Audit` compares the pack's first step with a member's plain step.
 - `EpochChecks` looks for changes before and after the steps of each epoch.
 """
@@ -27,16 +27,19 @@ from netwrap._capture.guard import Guard, same
 from netwrap._capture.observer import Code, Observer, is_library
 from netwrap._data.batch import Batch
 from netwrap._model.copying import copy_instance
-from netwrap._model.model import Model
+from netwrap._model.means import as_output
 from netwrap._model.modes import layers_of
-from netwrap._model.seeds import preserved_generators
+from netwrap._model.seeds import preserved_generators, set_torch_state
 from netwrap._model.snapshot import Snapshot
-from netwrap._packs.dropout import make_global
+from netwrap._packs.draws import Generators, Randomness
 from netwrap._packs.eligibility import code_state
 from netwrap._packs.fits import Unpackable, params_key
 from netwrap._packs.member import Member
+from netwrap._packs.own_loss import SharedNet
 from netwrap._packs.replay import call_directly
-from netwrap._packs.vmap import batched_forward, named_tensors
+from netwrap._packs.vmap import BatchedModule, batched_gradients, batched_losses, named_tensors
+from netwrap._training.kernels import Kernels, uses_cheaper_kernels
+from netwrap._utils.errors import filtering_warnings
 from netwrap._utils.nested import map_tensors
 from netwrap._utils.origins import is_installed
 from netwrap._utils.types import Params
@@ -199,33 +202,46 @@ class _BuildGuard(Guard):
 # Before a pack starts
 
 
-def rehearse(member: Member) -> None:
-    """Raise what the forward pass of a pack of such members would, if it has the user's code.
+def rehearse(members: Sequence[Member]) -> None:
+    """Raise what the first step of a pack of these members would.
 
-    It runs a copy of the module, so that a refusal leaves the members fit to train alone.
+    It runs a copy of the first module, so that a refusal leaves the members fit to train alone.
     """
-    layers = layers_of([member.module])
-    if all(is_library(type(layer).__module__) for layer in layers):
-        return
+    member = members[0]
     module = copy_instance(member.module)
     frozen_modes = member.model.frozen_modes()
-    for layer, copied in zip(layers, layers_of([module]), strict=True):
+    for layer, copied in zip(layers_of([member.module]), layers_of([module]), strict=True):
         copied.training = frozen_modes.get(layer, True)  # the user's `train` may count its calls
+    model = member.model.view()
+    model.components["module"] = module
+    own_net = None
+    if member.has_own_loss:
+        own_net = SharedNet([each.net for each in members]).stand_in(member.net._on(model))
 
     # A pack of one member
     fit = member.trainer.fit
-    runtime = member.model.runtime
-    tensors = {name: tensor.detach()[None] for name, tensor in named_tensors(module).items()}
-    first_rows = fit.source.rows()[: fit.batching.size]
-    batch = runtime.place(fit.source.take(first_rows))
-    X = map_tensors(lambda x: x[None], batch.X)
+    device = model.runtime.device
+    tensors = {
+        name: tensor.detach()[None].requires_grad_(tensor.requires_grad)
+        for name, tensor in named_tensors(module).items()
+    }
+    rows = model.runtime.place(fit.source.take(fit.source.rows()[: fit.batching.size]))
+    X, y, weight = map_tensors(lambda x: x[None], (rows.X, rows.y, rows.weight))
+    randomness = Randomness(Generators(device, 1), range(1), call_directly, cheaper_kernels=False)
+    batched = BatchedModule(module, tensors, randomness)
 
     guard = _ModuleGuard(module)
-    with preserved_generators(runtime.device):
-        generators = [torch.Generator(runtime.device)]
-        batched_forward(module, tensors, X, generators, call_directly, padded_names=None)
+    with preserved_generators(device), torch.enable_grad(), refusing_loops():
+        losses = batched_losses(model, own_net, batched, Batch(X, y, weight, rows.n_rows))
+        trained = [tensor for tensor in tensors.values() if tensor.requires_grad]
+        batched_gradients(losses.entries["loss"], trained)
     if guard.has_changed():
         raise Unpackable("the module changes its attributes while it runs")
+
+
+def refusing_loops() -> contextlib.AbstractContextManager[None]:
+    """Refuse an operation that `vmap` cannot batch. It would run in a loop, which gains nothing."""
+    return filtering_warnings("error", Warning, "There is a performance drop")
 
 
 # At the first step
@@ -234,16 +250,17 @@ def rehearse(member: Member) -> None:
 class Audit:
     """Runs a member's plain forward and backward pass, keeps the results, and undoes the pass."""
 
-    def __init__(self, model: Model, batch: Batch, generator: torch.Generator) -> None:
-        module = model.components["module"]
+    def __init__(self, member: Member, batch: Batch, generator_state: Tensor) -> None:
+        model = member.model
+        kernels = Kernels(cheaper=uses_cheaper_kernels(model))
         observer = Observer()
-        self._tensors = [*module.parameters(), *module.buffers()]
+        self._tensors = [*member.module.parameters(), *member.module.buffers()]
         with Snapshot() as before:
             before.keep_values(self._tensors)
-            before.keep_generators(generator.device)
-            make_global(generator)
-            with observer.active():
-                loss = model.compute_loss(batch)["loss"]
+            before.keep_generators(model.runtime.device)
+            set_torch_state(model.runtime.device, generator_state)
+            with kernels.active(), observer.active():
+                loss = as_output(member.net.compute_loss(batch))["loss"]
             loss.backward()
             self._expected_grads = self._copy_grads(loss)
             self._expected_values = self._copy_values(loss)
@@ -300,6 +317,7 @@ class EpochChecks:
 
     def __init__(self, members: Sequence[Member], shared_state: list[Guard]) -> None:
         self.shared_state = shared_state  # from the audits
+        self.shared_net = SharedNet([member.net for member in members])
         self._members = members
         self._guards = [_ModuleGuard(member.module) for member in members]
         self._modes: set[tuple[bool, ...]] = set()  # of all members in all epochs
@@ -316,6 +334,7 @@ class EpochChecks:
             self._modes.add(guard.modes())
         if len(self._modes) > 1:
             raise Unpackable("the members or the epochs keep different layers in eval mode")
+        self.shared_net.require_unchanged()
 
     @contextlib.contextmanager
     def refusing_side_effects(self) -> Iterator[None]:
@@ -324,6 +343,7 @@ class EpochChecks:
         yield
         if _has_other_code_state(self._members[0]):
             raise Unpackable("the module or the criterion changes its attributes while it runs")
+        self.shared_net.require_unchanged()
         for guard in self.shared_state:
             if change := guard.change():
                 raise Unpackable(f"the step reads something that changes during the fit ({change})")

@@ -245,9 +245,10 @@ def _try_pack(run: _Run, pack: list[_Run], waiting: list[_Run], alone: bool) -> 
     if run.member is None:  # it has trained with an earlier run, or never had a member
         return True
     if len(pack) > 1:
-        if refusal := _rehearse(run, run.member):
+        if refusal := _rehearse(pack):
+            group = run.group
             for other in waiting:
-                if other.group is not None and other.exact_kind == run.exact_kind:
+                if other.group == group and other.exact_kind == pack[0].exact_kind:
                     other.keep_apart(refusal)
             return False
     elif not alone and len(run.member.fits) == 1:  # it is left to the caller
@@ -292,11 +293,11 @@ def _count_packs(group: list[_Run]) -> int:
     return min(needed, most_packs)
 
 
-def _rehearse(run: _Run, member: Member) -> str:
-    """Say why a pack would refuse the module of `run`, if it would."""
+def _rehearse(pack: list[_Run]) -> str:
+    """Say why `pack` would refuse the step of its first member, if it would."""
     try:
-        with timing(run.fits), keeping_interrupts():
-            rehearse(member)
+        with timing(pack[0].fits), keeping_interrupts():
+            rehearse([run.member for run in pack if run.member is not None])
     except Exception as error:
         return _reason(error, "a pack would fail")
     return ""

@@ -2,13 +2,15 @@
 
 import numpy as np
 import pytest
+import torch
 from sklearn import model_selection as plain
 from torch import nn
 from torch.nn import functional as F
 
-from netwrap._packs import dropout
+from netwrap._packs import dropout, eligibility
 from netwrap.model_selection import GridSearchCV
 from tests.packs.test_packs import (
+    UNEQUAL,
     Residual,
     X,
     Y,
@@ -79,6 +81,62 @@ def test_rates_and_seeds_differ(module, shares_draws, monkeypatch):
 def test_a_number_with_another_use_divides_the_pack(use):
     search = compare(classifier(using(use)), {"module__p": [0.1, 0.55]})
     assert packs(search) == [0, 0, 0, 1, 1, 1]
+
+
+def widely(use):
+    """Full batches have 4,096 activations, from which the default kernels draw other masks."""
+
+    class Wide(nn.Module):
+        def __init__(self, p=0.25):
+            super().__init__()
+            self.first, self.last = nn.Linear(6, 256), nn.Linear(256, 3)
+            self.p = p
+
+        def forward(self, x):
+            return self.last(use(self.first(x), self.p, self.training).flatten(1))
+
+    return Wide
+
+
+def transposed(h, p, training):
+    return F.dropout(h.view(-1, 8, 32).permute(2, 0, 1), p, training).transpose(0, 1)
+
+
+def without_gradients(h, p, training):
+    with torch.no_grad():
+        factors = F.dropout(torch.ones_like(h), p, training)
+    return h * factors
+
+
+@pytest.mark.parametrize("compile", ["auto", False])
+@pytest.mark.parametrize(
+    "use",
+    [
+        F.dropout,
+        lambda h, p, training: F.dropout(h, p, training, inplace=True),
+        transposed,
+        without_gradients,
+    ],
+)
+def test_large_masks_are_those_of_the_plain_fit(use, compile):
+    grid = {"module__p": [0, 0.2, 0.5], "random_state": [0, 1]}
+    net = classifier(widely(use), compile=compile, max_epochs=2)
+    assert_one_pack(compare(net, grid, cv=UNEQUAL[::2]))
+
+
+def test_a_rate_that_is_no_float_keeps_torchs_masks():
+    grid = {"module__p": [0.25, np.float32(0.25), 0.5]}
+    assert_one_pack(compare(classifier(widely(F.dropout), max_epochs=1), grid))
+
+
+def test_fits_with_other_kernels_share_no_pack():
+    search = compare(classifier(widely(F.dropout)), {"compile": ["auto", False]})
+    assert packs(search) == [0, 0, 0, 1, 1, 1]
+    assert len(set(search.cv_results_["split0_test_weights"])) == 2
+
+
+def test_a_compiled_fit_does_not_pack():
+    assert eligibility.obstacle(classifier(compile=True)) == "compile=True"
 
 
 def test_a_member_with_a_wrong_rate_harms_no_other():

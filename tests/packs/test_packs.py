@@ -339,7 +339,7 @@ class Branching(Plain):
 
 class Noisy(Plain):
     def prepare(self, x):
-        return x + torch.randn_like(x)
+        return x * torch.poisson(x.abs())
 
 
 class PythonNoise(Plain):
@@ -418,7 +418,7 @@ class StopAtOnce(Callback):
         (classifier(Counting), "changes its attributes"),
         (classifier(Replacing), "replaces a buffer"),
         (classifier(Branching), "data-dependent control flow"),
-        (classifier(Noisy), "randn_like"),
+        (classifier(Noisy), "poisson"),
         (classifier(PythonNoise), "random numbers"),
         (classifier(ReversingGradients), "requires_grad"),
         (classifier(NumpyNoise), "random numbers"),

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from netwrap import NeuralNetRegressor
-from netwrap._packs import vmap
+from netwrap._packs import functions
 from netwrap.model_selection import cross_validate
 from tests.packs.test_packs import (
     X,
@@ -188,8 +188,8 @@ def test_torchs_criteria_pack(criterion):
 
 
 def test_the_audit_finds_a_function_that_fails_members_other_than_the_first(monkeypatch):
-    monkeypatch.delitem(vmap._REPLACEMENTS, F.embedding)
-    monkeypatch.setattr(vmap, "_is_known", lambda func: True)
+    monkeypatch.delitem(functions._REPLACEMENTS, F.embedding)
+    monkeypatch.setattr(functions, "_is_known", lambda func: True)
     assert_one_by_one(compare(classifier(LOOK_UPS["padding"]), {}, IDS), "differs")
 
 
