@@ -15,11 +15,23 @@ from netwrap._capture.tape import Kernel
 _BMM = torch.ops.aten.bmm.default
 
 
+class _Call:
+    """A Python function on a tape, which passes take for a kernel that they do not know."""
+
+    namespace = "netwrap"
+
+    def __init__(self, function: Callable[[], Tensor]) -> None:
+        self._function = function
+
+    def __call__(self) -> Tensor:
+        return self._function()
+
+
 class PackRecorder(Recorder):
     """Records some calls as a whole, and computes weights' gradients in their own layout."""
 
     def __init__(self) -> None:
-        super().__init__(notes_places=True)
+        super().__init__()
         self._is_paused = False
         # The memory of the left operands of the forward pass's matrix products: layers' inputs.
         self._layer_inputs: set[torch.UntypedStorage] = set()
@@ -31,7 +43,7 @@ class PackRecorder(Recorder):
             result = make()
         finally:
             self._is_paused = False
-        self.append(make, [], {}, result)
+        self.append(_Call(make), [], {}, result)
         return result
 
     def record(self, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, object]) -> Any:
@@ -46,5 +58,9 @@ class PackRecorder(Recorder):
             elif left.untyped_storage() in self._layer_inputs:
                 # Autograd makes a weight's gradient transposed, which is slow to compute and to
                 # copy. This changes the result's layout, so it cannot be a pass over the tape.
-                return super().record(kernel, (right.mT, left.mT), {}).mT
+                operands = (self._transposed(right), self._transposed(left))
+                return self._transposed(super().record(kernel, operands, {}))
         return super().record(kernel, args, kwargs)
+
+    def _transposed(self, matrices: Tensor) -> Tensor:
+        return super().record(torch.ops.aten.transpose.int, (matrices, 1, 2), {})

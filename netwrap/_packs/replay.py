@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from netwrap._capture import passes
+from netwrap._capture.memory import assign_memory
 from netwrap._capture.observer import RECORDING
 from netwrap._capture.tape import Program, Ref
 from netwrap._packs.fits import Unpackable
@@ -69,6 +70,6 @@ class Replayed:
                 for index, tensor in enumerate(recorder.inputs)
                 if index > 0
             }
-            tape = passes.fold_views(tape, fixed_inputs)
-            self.replay = passes.work_in_place(tape).program()
+            tape, memory = assign_memory(tape, rows.device)
+            self.replay = passes.fold_views(tape, fixed_inputs | memory).program()
         return results
