@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.overrides import handle_torch_function, has_torch_function
 
 
 def is_replaceable(*tensors: object) -> bool:
@@ -18,8 +19,14 @@ def _is_ordinary(x: object) -> bool:
     is_dense = x.is_cpu and x.layout is torch.strided and not x.is_nested
     if not is_dense or x.dtype not in (torch.float32, torch.float64):
         return False
-    # Not under `vmap`, `jacrev` or forward-mode differentiation.
-    return torch.func.debug_unwrap(x) is x and forward_ad.unpack_dual(x).tangent is None
+    return not is_transformed(x)
+
+
+def is_transformed(x: Tensor) -> bool:
+    """Tell whether `x` is under `vmap`, `jacrev` or forward-mode differentiation."""
+    if has_torch_function((x,)):  # a pack answers for its own `vmap`
+        return handle_torch_function(is_transformed, (x,), x)
+    return torch.func.debug_unwrap(x) is not x or forward_ad.unpack_dual(x).tangent is not None
 
 
 def _may_be_recomputed() -> bool:

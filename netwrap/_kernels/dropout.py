@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from netwrap._kernels.conditions import is_replaceable
 
@@ -37,6 +38,8 @@ def factors_like(x: Tensor, p: float) -> Tensor:
 
     The draws follow the order of the axes, so that the layout of `x` changes no result.
     """
+    if has_torch_function((x,)):  # a pack draws for each of its members
+        return handle_torch_function(factors_like, (x,), x, p)
     factors = torch.empty_like(x).copy_(draw_levels(x.shape))
     return factors.ge_(lowest_kept_level(p)).mul_(1 / (1 - p))
 

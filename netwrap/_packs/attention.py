@@ -1,4 +1,4 @@
-"""Attention under `vmap`, which cannot batch torch's fused kernels."""
+"""torch's own attention and its masks, by formula, as `vmap` cannot batch the fused kernels."""
 
 import math
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 from netwrap._kernels.softmax import VECTOR_LENGTH
 from netwrap._packs.draws import Randomness
-from netwrap._packs.dropout import Rate, draws_levels, factors_like, rates_of
+from netwrap._packs.dropout import Rate, factors_like, rates_of
 from netwrap._packs.fits import Unpackable
 
 
@@ -22,7 +22,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Return what `F.scaled_dot_product_attention` would give each member."""
+    """Return what `F.scaled_dot_product_attention` gives each member, with torch's kernels."""
     rates = [float(rate) for rate in rates_of(randomness, dropout_p)]
     if enable_gqa or not query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
         raise Unpackable("attention shares keys among heads or rows")
@@ -45,14 +45,9 @@ def attention(
         sees_nothing = bias.isneginf().all(-1, keepdim=True)
         scores = scores + bias.masked_fill(sees_nothing, 0)
 
-    # Few keys go first, as in `netwrap._kernels.attention`, which also draws its mask that way.
-    axis = 0 if key.shape[-2] < VECTOR_LENGTH else -1
+    axis = 0 if key.shape[-2] < VECTOR_LENGTH else -1  # see `netwrap._kernels.softmax`
     weights = scores.movedim(-1, axis).softmax(axis)
     if any(rates):
-        if query.ndim > 2 and draws_levels(randomness, weights):
-            factors = factors_like(randomness, weights, rates, is_cheap=True)
-        else:
-            factors = factors_like(randomness, scores, rates).movedim(-1, axis)
-        weights = weights * factors
+        weights = weights * factors_like(randomness, scores, rates).movedim(-1, axis)
     result = weights.movedim(axis, -1).contiguous() @ value
     return result if sees_nothing is None else result.masked_fill(sees_nothing, 0)

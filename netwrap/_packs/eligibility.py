@@ -82,9 +82,10 @@ _ENCODING_ATTRIBUTES = frozenset(
 )
 
 _IS_DATASET = "X is a dataset, which is read afresh each epoch"
+WEIGHT_LISTS = ("_flat_weights", "_flat_weight_refs")  # where a recurrent layer has them again
 # The attributes of a layer that are no settings. Its tensors and layers are described apart, and
 # the pack compares the modes at each epoch.
-_NO_SETTINGS = ("_parameters", "_buffers", "_modules", "training")
+_NO_SETTINGS = ("_parameters", "_buffers", "_modules", "training", *WEIGHT_LISTS)
 # torch's tables of the forward and backward hooks that apply to all modules.
 _GLOBAL_HOOKS = [
     table for name, table in vars(nn.modules.module).items() if re.match("_global.*ward.*s$", name)
@@ -242,8 +243,9 @@ def _check_components(trainer: Trainer) -> None:
     model = trainer.model
     module = model.components["module"]
     criterion = model.loss.criterion
-    if any(isinstance(layer, nn.RNNBase) for layer in module.modules()):
-        raise Unpackable("the module has a recurrent layer")
+    is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
+    if is_recurrent and model.runtime.device.type != "cpu":
+        raise Unpackable("a recurrent layer has a fused kernel on this device")
     if any(parameter.dtype != model.runtime.dtype for parameter in module.parameters()):
         raise Unpackable("a parameter has a dtype of its own")
     if any(map(hooks_of, module.parameters())) or any(_GLOBAL_HOOKS):

@@ -4,6 +4,7 @@
 to keep it.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -15,10 +16,15 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from netwrap._kernels import attention as cheaper_attention
+from netwrap._kernels import dropout as cheaper_dropout
+from netwrap._kernels.conditions import is_transformed
+from netwrap._kernels.recurrent import gru_by_formula, lstm_by_formula
 from netwrap._packs.attention import attention
 from netwrap._packs.draws import NOISE_FUNCTIONS, Randomness
-from netwrap._packs.dropout import dropout, is_dropout
+from netwrap._packs.dropout import dropout, factors_like, is_dropout, rates_of
 from netwrap._packs.fits import Unpackable
+from netwrap._packs.numbers import DifferingNumber
 
 # A function, a method or the getter of a property, as a `TorchFunctionMode` gets it.
 TorchFunction = Callable[..., object]
@@ -28,13 +34,14 @@ TorchFunction = Callable[..., object]
 # a member's values (`item`), and random numbers that `ModuleFunctions` does not draw.
 _KNOWN = """
     shape size dim ndim numel len dtype device is_floating_point is_nested is_cpu is_cuda item
+    is_contiguous
     tolist bool int long float double to type type_as detach contiguous copy set_grad_enabled
     element_size itemsize promote_types result_type is_complex is_tensor layout index float_power
     tensor as_tensor arange linspace eye zeros ones full empty zeros_like ones_like full_like
     empty_like new_tensor new_zeros new_ones new_full new_empty zero fill
     view view_as reshape reshape_as flatten unflatten squeeze unsqueeze expand expand_as repeat tile
     repeat_interleave broadcast_to broadcast_tensors T mT t transpose swapaxes permute movedim flip
-    roll cat concat concatenate stack hstack vstack column_stack split chunk unbind narrow select
+    roll cat concat concatenate stack hstack vstack split chunk unbind narrow select
     getitem setitem index_select gather take_along_dim scatter scatter_add masked_fill unfold pad
     tril triu diag diagonal diag_embed pixel_shuffle interpolate
     less greater arctan negative absolute special_expit special_logit
@@ -45,7 +52,7 @@ _KNOWN = """
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
     max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d adaptive_max_pool1d
     adaptive_max_pool2d adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
-    batch_norm layer_norm group_norm instance_norm rms_norm local_response_norm normalize
+    batch_norm group_norm instance_norm rms_norm local_response_norm normalize
     dropout dropout1d dropout2d dropout3d softmax log_softmax softmin relu6 leaky_relu prelu elu
     selu celu gelu glu mish softplus softsign log_sigmoid hardtanh hardswish hardsigmoid hardshrink
     softshrink tanhshrink threshold cosine_similarity pairwise_distance
@@ -56,6 +63,18 @@ _KNOWN = """
 # harmless where they return the tensor itself.
 _BLIND_TO_WIDTH = ("dim", "ndim", "len", "dtype", "device", "is_floating_point")
 _MAY_DO_NOTHING = ("to", "float", "double", "type_as", "contiguous", "flatten")
+_CHEAPER_ATTENTION: dict[TorchFunction, TorchFunction] = {
+    F.scaled_dot_product_attention: cheaper_attention.scaled_dot_product_attention,
+    F.multi_head_attention_forward: cheaper_attention.multi_head_attention,
+}
+_PLACE_OF_RATE: dict[TorchFunction, int] = {  # among the positional arguments
+    F.scaled_dot_product_attention: 4,
+    F.multi_head_attention_forward: 10,
+}
+_RECURRENT: dict[TorchFunction, TorchFunction] = {
+    torch.gru: gru_by_formula,
+    torch.lstm: lstm_by_formula,
+}
 # Calls a function of torch's, and leaves the mode on for the calls inside. Not in torch 2.11.
 _redispatch = getattr(torch.overrides, "redispatch_function", None)
 
@@ -108,6 +127,7 @@ class ModuleFunctions(KnownFunctions):
         super().__init__()
         self._randomness = randomness
         self._padded = padded
+        self._rate: DifferingNumber | None = None  # of the attention that is running
 
     def _call(
         self, function: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -117,15 +137,69 @@ class ModuleFunctions(KnownFunctions):
             result = dropout(self._randomness, function, *args, **kwargs)
         elif function in NOISE_FUNCTIONS:
             result = self._randomness.noise(function, args, kwargs)
-        elif function is F.scaled_dot_product_attention:
-            result = attention(self._randomness, *args, **kwargs)
-        elif function is F.multi_head_attention_forward and _redispatch is not None:
-            with self:
-                result = _redispatch(function, (), args, kwargs)
+        elif function in _CHEAPER_ATTENTION:
+            result = self._attend(function, args, kwargs)
+        elif function in _RECURRENT:
+            result = self._recur(function, args)
+        # The next two are how the code of `netwrap._kernels` runs for all members.
+        elif function is is_transformed:
+            result = False
+        elif function is cheaper_dropout.factors_like:
+            result = self._cheaper_factors(*args)
         else:
             result = super()._call(function, args, kwargs)
         if self._padded:
             self._check_padding(function, args, kwargs, result)
+        return result
+
+    def _attend(
+        self, function: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> object:
+        """Take the way of a plain fit, as each way has its own masks."""
+        if self._randomness.cheaper_kernels:
+            result = self._attend_cheaply(function, args, kwargs)
+            if result is not None:
+                return result
+        as_torch = dataclasses.replace(self._randomness, cheaper_kernels=False)
+        if function is F.scaled_dot_product_attention:
+            return attention(as_torch, *args, **kwargs)
+        if _redispatch is None:
+            return super()._call(function, args, kwargs)  # which refuses it
+        with ModuleFunctions(as_torch, self._padded):
+            return _redispatch(function, (), args, kwargs)
+
+    def _attend_cheaply(
+        self, function: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> object:
+        """Call the cheaper kernel. It gets one of the rates, and `_cheaper_factors` uses all."""
+
+        plain_args = list(args)
+        plain_kwargs = dict(kwargs)
+        position = _PLACE_OF_RATE[function]
+        rate = args[position] if position < len(args) else kwargs.get("dropout_p")
+        if type(rate) is DifferingNumber and 0 <= rate < 1:
+            self._rate = rate
+            if position < len(args):
+                plain_args[position] = max(rate.values)
+            else:
+                plain_kwargs["dropout_p"] = max(rate.values)
+        try:
+            with self:
+                return _CHEAPER_ATTENTION[function](*plain_args, **plain_kwargs)
+        finally:
+            self._rate = None
+
+    def _cheaper_factors(self, x: Tensor, p: float) -> Tensor:
+        randomness = self._randomness
+        rates = rates_of(randomness, p if self._rate is None else self._rate)
+        rates = [float(rate) for rate in rates]
+        return factors_like(randomness, x, rates, is_cheap=randomness.cheaper_kernels)
+
+    def _recur(self, function: TorchFunction, args: tuple[Any, ...]) -> object:
+        with self:
+            result = _RECURRENT[function](*args)
+        if result is None:
+            raise Unpackable("a recurrent layer has projections, packed sequences or no gradients")
         return result
 
     def _check_padding(
@@ -207,8 +281,27 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Add the bias to the product. `vmap` would scale it first, and add into new memory."""
-    product = input @ weight.t()
-    return product if bias is None else product + bias
+    # As one matrix, or `vmap` may repeat the weight along the other axes.
+    rows = input.flatten(0, -2) if input.ndim > 2 else input
+    product = rows @ weight.t()
+    if bias is not None:
+        product = product + bias
+    return product.unflatten(0, input.shape[:-1]) if input.ndim > 2 else product
+
+
+def _layer_norm(
+    input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    """Normalize with weights of one, as torch's kernel is vectorized only if it has weights."""
+    ones = torch.ones(shape, dtype=input.dtype, device=input.device)
+    result = F.layer_norm(input, shape, ones, torch.zeros_like(ones), eps)
+    if weight is not None:
+        result = result * weight
+    return result if bias is None else result + bias
+
+
+def _column_stack(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([x if x.ndim > 1 else x.reshape(-1, 1) for x in tensors], 1)
 
 
 def _gaussian_nll(
@@ -227,5 +320,7 @@ _REPLACEMENTS: dict[TorchFunction, TorchFunction] = {
     F.linear: _linear,
     F.embedding: _embedding,
     F.one_hot: _one_hot,
+    F.layer_norm: _layer_norm,
+    torch.column_stack: _column_stack,
     F.gaussian_nll_loss: _gaussian_nll,
 }

@@ -4,8 +4,9 @@ One member's code runs on tensors that have a first axis for the members. Here `
 batches of all members, and its `n_rows` counts the rows of each.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from netwrap._model.inference import call
 from netwrap._model.means import as_output
 from netwrap._model.model import Model
 from netwrap._packs.draws import Randomness
+from netwrap._packs.eligibility import WEIGHT_LISTS
 from netwrap._packs.fits import Unpackable
 from netwrap._packs.functions import KnownFunctions, ModuleFunctions
 from netwrap._tasks.classification import Classification
@@ -111,7 +113,20 @@ def _map(
 
     # Any other random operation is an error, as its draws would depend on the other members.
     axes = (0, 0, None if y is None else 0)
-    return vmap(of_member, axes, randomness="error")(batched.tensors, X, y)
+    with _keeping_weight_lists(batched.module):
+        return vmap(of_member, axes, randomness="error")(batched.tensors, X, y)
+
+
+@contextlib.contextmanager
+def _keeping_weight_lists(module: nn.Module) -> Iterator[None]:
+    """Put back the lists that a recurrent layer makes anew when it finds other weights."""
+    layers = [vars(layer) for layer in module.modules() if isinstance(layer, nn.RNNBase)]
+    lists = [{name: layer[name] for name in WEIGHT_LISTS if name in layer} for layer in layers]
+    try:
+        yield
+    finally:
+        for layer, kept in zip(layers, lists, strict=True):
+            layer.update(kept)
 
 
 def _names_by_attribute(module: nn.Module) -> dict[str, str]:

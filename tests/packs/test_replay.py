@@ -65,11 +65,13 @@ REPLAYED = [
     changing_state,
     changing_a_part,
     with_gradients,
+    into_state,
+    as_other_bits,
 ]
 
 
 @pytest.mark.parametrize(
-    "function", [*REPLAYED, reading_a_value, into_state, reshaping_in_place, as_other_bits]
+    "function", [*REPLAYED, reading_a_value, reshaping_in_place]
 )
 def test_results_and_effects_are_the_steps_own(function):
     state, expected_state, calls = torch.ones(3), torch.ones(3), []
