@@ -6,7 +6,7 @@ import functools
 import math
 import re
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import NamedTuple, TypeAlias
 
@@ -21,28 +21,37 @@ from netwrap._data.rows import is_dataset
 from netwrap._estimators.base import BaseNet
 from netwrap._estimators.reporting import reporting_callbacks
 from netwrap._model.config import same_value
-from netwrap._model.copying import hooks_of
+from netwrap._model.copying import hooks_of, outside_objects
 from netwrap._model.parameters import describe_parameter
 from netwrap._model.update import has_step_hooks
 from netwrap._packs.fits import Unpackable, inputs_of
 from netwrap._packs.numbers import is_number
+from netwrap._packs.threads import available_threads
 from netwrap._tasks.classification import Classification
 from netwrap._tasks.general import Task
 from netwrap._tasks.positions import PositionLabels
 from netwrap._tasks.regression import Regression
-from netwrap._training.callback import build_callbacks
+from netwrap._training.callback import Callback, build_callbacks
 from netwrap._training.kernels import uses_cheaper_kernels
 from netwrap._training.loop import Trainer
+from netwrap._utils.origins import is_from_netwrap
 from netwrap._utils.params import stock_defaults
 from netwrap._utils.types import Params, UserData
 from netwrap.callbacks import EarlyStopping, LRScheduler
 
 # The steps that the user may override in a pack, as they have no side effects.
 LOSS_STEPS = ("get_loss", "compute_loss")
+# The hooks that a user's callback may have in a pack.
+_EPOCH_HOOKS = ("on_train_begin", "on_epoch_begin", "on_valid_end", "on_epoch_end", "on_train_end")
 # Below this size a pack's overhead is more than it saves.
 FEWEST_MEMBERS = 3
 # A CPU gains from a pack only while one step's tensors stay in its cache.
 _CACHE_BYTES = 12 * 2**20
+# Above this size of a member's step, the kernels of a single recurrent fit are as fast.
+_MOST_RECURRENT_BYTES = 384 * 2**10
+# With less to do, a thread would mostly wait for the interpreter's lock.
+FEWEST_FOR_A_THREAD = 2
+_FEWEST_BYTES_FOR_A_THREAD = 2 * 2**20
 
 # How often a member holds a tensor of each sort, for the estimates of memory.
 _COPIES_OF_TRAINED = 5  # the module's, the pack's, the gradient, and Adam's two moments
@@ -125,8 +134,28 @@ def obstacle(net: BaseNet) -> str:
     if setting := _unpackable_setting(type(net), params):
         return setting
     for callback in build_callbacks(params).values():
-        if type(callback) not in (EarlyStopping, LRScheduler) and not _wants_pack(callback):
-            return f"the callback {type(callback).__name__} needs fits of its own"
+        if why := _callback_obstacle(callback):
+            return f"the callback {type(callback).__name__} {why}"
+    return ""
+
+
+def is_users_callback(callback: object) -> bool:
+    """Tell whether netwrap cannot know what a callback does."""
+    return not is_from_netwrap(type(callback))
+
+
+def _callback_obstacle(callback: Callback) -> str:
+    if type(callback) in (EarlyStopping, LRScheduler) or _wants_pack(callback):
+        return ""
+    stock_bases = set(filter(is_from_netwrap, type(callback).__mro__))
+    if not is_users_callback(callback) or not stock_bases <= set(EarlyStopping.__mro__):
+        return "needs fits of its own"
+    for hook in vars(Callback):
+        is_other_hook = hook.startswith("on_") and hook not in _EPOCH_HOOKS
+        if is_other_hook and not is_from_netwrap(getattr(callback, hook)):
+            return f"has {hook}"
+    if outside := outside_objects(callback):
+        return f"shares a {type(outside[0]).__name__} with other fits"
     return ""
 
 
@@ -165,6 +194,7 @@ def is_start_of_longer_fit(net: BaseNet) -> bool:
         and net.max_epochs > 0
         and net.random_state is not None
         and not any(callback.depends_on_max_epochs for callback in callbacks)
+        and not any(map(is_users_callback, callbacks))  # they may read `ctx.last_epoch`
     )
 
 
@@ -214,6 +244,7 @@ def kind_of(trainer: Trainer) -> Kind:
         model.runtime,
         uses_cheaper_kernels(model),  # which draw other masks
         _describe_own_loss(trainer),
+        users_callback_types(trainer),
         trainer.fit.batching.size,
         source.weight is None,
         task,
@@ -222,6 +253,11 @@ def kind_of(trainer: Trainer) -> Kind:
         _describe_component(model.components["module"], roughly=True),
     )
     return Kind(rough, row_shapes, state)
+
+
+def users_callback_types(trainer: Trainer) -> tuple[type, ...]:
+    """Return the classes of the user's own callbacks in a fit."""
+    return tuple(type(each) for each in trainer.hooks.callbacks if is_users_callback(each))
 
 
 def _check_optimizer(trainer: Trainer) -> None:
@@ -243,8 +279,7 @@ def _check_components(trainer: Trainer) -> None:
     model = trainer.model
     module = model.components["module"]
     criterion = model.loss.criterion
-    is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in module.modules())
-    if is_recurrent and model.runtime.device.type != "cpu":
+    if _is_recurrent(module) and model.runtime.device.type != "cpu":
         raise Unpackable("a recurrent layer has a fused kernel on this device")
     if any(parameter.dtype != model.runtime.dtype for parameter in module.parameters()):
         raise Unpackable("a parameter has a dtype of its own")
@@ -252,6 +287,10 @@ def _check_components(trainer: Trainer) -> None:
         raise Unpackable("there is a hook on a parameter, or on all modules")
     if isinstance(criterion, nn.Module) and list(criterion.parameters()):
         raise Unpackable("the criterion has parameters")
+
+
+def _is_recurrent(module: nn.Module) -> bool:
+    return any(isinstance(layer, nn.RNNBase) for layer in module.modules())
 
 
 def _describe_own_loss(trainer: Trainer) -> Description:
@@ -405,4 +444,19 @@ def most_members(trainer: Trainer) -> float:
         return math.inf
     if trainer.model.runtime.device.type != "cpu":
         return math.inf
-    return _CACHE_BYTES // step_bytes(trainer)
+    n_bytes = step_bytes(trainer)
+    if n_bytes > _MOST_RECURRENT_BYTES and _is_recurrent(trainer.model.components["module"]):
+        return 1
+    for_one_thread = _CACHE_BYTES // n_bytes
+    if for_one_thread < FEWEST_MEMBERS:
+        return for_one_thread
+    return for_one_thread * available_threads()
+
+
+def count_packs_at_once(trainers: Sequence[Trainer]) -> int:
+    """Return among how many threads to divide fits of one kind."""
+    if trainers[0].model.runtime.device.type != "cpu":
+        return 1
+    by_work = len(trainers) * step_bytes(trainers[0]) // _FEWEST_BYTES_FOR_A_THREAD
+    by_members = len(trainers) // FEWEST_FOR_A_THREAD
+    return max(1, min(available_threads(), by_work, by_members))

@@ -2,13 +2,16 @@
 
 import contextlib
 import copy
+import random
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import nn
 
 from netwrap._estimators.base import BaseNet
-from netwrap._packs.eligibility import LOSS_STEPS, Kind
+from netwrap._model.seeds import set_torch_state, torch_state
+from netwrap._packs.eligibility import LOSS_STEPS, Kind, is_users_callback
 from netwrap._packs.fits import Fit, keeping_interrupts, seed_source
 from netwrap._training.context import Context
 from netwrap._training.diagnosis import explaining_gpu_errors
@@ -37,6 +40,10 @@ class Member:
             self.net._set_up(call, continued=False) as trainer,
         ):
             self.trainer = trainer
+            self.has_users_callbacks = any(map(is_users_callback, trainer.hooks.callbacks))
+            self._generators = contextlib.ExitStack()  # closing it puts their states back
+            if self.has_users_callbacks:
+                _keep_generators(self._generators, trainer.model.runtime.device)
         self.model = trainer.model
         self.module: nn.Module = self.model.components["module"]
         self.optimizer = self.model.optimizers["optimizer"]
@@ -66,6 +73,10 @@ class Member:
         return leaves(columns)
 
     # Training
+
+    def restore_generators(self) -> None:
+        """Let a callback's `on_train_begin` draw what it would straight after the setup."""
+        self._generators.close()
 
     def start(self, stack: contextlib.ExitStack) -> None:
         """Begin training. It ends with `stack` at the latest, and learns of an interrupt there."""
@@ -149,6 +160,13 @@ class Member:
         state.host = net._host()
         state.last_epoch = int(net.max_epochs)  # a net with "auto" shares no run
         return state
+
+
+def _keep_generators(stack: contextlib.ExitStack, device: torch.device) -> None:
+    for each in {torch.device("cpu"), device}:
+        stack.callback(set_torch_state, each, torch_state(each))
+    stack.callback(np.random.set_state, np.random.get_state(legacy=False))
+    stack.callback(random.setstate, random.getstate())
 
 
 def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:

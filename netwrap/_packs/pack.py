@@ -1,11 +1,10 @@
 """Members whose steps are taken together, as those of one batched model."""
 
 import collections
-import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from netwrap._capture.guard import Guard
 from netwrap._data.batch import Batch
 from netwrap._data.inputs import Arrays
 from netwrap._model.means import epoch_losses
-from netwrap._model.seeds import enter_stream, preserved_generators, set_torch_state, torch_state
+from netwrap._model.seeds import enter_stream, set_torch_state, torch_state
 from netwrap._model.update import clip_factor
 from netwrap._packs import eligibility
 from netwrap._packs.draws import Generators, Randomness
@@ -26,6 +25,7 @@ from netwrap._packs.member import Member
 from netwrap._packs.numbers import numbers_of_all
 from netwrap._packs.replay import AsOneCall, Replayed
 from netwrap._packs.safeguards import Audit, EpochChecks, refusing_loops
+from netwrap._packs.threads import Threads
 from netwrap._packs.vmap import (
     BatchedModule,
     Losses,
@@ -41,28 +41,7 @@ from netwrap._utils.nested import concatenate, map_tensors
 _STEPS_TO_REPAY_RECORDING = 3
 
 Epoch = list[np.ndarray]  # the rows of each of one member's batches
-
-
-def train(members: Sequence[Member]) -> None:
-    """Train members of one kind to their ends. If this raises, none of them is of use.
-
-    Whenever one ends, the others form a new pack. When too few are left, each goes on by itself.
-    """
-    device = members[0].model.runtime.device
-    shared_state: list[Guard] = []  # the first pack's audits fill it, for the later packs too
-    with preserved_generators(device), torch.enable_grad(), contextlib.ExitStack() as stack:
-        for member in members:
-            member.start(stack)
-        while True:
-            for member in members:
-                member.finish_due_fits()
-            members = [member for member in members if member.unfinished]
-            if not members:
-                return
-            if len(members) >= eligibility.FEWEST_MEMBERS:
-                Pack(members, shared_state).train_until_one_is_due()
-            else:
-                members[0].train_epoch_alone()
+Means = dict[str, list[float]]  # of each entry of the loss, for each member
 
 
 class _Table:
@@ -110,6 +89,14 @@ def _all_rows(member: Member) -> Batch:
     return member.model.runtime.place(source.take(np.arange(len(source.inputs))))
 
 
+def _run(step: Replayed, rows: Tensor, threads: Threads) -> list[Tensor]:
+    if step.replay is not None:
+        return step(rows)
+    # Audits use the global generators, and the user's code need not be safe in threads.
+    with threads.python_lock, refusing_loops():
+        return step(rows)
+
+
 class Pack:
     """Takes the steps of `members`, whose trainers do all else as in a plain fit.
 
@@ -141,30 +128,20 @@ class Pack:
         if any(mean_weights):
             self._mean_weights = weights.new_tensor(mean_weights)
 
-    def train_until_one_is_due(self) -> None:
-        """Train for whole epochs, then give the members their own tensors back."""
-        with refusing_loops():
-            while not any(member.is_due for member in self.members):
-                self._train_epoch()
+    def release(self) -> None:
+        """Give the members their own tensors back."""
         self._passes.clear()  # they refer to the pack, and would keep its memory
         self.matrix.release()
 
-    # An epoch
+    # An epoch. `check` runs after each member's hooks, so that no more run than need to.
 
-    def _train_epoch(self) -> None:
-        epochs = self._begin_epoch()
-        rows = self._rows_in_table(epochs)
-        self.checks.require_unchanged_members()
-        with self.checks.refusing_side_effects():
-            means = self._take_steps(epochs, rows)
-        self._end_epoch(means)
-
-    def _begin_epoch(self) -> list[Epoch]:
+    def begin_epoch(self, check: Callable[[], None]) -> list[Epoch]:
         """Open each member's epoch, and draw its batches."""
         epochs = []
         states = []
         for member in self.members:
             rng = member.trainer.begin_epoch()
+            check()
             fit = member.trainer.fit
             epochs.append(fit.batching.batch_indices(fit.source, rng))
             # `begin_epoch` has seeded the global generator, which the next member's seeds again.
@@ -172,6 +149,7 @@ class Pack:
         self.generators.set_states(states)
         if not all(epochs):
             raise Unpackable("an epoch has no batch")
+        self.checks.require_unchanged_members()
         return epochs
 
     def _rows_in_table(self, epochs: list[Epoch]) -> Tensor:
@@ -182,8 +160,9 @@ class Pack:
             rows[position, : len(order)] = order + self.table.offsets[position]
         return torch.from_numpy(rows).to(self.device)
 
-    def _take_steps(self, epochs: list[Epoch], rows: Tensor) -> dict[str, list[float]]:
-        """Take an epoch's steps, and return each member's mean of each entry of the loss."""
+    def take_steps(self, epochs: list[Epoch], threads: Threads) -> Means:
+        """Take an epoch's steps. Other packs may take theirs at the same time."""
+        rows = self._rows_in_table(epochs)
         sizes_by_member = [map(len, batches) for batches in epochs]
         # A member whose epoch is over has batches of size 0.
         sizes_by_step = list(itertools.zip_longest(*sizes_by_member, fillvalue=0))
@@ -195,6 +174,8 @@ class Pack:
         batch_size = self.first.trainer.fit.batching.size or 0  # `None` makes a single step
 
         for step, sizes in enumerate(sizes_by_step):
+            if threads.stop.is_set():
+                return {}
             first_row = step * batch_size
             stop = 0
             for size, neighbours in itertools.groupby(sizes):
@@ -206,7 +187,8 @@ class Pack:
                 if key not in self._passes:
                     is_common = sizes in sizes_by_step[step + _STEPS_TO_REPAY_RECORDING :]
                     self._passes[key] = self._new_pass(start, stop, is_common)
-                weight, *values = self._passes[key](rows[start:stop, first_row : first_row + size])
+                batches = rows[start:stop, first_row : first_row + size]
+                weight, *values = _run(self._passes[key], batches, threads)
                 for name, value in zip(self._entry_names, values, strict=True):
                     entries[name][step, start:stop] = value
                 batch_weights[step, start:stop] = weight
@@ -229,13 +211,15 @@ class Pack:
         # The audits of the first step must not get on the tape.
         return Replayed(backward, at_once=is_common and self.is_audited)
 
-    def _end_epoch(self, means: dict[str, list[float]]) -> None:
+    def end_epoch(self, means: Means, check: Callable[[], None]) -> None:
+        """Validate and record each member's epoch."""
         for position, member in enumerate(self.members):
             if member.trainer.fit.validation is not None:  # it may draw random numbers
                 enter_stream(member.model.progress.seed, len(member.model.history), self.device)
                 set_torch_state(self.device, self.generators.state_of(position))
             with member.catching_errors():
                 member.trainer.end_epoch({name: values[position] for name, values in means.items()})
+            check()
 
     # The forward and backward pass, which is recorded and replayed
 

@@ -15,6 +15,7 @@ import inspect
 import logging
 import operator
 import pickle
+import random
 import sys
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from types import CodeType, FrameType
@@ -156,11 +157,11 @@ class _BuildObserver(Observer):
             self._running = frame
             self._package = package
             builder = self._builders.pop(id(code))
-            self._guards[code] = _BuildGuard([builder], frame)
+            self._guards[code] = SharedStateGuard([builder], frame)
         elif code not in self._guards:
             is_users = not (is_library(module_name) or is_installed(module_name))
             if is_users or package == self._package:
-                self._guards[code] = _BuildGuard(self._captured(frame), frame)
+                self._guards[code] = SharedStateGuard(self._captured(frame), frame)
 
     def _captured(self, frame: FrameType) -> list[object]:
         """List a function's captured values, unless the builder has only just made them."""
@@ -179,7 +180,7 @@ class _BuildObserver(Observer):
             sys.setprofile(None)  # the rest of the setup runs at full speed
 
 
-class _BuildGuard(Guard):
+class SharedStateGuard(Guard):
     """A guard on all attributes, and on tensors' contents. It skips what it cannot watch."""
 
     def __init__(self, roots: Iterable[object], frame: FrameType) -> None:
@@ -230,7 +231,7 @@ def rehearse(members: Sequence[Member]) -> None:
     randomness = Randomness(Generators(device, 1), range(1), call_directly, cheaper_kernels=False)
     batched = BatchedModule(module, tensors, randomness)
 
-    guard = _ModuleGuard(module)
+    guard = ModuleGuard(module)
     with preserved_generators(device), torch.enable_grad(), refusing_loops():
         losses = batched_losses(model, own_net, batched, Batch(X, y, weight, rows.n_rows))
         trained = [tensor for tensor in tensors.values() if tensor.requires_grad]
@@ -319,7 +320,7 @@ class EpochChecks:
         self.shared_state = shared_state  # from the audits
         self.shared_net = SharedNet([member.net for member in members])
         self._members = members
-        self._guards = [_ModuleGuard(member.module) for member in members]
+        self._guards = [ModuleGuard(member.module) for member in members]
         self._modes: set[tuple[bool, ...]] = set()  # of all members in all epochs
 
     def require_unchanged_members(self) -> None:
@@ -339,7 +340,7 @@ class EpochChecks:
     @contextlib.contextmanager
     def refusing_side_effects(self) -> Iterator[None]:
         """Refuse what only the first member's Python objects would see, or all would share."""
-        random_state = _global_random_state()
+        random_state = global_random_state()
         yield
         if _has_other_code_state(self._members[0]):
             raise Unpackable("the module or the criterion changes its attributes while it runs")
@@ -347,7 +348,7 @@ class EpochChecks:
         for guard in self.shared_state:
             if change := guard.change():
                 raise Unpackable(f"the step reads something that changes during the fit ({change})")
-        if _global_random_state() != random_state:
+        if global_random_state() != random_state:
             raise Unpackable("training draws from a global random generator")
 
 
@@ -356,12 +357,12 @@ def _has_other_code_state(member: Member) -> bool:
     return code_state(member.trainer) != member.kind.code_state
 
 
-def _global_random_state() -> bytes:
-    """Return the state of NumPy's and torch's generators, in a form that `==` can compare."""
-    return pickle.dumps((np.random.get_state(), torch.get_rng_state().numpy()))
+def global_random_state() -> bytes:
+    """Return the state of the CPU's global generators, in a form that `==` can compare."""
+    return pickle.dumps((np.random.get_state(), random.getstate(), torch.get_rng_state().numpy()))
 
 
-class _ModuleGuard:
+class ModuleGuard:
     """What one member's layers hold, and where its tensors are. Comparing takes microseconds."""
 
     def __init__(self, module: nn.Module) -> None:

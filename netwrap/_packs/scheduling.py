@@ -10,6 +10,7 @@ from sklearn import clone, get_config
 
 from netwrap._estimators.base import BaseNet
 from netwrap._packs import eligibility
+from netwrap._packs.callbacks import CallbackWatch
 from netwrap._packs.fits import (
     Fit,
     Unpackable,
@@ -20,9 +21,12 @@ from netwrap._packs.fits import (
     timing,
 )
 from netwrap._packs.member import Member
-from netwrap._packs.pack import train
 from netwrap._packs.safeguards import Builders, rehearse
+from netwrap._packs.training import train
 from netwrap._training.state import FitCall
+
+# What users' callbacks of these classes did that no pack can follow; empty if nothing.
+Effects = dict[tuple[type, ...], str]
 
 
 def fit_many(fits: Iterable[Fit], *, alone: bool = True) -> Iterator[Fit]:
@@ -40,6 +44,7 @@ def fit_many(fits: Iterable[Fit], *, alone: bool = True) -> Iterator[Fit]:
     """
     budget = get_config()["working_memory"] * 2**20  # it is in MiB
     builders = Builders()
+    effects: Effects = {}
     waiting: list[_Run] = []
     held: dict[int, int] = {}  # the `memory` of all runs that wait
     for (_, why, _), neighbours in itertools.groupby(fits, _run_key):
@@ -50,14 +55,14 @@ def fit_many(fits: Iterable[Fit], *, alone: bool = True) -> Iterator[Fit]:
                 each.give_up_member(run.why)
 
         if sum((held | run.memory).values()) > budget:
-            yield from _finish(waiting, alone)
+            yield from _finish(waiting, alone, effects)
         if not waiting:
             held.clear()
         held.update(run.memory)
         waiting.append(run)
         if waiting[0].group is None:  # it has no pack to wait for
-            yield from _finish(waiting, alone)
-    yield from _finish(waiting, alone)
+            yield from _finish(waiting, alone, effects)
+    yield from _finish(waiting, alone, effects)
 
 
 def examine(net: BaseNet) -> tuple[str, object]:
@@ -192,6 +197,7 @@ class _Run:
         if pack_size > 1:
             longest.how = "packed"
             longest.why = f"{pack_size} fits have the same shapes"
+            member.model.plan = {"how": "replayed", "why": "a pack's steps are not compiled"}
         else:
             longest.why = self.why
         for fit in shorter_fits:
@@ -199,6 +205,7 @@ class _Run:
                 fit.done = True
                 fit.pack = pack
                 fit.how = "shared"
+                fit.net._fitted().plan = member.model.plan
                 fit.why = f"the first epochs of {longest.name}"
         if len(member.fits) == len(self.fits):  # else `keep_apart` has given the reason
             self.why = "the run that it shared failed"
@@ -227,20 +234,22 @@ class _Run:
             fit.error = error
 
 
-def _finish(waiting: list[_Run], alone: bool) -> Iterator[Fit]:
+def _finish(waiting: list[_Run], alone: bool, effects: Effects) -> Iterator[Fit]:
     """Empty `waiting`, and yield its fits. A pack trains when its first fit is due."""
     pack_of = _plan_packs(waiting)
     while waiting:
         run = waiting[0]
         pack = pack_of.pop(run, [run])
-        if _try_pack(run, pack, waiting, alone):
+        if _try_pack(run, pack, waiting, alone, effects):
             del waiting[0]
             yield from run.hand_out(alone)
         else:
             pack_of = _plan_packs(waiting)
 
 
-def _try_pack(run: _Run, pack: list[_Run], waiting: list[_Run], alone: bool) -> bool:
+def _try_pack(
+    run: _Run, pack: list[_Run], waiting: list[_Run], alone: bool, effects: Effects
+) -> bool:
     """Train the pack of `run`, if it is to train. Return false if packs must be planned anew."""
     if run.member is None:  # it has trained with an earlier run, or never had a member
         return True
@@ -251,15 +260,47 @@ def _try_pack(run: _Run, pack: list[_Run], waiting: list[_Run], alone: bool) -> 
                 if other.group == group and other.exact_kind == pack[0].exact_kind:
                     other.keep_apart(refusal)
             return False
+        if not _have_harmless_callbacks(run, run.member, waiting, effects):
+            return False
     elif not alone and len(run.member.fits) == 1:  # it is left to the caller
         return True
 
-    has_trained = _train(pack)
+    has_trained = _train(pack, CallbackWatch(refuses=True) if len(pack) > 1 else None)
     members_differ = len({each.exact_kind for each in pack}) > 1
     if members_differ and not has_trained:
         _divide_group(pack, waiting)
         return False
     return True
+
+
+def _have_harmless_callbacks(
+    run: _Run, member: Member, waiting: list[_Run], effects: Effects
+) -> bool:
+    """Tell whether users' callbacks are known to have no effects. If not, take runs out of packs.
+
+    The first fit with such callbacks trains alone to show it. Had it effects, no other fit has run
+    yet, so all have theirs once each, and in scikit-learn's order.
+    """
+    types = eligibility.users_callback_types(member.trainer)
+    if not types:
+        return True
+    group = run.group
+    if types not in effects:
+        watch = CallbackWatch(refuses=False)
+        run.keep_apart("it was the first fit with its callbacks, and showed what they do")
+        _train([run], watch)
+        if not watch.effect:
+            if member.fits[-1].error is None:
+                effects[types] = ""
+            return False
+        effects[types] = watch.effect
+        run.fits[-1].why = watch.effect
+    if not effects[types]:
+        return True
+    for other in waiting:
+        if other.group == group:
+            other.keep_apart(effects[types])
+    return False
 
 
 def _plan_packs(runs: list[_Run]) -> dict[_Run, list[_Run]]:
@@ -303,7 +344,7 @@ def _rehearse(pack: list[_Run]) -> str:
     return ""
 
 
-def _train(pack: list[_Run]) -> bool:
+def _train(pack: list[_Run], watch: CallbackWatch | None) -> bool:
     """Train the members of `pack`, which uses them up. Tell whether that has worked."""
     members = [run.member for run in pack if run.member is not None]
     fits = [fit for run in pack for fit in run.fits]
@@ -311,7 +352,7 @@ def _train(pack: list[_Run]) -> bool:
         run.member = None
     try:
         with timing(fits), keeping_interrupts():
-            train(members)
+            train(members, watch)
     except Exception as error:
         for run in pack:
             run.why = _reason(error, "the pack failed")

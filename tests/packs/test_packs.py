@@ -375,15 +375,6 @@ class Unused(Plain):
         self.spare = nn.Linear(2, 2)
 
 
-class Recurrent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gru = nn.GRU(2, 3, batch_first=True)
-
-    def forward(self, x):
-        return self.gru(x.unflatten(1, (3, 2)))[1][0]
-
-
 def hooked():
     module = nn.Linear(6, 3)
     module.register_forward_hook(lambda module, args, output: 2 * output)
@@ -423,7 +414,6 @@ class StopAtOnce(Callback):
         (classifier(ReversingGradients), "requires_grad"),
         (classifier(NumpyNoise), "random numbers"),
         (classifier(Unused), "all trainable parameters"),
-        (classifier(Recurrent), "recurrent"),
         (classifier(hooked), "hook"),
         (classifier(estimator=OwnStep), "train_step is overridden"),
         (classifier(estimator=OwnFit), "own fit"),

@@ -70,9 +70,7 @@ REPLAYED = [
 ]
 
 
-@pytest.mark.parametrize(
-    "function", [*REPLAYED, reading_a_value, reshaping_in_place]
-)
+@pytest.mark.parametrize("function", [*REPLAYED, reading_a_value, reshaping_in_place])
 def test_results_and_effects_are_the_steps_own(function):
     state, expected_state, calls = torch.ones(3), torch.ones(3), []
     step = Replayed(lambda x, outside: calls.append(1) or [function(x, state)])
