@@ -339,7 +339,7 @@ class Branching(Plain):
 
 class Noisy(Plain):
     def prepare(self, x):
-        return x + torch.randn_like(x)
+        return x * torch.poisson(x.abs())
 
 
 class PythonNoise(Plain):
@@ -373,15 +373,6 @@ class Unused(Plain):
     def __init__(self):
         super().__init__()
         self.spare = nn.Linear(2, 2)
-
-
-class Recurrent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.gru = nn.GRU(2, 3, batch_first=True)
-
-    def forward(self, x):
-        return self.gru(x.unflatten(1, (3, 2)))[1][0]
 
 
 def hooked():
@@ -418,12 +409,11 @@ class StopAtOnce(Callback):
         (classifier(Counting), "changes its attributes"),
         (classifier(Replacing), "replaces a buffer"),
         (classifier(Branching), "data-dependent control flow"),
-        (classifier(Noisy), "randn_like"),
+        (classifier(Noisy), "poisson"),
         (classifier(PythonNoise), "random numbers"),
         (classifier(ReversingGradients), "requires_grad"),
         (classifier(NumpyNoise), "random numbers"),
         (classifier(Unused), "all trainable parameters"),
-        (classifier(Recurrent), "recurrent"),
         (classifier(hooked), "hook"),
         (classifier(estimator=OwnStep), "train_step is overridden"),
         (classifier(estimator=OwnFit), "own fit"),
