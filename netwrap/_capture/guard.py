@@ -193,6 +193,8 @@ class Guard:
             if "globals" in code.co_names:
                 self._watch(dict.get, namespace, _without_dunders(namespace), _is_setting)
             self._pending += map(sys.modules.get, _arguments(code, "IMPORT_NAME"))
+        elif module == torch.nn.functional.__name__:  # which torch's layers call
+            self._watch_for_patches(namespace, {code.co_name})
         elif module == torch.nn.Module.__module__:  # the tables of hooks on all modules
             self._pending += [x for x in map(namespace.get, code.co_names) if isinstance(x, dict)]
 
@@ -211,16 +213,23 @@ class Guard:
             self._visit_slots(value)
 
     def _visit_module(self, module: ModuleType) -> None:
-        if is_library(module.__name__):
-            return
         namespace = vars(module)
+        if is_library(module.__name__):
+            self._watch_for_patches(namespace, self._users_names)
+            return
         self._watch(dict.get, namespace, self._names & namespace.keys())
         if self._all_names:
             self._watch(dict.get, namespace, _without_dunders(namespace), _is_setting)
 
+    def _watch_for_patches(self, namespace: dict[str, Any], names: set[str]) -> None:
+        """Notice that a library's function is replaced. What is inside it counts as constant."""
+        self._watch(dict.get, namespace, names & namespace.keys(), _is_module)
+
     def _visit_class(self, cls: type) -> None:
         # Not by the class alone: torch's parametrizations make a subclass of the user's layer.
         if all(is_library(base.__module__) for base in cls.__mro__):
+            if issubclass(cls, torch.nn.Module):
+                self._watch(getattr, cls, ["forward"], lambda _: False)
             return
         self._watch(operator.getitem, vars(cls), self._named(cls, vars(cls)))
         self._classes.append(vars(cls))
@@ -322,6 +331,10 @@ def _is_open(name: str, is_users: bool) -> bool:
     if not name.startswith("_"):
         return True
     return is_users and not name.startswith("__") and name not in _MODULE_ATTRIBUTES
+
+
+def _is_module(value: object) -> bool:
+    return isinstance(value, ModuleType)
 
 
 def _without_dunders(names: Iterable[str]) -> list[str]:

@@ -280,6 +280,27 @@ def test_what_a_callback_of_the_users_changes_takes_effect(fit_both, blobs, act,
     assert net.plan_["how"] == "replayed" and replays >= 16 - 6
 
 
+@pytest.mark.parametrize(
+    ("owner", "name", "replacement"),
+    [
+        (torch, "sin", torch.cos),
+        (F, "gelu", F.silu),
+        (F, "elu", lambda x, *_: x.tanh()),
+        (nn.ELU, "forward", lambda self, x: x.tanh()),
+    ],
+)
+def test_a_callback_may_even_patch_torch(fit_both, blobs, owner, name, replacement):
+    module = custom(lambda m, h: m.act(torch.nn.functional.gelu(torch.sin(h))), act=nn.ELU())
+    with pytest.MonkeyPatch.context() as patch:
+
+        def make():
+            patch.undo()
+            patching = on("on_batch_end", lambda ctx: patch.setattr(owner, name, replacement))
+            return classifier(module, callbacks=[patching], max_epochs=4)
+
+        assert fit_both(make, *blobs)[2] == 16 - 6
+
+
 def test_a_callback_may_keep_outputs_and_gradients(fit_both, blobs):
     class Keeping(Callback):
         def on_train_begin(self, ctx):
