@@ -15,11 +15,12 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from torch import nn
 from torch.nn import functional as F
 
+from benchmarks.architectures import Recurrent, Transformer, sequence_task
 from benchmarks.estimators import netwrap_net, skorch_net
 from benchmarks.harness import Target, Workload
 from benchmarks.tasks import Task, table_task
 from netwrap import NeuralNetClassifier, model_selection
-from netwrap.callbacks import EarlyStopping
+from netwrap.callbacks import Callback, EarlyStopping
 
 GRID = {"lr": [3e-4, 1e-3, 3e-3, 1e-2], "optimizer__weight_decay": [0, 1e-4, 1e-3]}
 DISTRIBUTIONS = {
@@ -66,6 +67,21 @@ class Residual(nn.Module):
         return self.last(x)
 
 
+class FocalClassifier(NeuralNetClassifier):
+    def get_loss(self, y_pred, batch):
+        losses = F.cross_entropy(y_pred, batch.y, reduction="none")
+        return ((1 - (-losses).exp()) ** 2 * losses).mean()
+
+
+class DecayingRate(Callback):
+    def on_epoch_end(self, ctx):
+        ctx.optimizers["optimizer"].param_groups[0]["lr"] *= 0.95
+
+
+def focal_net(task, seed):
+    return FocalClassifier(**netwrap_net(task, seed).get_params(deep=False))
+
+
 def searching(search_class, build, task, seed, watch):
     search = search_class(build(task, seed), GRID, cv=5, refit=False, error_score="raise")
     with watch:
@@ -110,10 +126,15 @@ def small_cnn_task():
     return Task(SmallCNN, *split, epochs=5)
 
 
-def workload(description, task, speedup_over_skorch=None):
+def short_sequence_task(architecture, length):
+    task = sequence_task(architecture, length, epochs=5)
+    return replace(task, X=task.X[:800], y=task.y[:800])
+
+
+def workload(description, task, speedup_over_skorch=None, build=netwrap_net):
     contenders = {
-        ONE_BY_ONE: partial(searching, GridSearchCV, netwrap_net),
-        PACKED: partial(searching, model_selection.GridSearchCV, netwrap_net),
+        ONE_BY_ONE: partial(searching, GridSearchCV, build),
+        PACKED: partial(searching, model_selection.GridSearchCV, build),
     }
     targets = [Target(PACKED, ONE_BY_ONE, 1)]
     # skorch takes most of the run's time, so it only runs where a target names it.
@@ -139,7 +160,7 @@ def random_search():
             ONE_BY_ONE: partial(searching_at_random, RandomizedSearchCV),
             PACKED: partial(searching_at_random, model_selection.RandomizedSearchCV),
         },
-        [Target(PACKED, ONE_BY_ONE, 2.5)],
+        [Target(PACKED, ONE_BY_ONE, 3)],
         warm_up_task=mixed_table(150),
         repeats=1,
     )
@@ -152,3 +173,11 @@ def workloads():
     yield random_search()
     yield workload("2,000 × 20, MLP 256-256, 10 epochs", perceptron_task(256))
     yield workload("800 8 × 8 digits, small CNN, 5 epochs", small_cnn_task())
+    transformer = short_sequence_task(partial(Transformer, 16, 8), 8)
+    yield workload("800 sequences of 8, transformer 16, 5 epochs", transformer)
+    for kind in (nn.GRU, nn.LSTM):
+        recurrent = short_sequence_task(partial(Recurrent, kind, 16), 12)
+        yield workload(f"800 sequences of 12, {kind.__name__} 16, 5 epochs", recurrent)
+    yield workload("2,000 × 20, MLP 64-64, an overridden get_loss", table, build=focal_net)
+    with_callback = partial(netwrap_net, callbacks=[DecayingRate()])
+    yield workload("2,000 × 20, MLP 64-64, a callback of one's own", table, build=with_callback)

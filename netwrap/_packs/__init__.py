@@ -17,20 +17,27 @@ A search or an ensemble makes a `Fit` of each net and its data, and calls `fit_m
 `member.py`
     A `Member` is a fit that has been set up as usual. Its own `Trainer` begins, validates and ends
     each epoch, so the history and the callbacks work as always. The pack takes only the steps.
+`training.py`, `threads.py`
+    The loop over epochs. The members form one pack for each thread, and those take their steps at
+    the same time.
 `pack.py`
-    The training loop of a pack. In a step, each member gets a batch of its own rows.
+    One epoch of a pack. In a step, each member gets a batch of its own rows.
 `matrix.py`
     Each member's weights are a row of one matrix, and its parameters are views of that row. The
     optimizers step on whole rows.
-`vmap.py`
+`vmap.py`, `own_loss.py`
     The forward pass and the loss: the first member's code runs under `torch.vmap` on the tensors
-    of all. Only torch functions that are known to be right there may run.
-`dropout.py`
-    Gives each member its own dropout rate, and the masks that its plain fit would draw.
+    of all. An overridden loss sees only those attributes of the estimator on which all agree.
+`functions.py`, `replacements.py`, `attention.py`
+    Only torch functions that are known to be right under `vmap` may run. Some others are replaced.
+`draws.py`, `dropout.py`, `numbers.py`
+    Give each member the random numbers that its plain fit would draw, and its own dropout rate.
 `replay.py`, `recorder.py`
     The forward and backward pass is recorded on the tape of `netwrap._capture`. Later steps replay
     its kernels, without `vmap`, autograd or the module's code.
 `safeguards.py`
     The checks that the user's code does in a pack what it does alone: while modules are built,
     before the pack starts, at its first step, and at each epoch.
+`callbacks.py`
+    Watches users' callbacks: first in one fit that trains alone, and then in the pack.
 """

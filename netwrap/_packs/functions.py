@@ -6,7 +6,6 @@ to keep it.
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any
@@ -25,6 +24,7 @@ from netwrap._packs.draws import NOISE_FUNCTIONS, Randomness
 from netwrap._packs.dropout import dropout, factors_like, is_dropout, rates_of
 from netwrap._packs.fits import Unpackable
 from netwrap._packs.numbers import DifferingNumber
+from netwrap._packs.replacements import REPLACEMENTS
 
 # A function, a method or the getter of a property, as a `TorchFunctionMode` gets it.
 TorchFunction = Callable[..., object]
@@ -56,8 +56,9 @@ _KNOWN = """
     dropout dropout1d dropout2d dropout3d softmax log_softmax softmin relu6 leaky_relu prelu elu
     selu celu gelu glu mish softplus softsign log_sigmoid hardtanh hardswish hardsigmoid hardshrink
     softshrink tanhshrink threshold cosine_similarity pairwise_distance
-    cross_entropy nll_loss binary_cross_entropy binary_cross_entropy_with_logits kl_div mse_loss
-    l1_loss smooth_l1_loss huber_loss poisson_nll_loss soft_margin_loss multilabel_soft_margin_loss
+    cross_entropy nll_loss binary_cross_entropy binary_cross_entropy_with_logits mse_loss
+    l1_loss smooth_l1_loss huber_loss poisson_nll_loss multilabel_soft_margin_loss logcumsumexp
+    hinge_embedding_loss cosine_embedding_loss triplet_margin_with_distance_loss trace
 """
 # What may be applied to a padded tensor: the first cannot show the padding, and the second are
 # harmless where they return the tensor itself.
@@ -113,8 +114,8 @@ class KnownFunctions(TorchFunctionMode):
     def _call(
         self, function: TorchFunction, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> object:
-        if function in _REPLACEMENTS:
-            return _REPLACEMENTS[function](*args, **kwargs)
+        if function in REPLACEMENTS:
+            return REPLACEMENTS[function](*args, **kwargs)
         if not _is_known(function):
             raise Unpackable(f"{_name_of(function)} is not known to act in a pack as it does alone")
         return function(*args, **kwargs)
@@ -249,78 +250,3 @@ def _is_known(function: TorchFunction) -> bool:
         return False
     overloads = [getattr(operator, overload) for overload in operator.overloads()]
     return any(torch.Tag.pointwise in overload.tags for overload in overloads)
-
-
-# Replacements for functions that `vmap` would run wrongly, slowly or not at all. They have the
-# arguments that torch passes on.
-
-
-def _in_range(indices: Tensor, size: int) -> Tensor:
-    """Raise for an index outside `range(size)`, which `vmap` would take for a neighbour's."""
-    valid = torch.arange(size, device=indices.device)
-    return valid.index_select(0, indices.flatten()).view(indices.shape)
-
-
-def _embedding(
-    indices: Tensor, weight: Tensor, padding_idx: int | None, norm_type: float, **options: object
-) -> Tensor:
-    """Look up rows. `vmap` joins all members' tables, and would keep only the first padding row."""
-    if options != {"max_norm": None, "scale_grad_by_freq": False, "sparse": False}:
-        raise Unpackable("an embedding has max_norm, scale_grad_by_freq or sparse gradients")
-    rows = F.embedding(_in_range(indices, len(weight)), weight)
-    if padding_idx is None:
-        return rows
-    padding_row = range(len(weight))[padding_idx]  # it may count from the end
-    is_padding = indices == padding_row
-    return torch.where(is_padding[..., None], rows.detach(), rows)
-
-
-def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    return F.one_hot(_in_range(tensor, num_classes), num_classes)
-
-
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Add the bias to the product. `vmap` would scale it first, and add into new memory."""
-    # As one matrix, or `vmap` may repeat the weight along the other axes.
-    rows = input.flatten(0, -2) if input.ndim > 2 else input
-    product = rows @ weight.t()
-    if bias is not None:
-        product = product + bias
-    return product.unflatten(0, input.shape[:-1]) if input.ndim > 2 else product
-
-
-def _layer_norm(
-    input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
-) -> Tensor:
-    """Normalize with weights of one, as torch's kernel is vectorized only if it has weights."""
-    ones = torch.ones(shape, dtype=input.dtype, device=input.device)
-    result = F.layer_norm(input, shape, ones, torch.zeros_like(ones), eps)
-    if weight is not None:
-        result = result * weight
-    return result if bias is None else result + bias
-
-
-def _column_stack(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([x if x.ndim > 1 else x.reshape(-1, 1) for x in tensors], 1)
-
-
-def _gaussian_nll(
-    mean: Tensor, y: Tensor, var: Tensor, full: bool, eps: float, reduction: str
-) -> Tensor:
-    """Leave out torch's check for negative variances, which reads their values."""
-    var = var + (var.clamp(min=eps) - var).detach()  # as in torch, the gradient ignores the clamp
-    constant = math.log(2 * math.pi) if full else 0.0
-    losses = (var.log() + (mean - y).square() / var + constant) / 2
-    if reduction == "none":
-        return losses
-    return getattr(losses, reduction)()  # "mean" or "sum"
-
-
-_REPLACEMENTS: dict[TorchFunction, TorchFunction] = {
-    F.linear: _linear,
-    F.embedding: _embedding,
-    F.one_hot: _one_hot,
-    F.layer_norm: _layer_norm,
-    torch.column_stack: _column_stack,
-    F.gaussian_nll_loss: _gaussian_nll,
-}

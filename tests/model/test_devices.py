@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import TensorDataset, default_collate
 
 from netwrap import NeuralNetEnsemble, NeuralNetRegressor, TabularMLP, to_device
-from netwrap._packs import functions
+from netwrap._packs import replacements
 from netwrap._training.distributed import _refuse_sparse_gradients, worker_device
 from netwrap.callbacks import Callback, Checkpoint, EarlyStopping, Freeze, WeightAveraging
 from netwrap.model_selection import GridSearchCV, cross_validate
@@ -532,7 +532,7 @@ def test_a_pack_draws_the_dropout_masks_of_plain_fits(blobs, inplace):
 
 @pytest.mark.cuda
 def test_a_pack_with_dropout_is_audited(blobs, monkeypatch):
-    monkeypatch.setitem(functions._REPLACEMENTS, F.relu, lambda x, inplace: x)
+    monkeypatch.setitem(replacements.REPLACEMENTS, F.relu, lambda x, inplace: x)
     net = classifier(stack(middle=[nn.Dropout(0.5)]), max_epochs=2)
     plan = cross_validate(net, *blobs, cv=3, return_plan=True)["plan"]
     assert plan[0]["why"] == "a member's step in a pack differs from its own"

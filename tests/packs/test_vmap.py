@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from netwrap import NeuralNetRegressor
-from netwrap._packs import functions
+from netwrap._packs import functions, replacements
 from netwrap.model_selection import cross_validate
 from tests.packs.test_packs import (
     X,
@@ -140,6 +140,10 @@ def attention(h):
             h.cumsum(1).flip(1).roll(1, 1) + h.sort(1).values + h.std(1, keepdim=True) + h.norm()
         ),
         lambda h: h.gather(1, h.argsort(1)) + torch.stack(h.unbind(1), 1) * torch.ones(12),
+        lambda h: torch.column_stack([h[:, 0], h[:, 1:]]) + h.logcumsumexp(0) + h.trace(),
+        lambda h: (2 * h).clamp_(-1, 1) + torch.zeros_like(h).scatter_(1, h.argmax(1, True), 1),
+        lambda h: F.layer_norm(image(h), (2, 3), h[0, :6].view(2, 3), h[0, 6:].view(2, 3)),
+        lambda h: F.linear(image(h).transpose(1, 2), h[0, :9].view(3, 3), h[0, 9:]),
         written_to,
         attention,
     ],
@@ -187,8 +191,44 @@ def test_torchs_criteria_pack(criterion):
     assert_one_pack(compare(net, {}, X, Y + 0.5))
 
 
+def one_hot(y, like):
+    return F.one_hot(y, 3).to(like)
+
+
+def signs(y, like):
+    return (2 * (y > 0) - 1).to(like)
+
+
+def triplets(output, y):
+    return output, one_hot(y, output), output.roll(1, 1)
+
+
+LOSSES = {
+    "kl": lambda o, y: F.kl_div(o.log_softmax(1), one_hot(y, o), reduction="batchmean"),
+    "kl of logs": lambda o, y: F.kl_div(
+        o.log_softmax(1), one_hot(y, o).log_softmax(1), reduction="sum", log_target=True
+    ),
+    "soft margin": lambda o, y: F.soft_margin_loss(o, 2 * one_hot(y, o) - 1),
+    "ranking": lambda o, y: F.margin_ranking_loss(o[:, 1], o[:, 0], signs(y, o), margin=0.3),
+    "hinge": nn.MultiMarginLoss,
+    "weighted squared hinge": lambda o, y: F.multi_margin_loss(
+        o, y, 2, 0.5, o.new_tensor([1, 2, 3]), reduction="none"
+    ).mean(),
+    "hinge embedding": lambda o, y: F.hinge_embedding_loss(o[:, 0].exp(), signs(y, o)),
+    "cosine": lambda o, y: F.cosine_embedding_loss(o, one_hot(y, o), signs(y, o)),
+    "triplet": lambda o, y: F.triplet_margin_loss(*triplets(o, y)),
+    "triplet with swap": lambda o, y: F.triplet_margin_loss(*triplets(o, y), 0.5, 1, swap=True),
+    "triplet with distance": lambda o, y: F.triplet_margin_with_distance_loss(*triplets(o, y)),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_margin_and_divergence_losses_pack(name):
+    assert_one_pack(compare(classifier(criterion=LOSSES[name], max_epochs=2), {}))
+
+
 def test_the_audit_finds_a_function_that_fails_members_other_than_the_first(monkeypatch):
-    monkeypatch.delitem(functions._REPLACEMENTS, F.embedding)
+    monkeypatch.delitem(replacements.REPLACEMENTS, F.embedding)
     monkeypatch.setattr(functions, "_is_known", lambda func: True)
     assert_one_by_one(compare(classifier(LOOK_UPS["padding"]), {}, IDS), "differs")
 
