@@ -100,7 +100,7 @@ class Stepper(Unwatched):
 
     def end(self) -> None:
         """Run after training."""
-        self.model.plan = self.updaters["optimizer"].captures.plan()
+        self.model.progress.plan = self.updaters["optimizer"].captures.plan()
 
     def optimize(self, loss_fn: LossFunction, batch: Batch, name: str) -> Output:
         """Take a step of the optimizer `name`, or gather gradients for one."""
@@ -329,7 +329,7 @@ class Stepper(Unwatched):
 
     def _open_run(self, captured: CapturedStep, updater: Updater, batch: Batch) -> None:
         self._run = captured.open_run(batch, self._step_for_run)
-        self._end_of_run = self.model.progress.step + updater.captures.steps_until_change()
+        self._end_of_run = updater.captures.next_change()
 
     def _close_run(self) -> None:
         if self._run is not None:
