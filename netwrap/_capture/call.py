@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Sequence
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -36,6 +36,7 @@ class Call:
         self.tensors: list[Tensor] = []
         self.objects: list[object] = []
         self.positions: dict[int, int] = {}  # of the tensors, by identity
+        self.closures: set[CodeType] = set()  # whose captured variables the signature has
         self.signature = (
             self._describe(batch, 0),
             self._describe_function(loss_fn),
@@ -54,6 +55,7 @@ class Call:
             return self._describe_function(function.func), arguments
         if kind is not FunctionType:
             return self._identify(function)
+        self.closures.add(function.__code__)
         captured = [function.__defaults__, function.__kwdefaults__]
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # a variable that has no value yet

@@ -125,6 +125,8 @@ class CapturedStep:
         self.backend = backend
         self.device = device
         self.problem: str | None = None  # that has turned it off
+        self.on_problem: Callable[[], None] | None = None
+        self.on_repeats: Callable[[Batch, int], None] = backend.count_repeats
         self.has_updated = False  # in the last step
         self._first_state = State.OBSERVE if backend.gives_same_bits else State.VERIFY
         self._captures: dict[Hashable, Capture] = {}
@@ -151,6 +153,8 @@ class CapturedStep:
         self.problem = problem
         self._captures.clear()
         self.backend.report(problem)
+        if self.on_problem is not None:
+            self.on_problem()
 
     def step(self, python_step: PythonStep, call: Call, parameters: list[Tensor]) -> Output:
         """Leave the gradients of the call's loss on `parameters`, and return its output."""
@@ -187,7 +191,7 @@ class CapturedStep:
 
     def _count_repeats(self, batch: Batch, n_steps: int) -> None:
         self._n_runs += n_steps
-        self.backend.count_repeats(batch, n_steps)
+        self.on_repeats(batch, n_steps)
 
     def _add_capture(self, call: Call) -> Capture:
         if len(self._captures) == _MAX_CAPTURES:
@@ -214,6 +218,7 @@ class CapturedStep:
         if problem is None:
             try:
                 capture.guard = Guard(call.objects, observer.code)
+                capture.guard.unseen_closures -= call.closures
                 problem = capture.guard.problem
                 problem = problem or self.backend.problem_with(capture.guard, self._n_runs)
             except Exception as error:  # the user's objects may refuse to be looked at

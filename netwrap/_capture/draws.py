@@ -13,6 +13,7 @@ from torch import Tensor
 from netwrap._capture.passes import is_in_place, rename
 from netwrap._capture.tape import ALLOCATING, Kernel, Operation, Place, Ref, Tape, refs_in
 
+_CPU = torch.device("cpu")
 _DRAWING_ALIKE = {"rand_like", "randn_like", "randint_like"}  # which read only a layout
 _NEVER_DRAWING = {"_scaled_dot_product_flash_attention_for_cpu"}  # whatever its tag says
 
@@ -41,23 +42,27 @@ def hoist_draws(tape: Tape, first_input: int) -> tuple[Tape, Tape]:
 def _late_memory(tape: Tape) -> set[Ref]:
     """Find the memory that must be filled in the step: all that is not made of draws alone."""
     places = tape.places
-    late = {
-        place.owner for ref, place in places.items() if ref.is_input or place.device.type != "cpu"
-    }
-    n_known = -1
-    while len(late) > n_known:  # a late write to some memory makes its earlier writes late too
-        n_known = len(late)
-        read_late: set[Ref] = set()
-        has_drawn_late = False
-        for operation in tape.operations:
-            written = {places[ref].owner for ref in refs_in(operation.result)}
-            must_wait = (_draws(operation) and has_drawn_late) or (
-                is_in_place(operation.kernel) and not written.isdisjoint(read_late)
-            )
-            if must_wait or _is_late(operation, tape, late):
-                late |= written
-                read_late.update(places[ref].owner for ref in operation.reads())
-                has_drawn_late = has_drawn_late or _draws(operation)
+    late = {place.owner for ref, place in places.items() if ref.is_input or place.device != _CPU}
+    # Memory that turns out late makes the earlier operations that wrote to it late too.
+    while not (found := _written_by_late_operations(tape, late)) <= late:
+        late |= found
+    return late
+
+
+def _written_by_late_operations(tape: Tape, known: set[Ref]) -> set[Ref]:
+    places = tape.places
+    late = set(known)
+    read_late: set[Ref] = set()
+    has_drawn_late = False
+    for operation in tape.operations:
+        written = {places[ref].owner for ref in refs_in(operation.result)}
+        # Moved to the front, these would change what an earlier operation gets.
+        follows_a_draw = _draws(operation) and has_drawn_late
+        follows_a_read = is_in_place(operation.kernel) and not written.isdisjoint(read_late)
+        if follows_a_draw or follows_a_read or _is_late(operation, tape, late):
+            late |= written
+            read_late.update(places[ref].owner for ref in operation.reads())
+            has_drawn_late = has_drawn_late or _draws(operation)
     return late
 
 

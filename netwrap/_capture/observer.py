@@ -6,6 +6,7 @@ import dis
 import functools
 import gc
 import itertools
+import logging
 import random
 import sys
 import threading
@@ -29,6 +30,7 @@ _STATELESS = {
 READS_VALUES = "the loss reads a tensor's values in Python or has shapes that depend on them"
 # torch's dispatch modes set flags of the whole process, which threads would restore out of turn.
 RECORDING = threading.RLock()
+_READS_LOG_LEVEL = logging.Logger.getEffectiveLevel.__code__  # as `torch.autograd.grad` does
 _MONITORS = ("DEBUGGER_ID", "COVERAGE_ID")  # the tools of `sys.monitoring` that follow each line
 DRAWS = "the loss uses random numbers that are not from torch's global generator, or reseeds it"
 
@@ -84,7 +86,8 @@ class Observer:
     def notice(self, frame: FrameType, event: str, function: Any) -> None:
         """Take one event of `sys.setprofile`."""
         if event == "call":
-            self.code[frame.f_code] = frame.f_globals
+            if frame.f_code is not _READS_LOG_LEVEL:
+                self.code[frame.f_code] = frame.f_globals
         elif event == "c_call":
             owner = function.__self__
             name = function.__name__

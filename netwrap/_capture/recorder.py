@@ -63,7 +63,7 @@ class Recorder(TorchDispatchMode):
     custom backward functions. A tensor that no operation made becomes an input.
     """
 
-    def __init__(self, *, notes_places: bool = True) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.tape = Tape()
         self._problem: str | None = None
@@ -121,6 +121,11 @@ class Recorder(TorchDispatchMode):
             self.reject("the loss assigns to a tensor's .data")
             return known.ref
         return other
+
+    def has_seen(self, tensor: Tensor) -> bool:
+        """Tell whether an operation has read or made this very tensor."""
+        known = self._known.get(id(tensor))
+        return known is not None and known.tensor() is tensor
 
     def reject(self, problem: str) -> None:
         """Note that the tape may not be that of the next step."""
@@ -237,6 +242,7 @@ class CheckingRecorder(Recorder):
 
     def _add_input(self, tensor: Tensor) -> Ref:
         self._before.keep_values([tensor])
+        self._before.keep_gradient(tensor)
         return super()._add_input(tensor)
 
     def _note_returned_value(self) -> None:

@@ -46,6 +46,8 @@ class Recording:
             name: map_leaves(lambda leaf: self._add_output(recorder, leaf), value)
             for name, value in output.items()
         }
+        if _leaves_other_gradients(recorder, parameters):
+            recorder.reject("the step leaves a gradient on a tensor that its optimizer lacks")
         self.problem = recorder.problem
 
         self.from_call: dict[int, int] = {}  # an input's position among the call's tensors
@@ -216,6 +218,13 @@ class _Result:
 
     def __repr__(self) -> str:
         return f"result {self.index}"
+
+
+def _leaves_other_gradients(recorder: "CheckingRecorder", parameters: list[Tensor]) -> bool:
+    """Tell whether the step has left a gradient for the user's code, such as an own optimizer."""
+    own = set(map(id, parameters))
+    others = [x for x in recorder.inputs if x.is_leaf and id(x) not in own]
+    return any(x.grad is not None and recorder.has_seen(x.grad) for x in others)
 
 
 def _memory_of(tensors: list[Tensor]) -> list[object]:

@@ -8,7 +8,12 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 def is_replaceable(*tensors: object) -> bool:
     """Tell whether these are ordinary floats on a CPU, in an ordinary training pass."""
-    if not torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+    return torch.is_grad_enabled() and are_ordinary(*tensors)
+
+
+def are_ordinary(*tensors: object) -> bool:
+    """Tell the same, also where gradients are off, as around a frozen part."""
+    if torch.is_autocast_enabled("cpu"):
         return False
     return all(map(_is_ordinary, tensors)) and not _may_be_recomputed()
 

@@ -35,6 +35,11 @@ class Snapshot:
         for tensor in tensors:
             self._undo.callback(_copy_back, tensor, tensor.detach().clone())
 
+    def keep_gradient(self, tensor: Tensor) -> None:
+        """Note which tensor is the gradient of a leaf, if any is."""
+        if tensor.requires_grad and tensor.is_leaf:
+            self._undo.callback(setattr, tensor, "grad", tensor.grad)
+
     def keep_memory(self, tensors: Sequence[Tensor]) -> None:
         """Set the tensors' memory aside, and let them work on copies, which may even be resized."""
         copies = (tensor.detach().clone() for tensor in tensors)

@@ -19,10 +19,6 @@ from netwrap._training.callback import Hooks, overrides
 from netwrap._training.state import FitState
 
 _FEWEST_STEPS_FOR_RUNS = 3  # in an epoch; with fewer, opening a run costs more than it saves
-# Of the steps that repay compiling: how many a fit must plan, and how many it must have taken.
-# The second keeps a fit that stops early from waiting.
-_PLANNED_FOR_COMPILING = 2.5
-_TAKEN_FOR_COMPILING = 0.5
 
 
 class Captures:
@@ -34,6 +30,10 @@ class Captures:
     def for_batch(self, batch: Batch) -> CapturedStep | None:
         """Return what takes the next step, unless that is an ordinary one."""
         return None
+
+    def skip(self, why: str) -> None:
+        """Note that a step is an ordinary one, for a reason that may pass."""
+        self._why = why
 
     def next_change(self) -> float:
         """Return the step from which `for_batch` may answer otherwise for like batches."""
@@ -48,6 +48,7 @@ class _Compiled(Captures):
     """For `compile=True`."""
 
     def __init__(self, fit: FitState, hooks: Hooks, name: str, shared: CompiledFit) -> None:
+        super().__init__()
         self._compiled = _compiled_step(fit, hooks, name, shared)
         if obstacle := _obstacle_to_capturing(fit, hooks):
             self._compiled.turn_off(obstacle)
@@ -56,21 +57,24 @@ class _Compiled(Captures):
         return self._compiled if self._compiled.takes(batch) else None
 
     def plan(self) -> Plan:
-        return {"how": "compiled" if self._compiled.ran else "plain", "why": self._compiled.why}
+        how = "compiled" if self._compiled.ran else "plain"
+        return {"how": how, "why": self._compiled.why or self._why}
 
 
 class _Replayed(Captures):
-    """Replays. With `compile="auto"`, it changes to compiled steps once they would repay the wait.
+    """Replays. With `compile="auto"`, it compiles once compiled steps would have repaid the wait.
 
-    Compiled steps round otherwise. So the change depends only on counted work, which the model's
-    progress keeps for a resumed fit.
+    Compiled steps round otherwise. So the change depends only on the steps taken and on counted
+    work, which the model's progress keeps: not on a clock, and not on `max_epochs`.
     """
 
     def __init__(self, fit: FitState, hooks: Hooks, name: str, shared: CompiledFit) -> None:
+        super().__init__()
         model = fit.model
         self._fit = fit
         self._name = name
         self._compiled = _compiled_step(fit, hooks, name, shared)
+        self._compiled.on_problem = self._give_up_compiling
         self._obstacle_to_compiling = _obstacle_to_compiling_unasked(fit)
         self._first_compiled_step = self._find_first_compiled_step()
         backend = Replay(
@@ -81,12 +85,15 @@ class _Replayed(Captures):
             None if self._obstacle_to_compiling else self._count_work,
         )
         self._replayed = CapturedStep(backend, model.runtime.device)
+        self._replayed.on_problem = self._give_up_compiling
+        self._compiled.on_repeats = backend.count_repeats  # or it takes the rest for all steps
 
     def for_batch(self, batch: Batch) -> CapturedStep | None:
         progress = self._fit.model.progress
-        if progress.step >= self._first_compiled_step and self._replayed.problem is None:
+        if progress.step >= self._first_compiled_step:
             _, shapes = progress.break_even[self._name]
             if _as_text(shapes_of(batch)) == shapes and self._compiled.takes(batch):
+                self._replayed.backend.count_repeats(batch, 1)
                 return self._compiled
         return self._replayed if self._replayed.takes(batch) else None
 
@@ -98,16 +105,24 @@ class _Replayed(Captures):
         if self._compiled.ran:
             return {"how": "compiled", "why": self._compiled.why}
         if not self._replayed.ran:
-            return {"how": "plain", "why": self._replayed.why}
+            return {"how": "plain", "why": self._replayed.why or self._why}
         why = self._obstacle_to_compiling or self._compiled.why
         break_even, _ = self._fit.model.progress.break_even.get(self._name, (None, None))
         return {"how": "replayed", "why": why or _why_not_compiled(break_even)}
 
     def _count_work(self, tape: Tape, shapes: Shapes) -> None:
         break_even = self._fit.model.progress.break_even
-        if self._name not in break_even:
+        known = break_even.get(self._name)
+        if known is None or (self._fit.continued and known[1] != _as_text(shapes)):
             break_even[self._name] = (steps_to_repay_compiling(tape), _as_text(shapes))
             self._first_compiled_step = self._find_first_compiled_step()
+
+    def _give_up_compiling(self) -> None:
+        """Keep a resumed fit from compiling where this one would not."""
+        break_even = self._fit.model.progress.break_even
+        if self._name in break_even:
+            break_even[self._name] = (math.inf, break_even[self._name][1])
+        self._first_compiled_step = math.inf
 
     def _find_first_compiled_step(self) -> float:
         fit = self._fit
@@ -115,12 +130,9 @@ class _Replayed(Captures):
         if self._obstacle_to_compiling or self._name not in known:
             return math.inf
         break_even, _ = known[self._name]
-        if fit.steps_per_epoch is None:  # a stream of unknown length has to show that it is long
-            return fit.steps_before + _PLANNED_FOR_COMPILING * break_even
-        n_planned = (fit.last_epoch - fit.epochs_before) * fit.steps_per_epoch
-        if n_planned < _PLANNED_FOR_COMPILING * break_even:
-            return math.inf
-        return fit.steps_before + _TAKEN_FOR_COMPILING * break_even
+        # A short call on a model that has trained for long must not wait for the compiler.
+        n_planned = (fit.last_epoch - fit.epochs_before) * (fit.steps_per_epoch or 0)
+        return break_even if n_planned >= break_even else fit.steps_before + break_even
 
     def _steps_left(self) -> float:
         """Estimate the batches that are still to come."""
@@ -172,8 +184,8 @@ def _why_not_compiled(break_even: float | None) -> str:
     if break_even is None:
         return "no one shape of batch has most of the steps"
     if break_even == math.inf:
-        return "its kernels are too large or too many to gain from compiling"
-    return f"compiling repays a fit of {_PLANNED_FOR_COMPILING * break_even:,.0f} steps or more"
+        return "compiling would not gain: the kernels are too large or too many, or it has failed"
+    return f"compiling is worth its wait only after {break_even:,.0f} steps"
 
 
 def _compiled_step(fit: FitState, hooks: Hooks, name: str, shared: CompiledFit) -> CapturedStep:

@@ -1,14 +1,16 @@
 """Which kernels the training steps of a fit use. It never depends on how they are captured."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
+from torch import nn
 
 from netwrap._data.inputs import Stream
 from netwrap._kernels.channels_last import ChannelsLast
 from netwrap._kernels.mode import FOR_COMPILER, FOR_KERNELS, CheaperKernels
 from netwrap._model.inference import call, first_batch
+from netwrap._model.means import as_output
 from netwrap._model.model import Model
 from netwrap._model.snapshot import ignoring_errors, preserved_state
 from netwrap._training.state import FitState
@@ -18,13 +20,31 @@ from netwrap._utils.nested import leaves
 class Kernels:
     """The modes around a training loss. By default there are none."""
 
-    def __init__(self, *, cheaper: bool = False, layout: ChannelsLast | None = None) -> None:
+    def __init__(
+        self,
+        *,
+        cheaper: bool = False,
+        layout: ChannelsLast | None = None,
+        encoders: Sequence[nn.TransformerEncoder] = (),
+    ) -> None:
         self._cheaper = cheaper
         self._layout = layout
+        self._encoders = encoders
+
+    def allows_modes(self) -> bool:
+        """Tell whether a `TorchFunctionMode` leaves the step's result as it is.
+
+        Any mode turns off the fast path that torch's encoder takes in eval mode. Only that path
+        gives zeros for padding, so a frozen encoder would give other features than in `predict`.
+        """
+        return not self._encoders or all(encoder.training for encoder in self._encoders)
 
     @contextlib.contextmanager
     def active(self, *, for_compiler: bool = False) -> Iterator[None]:
         """Enclose the forward pass and the loss."""
+        if not self.allows_modes():
+            yield
+            return
         cheaper = None
         if self._cheaper:
             cheaper = CheaperKernels(FOR_COMPILER if for_compiler else FOR_KERNELS)
@@ -46,12 +66,19 @@ def uses_cheaper_kernels(model: Model) -> bool:
 def kernels_for(fit: FitState) -> Kernels:
     """Choose the kernels of a fit, by facts that a resumed or continued fit shares."""
     cheaper = uses_cheaper_kernels(fit.model)
+    encoders = encoders_with_fast_path(fit.model)
     if _may_convolve(fit.model, cheaper):
         layout = ChannelsLast(cheaper_kernels=cheaper)
-        kernels = Kernels(cheaper=cheaper, layout=layout)
-        if _trains_with(kernels, fit) and layout.is_used:
-            return kernels
-    return Kernels(cheaper=cheaper)
+        if _trains_with(Kernels(cheaper=cheaper, layout=layout), fit) and layout.is_used:
+            return Kernels(cheaper=cheaper, layout=layout, encoders=encoders)
+    return Kernels(cheaper=cheaper, encoders=encoders)
+
+
+def encoders_with_fast_path(model: Model) -> list[nn.TransformerEncoder]:
+    """List the encoders for which `Kernels.allows_modes` matters."""
+    layers = [layer for module in model.modules.values() for layer in module.modules()]
+    encoders = [layer for layer in layers if isinstance(layer, nn.TransformerEncoder)]
+    return [encoder for encoder in encoders if getattr(encoder, "use_nested_tensor", False)]
 
 
 def _is_on_plain_cpu(model: Model) -> bool:
@@ -62,6 +89,8 @@ def _may_convolve(model: Model, cheaper: bool) -> bool:
     if not _is_on_plain_cpu(model) or len(model.optimizers) != 1:
         return False
     if cheaper:
+        if model.config.overrides("train_step", "train_epoch", "optimize"):
+            return False  # such a step cannot be tried beforehand
         return any(weight.ndim in (3, 4) for weight in model.components["module"].parameters())
     return len(model.schema.row_shape or ()) >= 2
 
@@ -73,14 +102,27 @@ def _trains_with(kernels: Kernels, fit: FitState) -> bool:
     model = fit.model
     runtime = model.runtime
     module = model.components["module"]
-    with ignoring_errors(), preserved_state([module], runtime.device), model.evaluating():
+    restoring = preserved_state(model.modules.values(), runtime.device, fit.host.steps)
+    with ignoring_errors(), restoring, model.evaluating():
         batch = runtime.place(first_batch(fit.whole, 2, fit.first))
         with model.as_in_a_step(), torch.enable_grad():
             with kernels.active():
-                outputs = leaves(call(module, batch.X))
+                if _has_users_loss(model):
+                    outputs = [as_output(fit.host.steps.compute_loss(batch))["loss"]]
+                else:
+                    outputs = leaves(call(module, batch.X))
             sums = [x.sum() for x in outputs if getattr(x, "requires_grad", False)]
             # A backward pass of the user's own may not take the layout.
             trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
             torch.autograd.grad(sums, trained, allow_unused=True)
         return True
     return False
+
+
+def _has_users_loss(model: Model) -> bool:
+    """Tell whether `compute_loss` runs the user's code beyond the module, and the step calls it."""
+    if model.config.overrides("train_step"):
+        return False
+    criterion = model.components.get("criterion")
+    is_torchs = criterion is None or type(criterion).__module__.startswith("torch.")
+    return not (is_torchs and model.config.has_stock_loss)

@@ -102,7 +102,6 @@ def set_up_fit(
             model.history._score_names = [f"valid_{name}" for name in scorers]
             fit.epochs_before = len(model.history)
             fit.steps_before = model.progress.step
-            model.progress.break_even = {}
             if fit.continued:
                 widen_scale(fit)
             for hook in trainer.hooks.fit_setup:

@@ -145,7 +145,11 @@ class Stepper(Unwatched):
     # From a batch to its gradients
 
     def _way_to_gradients(self, updater: Updater, batch: Batch) -> Backward:
-        captured = updater.captures.for_batch(batch)
+        captured = None
+        if self._kernels.allows_modes():  # recording uses one too
+            captured = updater.captures.for_batch(batch)
+        else:
+            updater.captures.skip("a TransformerEncoder in eval mode takes torch's own fast path")
         if captured is not None:
             return functools.partial(self._captured_forward_backward, captured)
         if self.parallel is not None:

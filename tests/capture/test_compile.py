@@ -499,9 +499,9 @@ def test_the_graphs_of_one_fit_are_bounded(replayed, blobs):
 
 def test_the_audit_finds_what_the_guard_cannot_see(replayed, blobs, monkeypatch):
     monkeypatch.setattr("netwrap._capture.inductor._VERIFY_EVERY", 6)
-    monkeypatch.setattr(math, "factor", 1.0, raising=False)
-    change = AtSteps(lambda m, c: setattr(math, "factor", 3.0))
-    module = custom(lambda m, h: h * math.factor)
+    monkeypatch.setattr(math, "factors", [1.0], raising=False)
+    change = AtSteps(lambda m, c: math.factors.append(3.0))
+    module = custom(lambda m, h: h * math.factors[-1])
     with pytest.raises(ValueError, match="up to 6 steps used its old value.*compile=False"):
         classifier(module, callbacks=[change], compile=True).fit(*blobs)
     assert classifier(module, callbacks=[change]).fit(*blobs).score(*blobs) > 0.9
@@ -631,7 +631,7 @@ def test_a_result_may_be_given_other_data(replayed, blobs):
 
 def test_a_compiled_step_that_differs_is_taken_back(replayed, blobs, monkeypatch):
     def miscompile(function, *_):
-        return lambda inputs: function([2 * x if x.shape == (64, 5) else x for x in inputs])
+        return lambda inputs: function([x.flip(0) if x.shape == (64, 5) else x for x in inputs])
 
     monkeypatch.setattr(compiler, "compile_function", miscompile)
     fit_both(lambda: classifier(regularized), *blobs, warns="differs from the step itself")

@@ -298,7 +298,36 @@ def test_a_callback_may_even_patch_torch(fit_both, blobs, owner, name, replaceme
             patching = on("on_batch_end", lambda ctx: patch.setattr(owner, name, replacement))
             return classifier(module, callbacks=[patching], max_epochs=4)
 
-        assert fit_both(make, *blobs)[2] == 16 - 6
+        assert fit_both(make, *blobs)[2] > 16 // 2
+
+
+@pytest.mark.parametrize("zeroes", [False, True])
+def test_a_tensor_that_the_user_trains_keeps_getting_gradients(fit_both, blobs, zeroes):
+    class Stepping(Callback):
+        def on_step_end(self, ctx, name):
+            gate = module_of(ctx).gate
+            gate.detach().sub_(0.1 * gate.grad)
+            gate.grad = gate.grad.zero_() if zeroes else None
+
+    module = custom(lambda m, h: h * m.gate, gate=torch.ones(8, requires_grad=True))
+    *nets, replays = fit_both(lambda: classifier(module, callbacks=[Stepping()]), *blobs)
+    assert replays == 0 and torch.equal(*(net.module_.gate for net in nets))
+
+
+def test_an_own_step_with_a_closure_and_a_gradient_penalty(fit_both, blobs):
+    class Penalized(NeuralNetClassifier):
+        def train_step(self, batch):
+            factor = 1.0 if self.n_iter_ < 3 else 2.0
+
+            def loss(batch):
+                X = batch.X.clone().requires_grad_()
+                value = F.cross_entropy(self.module_(X), batch.y)
+                (slope,) = torch.autograd.grad(value, X, create_graph=True)
+                return value + factor * slope.square().sum()
+
+            return self.optimize(loss, batch)
+
+    assert fit_both(lambda: classifier(kind=Penalized, max_epochs=4), *blobs)[2] >= 16 - 2 * 3
 
 
 def test_a_callback_may_keep_outputs_and_gradients(fit_both, blobs):

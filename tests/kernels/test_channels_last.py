@@ -102,7 +102,7 @@ def test_a_fit_equals_a_plain_loop(middle, compile):
     net = NeuralNetClassifier(module, optimizer=torch.optim.SGD, callbacks=[Watch()], **options)
     with Layouts() as layouts:
         net.set_params(compile=compile).fit(X, Y)
-    assert layouts.seen[0] == (middle != "own backward")
+    assert layouts.seen[0]
 
     plain = copy.deepcopy(module)
     optimizer = torch.optim.SGD(plain.parameters(), 0.1)

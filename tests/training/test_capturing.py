@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings(
     "error:compile=True", "ignore::sklearn.exceptions.ConvergenceWarning"
 )
 
-BREAK_EVEN = 45  # steps. So a fit of 113 or more is compiled, from step 23 on.
+BREAK_EVEN = 45  # steps, after which a fit is compiled
 
 
 @pytest.fixture(autouse=True)
@@ -61,22 +61,40 @@ def test_a_long_fit_is_compiled_and_equals_a_replayed_one_up_to_rounding(counts,
     assert_same(net, reference)
 
 
-@pytest.mark.parametrize(
-    "params",
-    [
-        {"max_epochs": 11},
-        {"max_epochs": 500, "callbacks": [EarlyStopping(patience=1, min_delta=9)]},
-    ],
-    ids=["short", "stopped early"],
-)
-def test_a_short_fit_never_waits_for_the_compiler(counts, blobs, params):
-    net = long_fit(**params).fit(*blobs)
+def test_a_fit_that_stops_early_never_waits_for_the_compiler(counts, blobs, monkeypatch):
+    monkeypatch.setattr(capturing, "steps_to_repay_compiling", lambda tape: 200)
+    net = long_fit(max_epochs=500, callbacks=[EarlyStopping(patience=2, min_delta=9)]).fit(*blobs)
     assert (net.plan_["how"], counts.compilations) == ("replayed", 0)
 
 
-def test_many_short_calls_never_wait_for_it_either(counts, blobs):
+def test_a_short_call_on_a_long_fit_never_waits_for_it_either(counts, blobs):
     net = long_fit().fit(*blobs).partial_fit(*blobs)
     assert net.plan_["how"] == "plain" and counts.compilations == 1
+
+
+def test_a_fit_that_is_extended_or_continued_equals_an_unbroken_one(counts, blobs, tmp_path):
+    unbroken = long_fit(max_epochs=24).fit(*blobs)
+    assert_same(long_fit(warm_start=True).fit(*blobs).fit(*blobs), unbroken, tolerance=0)
+    for epochs in (2, 12, 23, 24):
+        extended = long_fit(max_epochs=epochs, callbacks=[Checkpoint(tmp_path, resume=True)])
+        extended.fit(*blobs)
+    assert extended.callbacks_["Checkpoint"].resumed_from_.name == "epoch-000023.pt"
+    assert_same(extended, unbroken, tolerance=0)
+
+
+def test_a_resumed_fit_does_not_compile_where_the_unbroken_one_gave_up(counts, blobs, tmp_path):
+    class WarmUp(Callback):
+        def on_batch_begin(self, ctx, batch):
+            ctx.modules["module"].factor = min(max(ctx.step, 5), 20) / 20
+
+    def make(epochs, *callbacks):
+        module = custom(lambda m, h: m.factor * h, factor=0.0)
+        return long_fit(module, max_epochs=epochs, callbacks=[WarmUp(), *callbacks])
+
+    for epochs in (11, 24):
+        net = make(epochs, Checkpoint(tmp_path, resume=True)).fit(*blobs)
+    assert net.callbacks_["Checkpoint"].resumed_from_ and counts.compilations == 0
+    assert_same(net, make(24).fit(*blobs), tolerance=0)
 
 
 def test_callbacks_do_not_move_the_change(counts, blobs):
@@ -90,17 +108,18 @@ def test_callbacks_do_not_move_the_change(counts, blobs):
         assert_same(net, long_fit(compile=False).fit(*blobs), tolerance=0)
 
 
-@pytest.mark.parametrize("epochs", [1, 2, 3, 11])
+@pytest.mark.parametrize("epochs", [1, 4, 5, 11])
 def test_a_fit_resumes_exactly_before_and_after_the_change(
     counts, blobs, tmp_path, monkeypatch, epochs
 ):
     def make():
-        return long_fit(callbacks=[Checkpoint(tmp_path), Interrupt()])
+        return long_fit(callbacks=[Checkpoint(tmp_path, resume=True), Interrupt()])
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Interrupt, "after", epochs)
         make().fit(*blobs)
     resumed = make().fit(*blobs)
+    assert resumed.callbacks_["Checkpoint"].resumed_from_.name == f"epoch-{epochs:06}.pt"
     assert resumed.plan_["how"] == "compiled"
     assert_same(resumed, long_fit().fit(*blobs), tolerance=0)
 
@@ -112,7 +131,9 @@ def test_a_folder_of_torchs_kernels_is_found_by_a_default_fit(blobs, tmp_path):
     assert resumed.history_[:3, "dur"] == first.history_[:, "dur"]
 
 
-def test_a_stream_of_unknown_length_is_replayed_and_then_compiled(counts, blobs):
+def test_a_stream_of_unknown_length_is_replayed_and_then_compiled(counts, blobs, monkeypatch):
+    monkeypatch.setattr(capturing, "steps_to_repay_compiling", lambda tape: 115)
+
     class Rows(IterableDataset):
         def __iter__(self):
             return zip(*blobs, strict=True)
@@ -141,14 +162,14 @@ def test_a_compiler_that_fails_costs_only_the_gain(counts, blobs, monkeypatch, f
 
 
 @pytest.mark.parametrize("name", SEQUENCE_MODELS)
-def test_compiled_steps_go_on_with_the_same_masks(counts, name):
+def test_compiled_steps_go_on_with_the_same_masks(counts, monkeypatch, name):
     make = functools.partial(
         long_fit, SEQUENCE_MODELS[name], precision="64", batch_size=64, lr=1e-3
     )
-    net = make(max_epochs=23).fit(*sequences())
+    net = make(max_epochs=26).fit(*sequences())
     assert net.plan_["how"] == "compiled"
-    reference = make(max_epochs=22, warm_start=True).fit(*sequences()).partial_fit(*sequences())
-    assert_same(net, reference, tolerance=1e-6)
+    monkeypatch.setattr(capturing, "steps_to_repay_compiling", lambda tape: math.inf)
+    assert_same(net, make(max_epochs=26).fit(*sequences()), tolerance=1e-6)
 
 
 def test_real_work_is_counted(blobs):
@@ -172,7 +193,7 @@ class Midway(Callback):
 @pytest.mark.parametrize(
     ("params", "how", "why"),
     [
-        ({}, "replayed", "compiling repays a fit of"),
+        ({}, "replayed", "worth its wait only after"),
         ({"max_epochs": 2}, "plain", "fewer than 100 steps"),
         ({"callbacks": [Midway()]}, "plain", "Midway runs in the middle"),
         ({"module": custom(lambda m, h: h * h.max().item())}, "plain", "reads a tensor's values"),
