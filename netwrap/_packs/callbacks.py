@@ -8,6 +8,7 @@ import contextlib
 import functools
 import inspect
 import operator
+import random
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
@@ -28,6 +29,8 @@ _STATELESS_PACKAGES = {"sklearn", "scipy", "pandas", "narwhals", "joblib", "thre
 _OUTPUT_FUNCTIONS = {"print", "input", "open", "write", "writelines", "tofile"}
 _OUTPUT_MODULES = {"_socket", "_ssl", "_sqlite3", "sqlite3", "_posixsubprocess"}
 _OUTPUT_CODE = ("torch.serialization", "shutil", "subprocess", "threading.Thread")
+_DRAWS = "draws from a global random generator"
+_PYTHONS_GENERATOR = vars(random)["random"].__self__
 # A pack has its own copy of the rows.
 _REACH_THE_ROWS = (vars(Context)["arguments"].fget.__code__, Context.set_extra_rows.__code__)
 
@@ -83,7 +86,7 @@ class CallbackWatch(Observer):
             yield
 
         if global_random_state() != random_state:
-            self._note("draws from a global random generator")
+            self._note(_DRAWS)
         for guard in self._guards.values():
             if change := guard.change():
                 self._note(f"changes what other fits can read ({change})")
@@ -146,6 +149,8 @@ class CallbackWatch(Observer):
         home = function.__module__ or type(function.__self__).__module__
         if function.__name__ in _OUTPUT_FUNCTIONS or home in _OUTPUT_MODULES:
             self._note(f"calls {function.__name__}()")
+        elif function.__self__ is _PYTHONS_GENERATOR:  # other threads change its state too
+            self._note(_DRAWS)
 
     def _note(self, effect: str) -> None:
         self.effect = self.effect or f"a callback {effect}"

@@ -15,7 +15,6 @@ import inspect
 import logging
 import operator
 import pickle
-import random
 import sys
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from types import CodeType, FrameType
@@ -358,8 +357,8 @@ def _has_other_code_state(member: Member) -> bool:
 
 
 def global_random_state() -> bytes:
-    """Return the state of the CPU's global generators, in a form that `==` can compare."""
-    return pickle.dumps((np.random.get_state(), random.getstate(), torch.get_rng_state().numpy()))
+    """Return the state of NumPy's and torch's generators, in a form that `==` can compare."""
+    return pickle.dumps((np.random.get_state(), torch.get_rng_state().numpy()))
 
 
 class ModuleGuard:

@@ -197,7 +197,7 @@ class _Run:
         if pack_size > 1:
             longest.how = "packed"
             longest.why = f"{pack_size} fits have the same shapes"
-            member.model.plan = {"how": "replayed", "why": "a pack's steps are not compiled"}
+            member.model.progress.plan = {"how": "replayed", "why": "a pack is not compiled"}
         else:
             longest.why = self.why
         for fit in shorter_fits:
@@ -205,7 +205,7 @@ class _Run:
                 fit.done = True
                 fit.pack = pack
                 fit.how = "shared"
-                fit.net._fitted().plan = member.model.plan
+                fit.net._fitted().progress.plan = member.model.progress.plan
                 fit.why = f"the first epochs of {longest.name}"
         if len(member.fits) == len(self.fits):  # else `keep_apart` has given the reason
             self.why = "the run that it shared failed"

@@ -154,6 +154,7 @@ EFFECTS = {
     "stopping as an epoch begins": (Doing(lambda ctx, *_: ctx.stop(), "on_epoch_begin"), "stops"),
     "the rows": (Doing(scale_rows), "ctx.arguments"),
     "draws": (Doing(draw), "random"),
+    "Python's draws": (Doing(lambda *_: random.gauss()), "random"),
     "draws at the start": (Doing(draw, "on_train_begin", 0), "random"),
     "draws at the end": (Doing(draw, "on_train_end"), "random"),
     "printing": (Doing(lambda ctx, *_: print(ctx.epoch)), "print()"),

@@ -239,3 +239,10 @@ def test_a_forward_pass_that_a_pack_refuses_costs_no_second_setup(monkeypatch, m
     fits = check(seeds(3, module=module, max_epochs=1))  # which also makes three plain fits
     assert {fit.how for fit in fits} == {"one by one"}
     assert builds.call_count == (1 + 3 + 3) * for_one_fit
+
+
+def test_packed_and_shared_nets_have_a_plan():
+    nets = [*seeds(3), classifier(max_epochs=1, random_state=2)]
+    fits = check(nets)
+    assert [fit.how for fit in fits] == ["packed"] * 3 + ["shared"]
+    assert {fit.net.plan_["why"] for fit in fits} == {"a pack is not compiled"}
