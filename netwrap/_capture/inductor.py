@@ -221,7 +221,7 @@ class _Outcome(NamedTuple):
 
 def _tolerance(tape: Tape) -> float:
     """Return the relative error that rounding may cause. Compiled code rounds less often."""
-    dtypes = {dtype for _, _, dtype, _ in tape.inputs}
+    dtypes: set[object] = {dtype for _, _, dtype, _ in tape.inputs}
     dtypes.update(operation.kwargs.get("dtype") for operation in tape.operations)
     return _HALF_TOLERANCE if dtypes & {torch.float16, torch.bfloat16} else _TOLERANCE
 

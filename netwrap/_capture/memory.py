@@ -60,7 +60,7 @@ def assign_memory(tape: Tape, device: torch.device) -> tuple[Tape, dict[Ref, Ten
 
 def _last_reads(tape: Tape) -> dict[int, list[Ref]]:
     """List, for each operation's index, the memory that no later operation reads."""
-    last = {}
+    last: dict[Ref, int] = {}
     for index, operation in enumerate(tape.operations):
         if not is_view(operation.kernel):
             last.update((tape.places[ref].owner, index) for ref in operation.reads())
