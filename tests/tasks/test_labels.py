@@ -176,9 +176,9 @@ def test_the_columns_of_y_are_matched_by_name(kind, frame, blobs, path):
     net.fit(X, y, X_val=X, y_val=moved).partial_fit(X, moved).save(path)
     assert net.history_[:4, "valid_loss"] == expected.history_[:4, "valid_loss"]
     for each in (net, netwrap.load(path)):
-        assert each.score(X, values) == expected.score(X, y)
-        # The mean over the columns adds them in their order.
-        assert each.score(X, moved) == pytest.approx(expected.score(X, y), abs=1e-14)
+        # scikit-learn's sums round by the order of the columns, and by their layout.
+        scores = [each.score(X, moved), each.score(X, values)]
+        assert scores == pytest.approx([expected.score(X, y)] * 2, abs=1e-14)
     assert net.score(X, frame(dict(zip("xyz", values.T, strict=True)))) == net.score(X, y)
     with pytest.raises(ValueError, match="fitted on"):
         net.score(X, frame(dict(zip("bax", values.T, strict=True))))
