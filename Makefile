@@ -28,8 +28,8 @@ test-quick: $(VENV)/.with-test
 
 # On a simulated device, device="auto" is the GPU, so the ordinary tests run its paths.
 ON_DEVICE := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -p tests.simulated_device
-ON_CUDA := $(addprefix tests/,callbacks checks ensembles estimators model storage loading wrappers tabular) \
-	$(addprefix tests/,packs/test_many.py tasks/test_heads.py tasks/test_positions.py) \
+ON_CUDA := $(addprefix tests/,callbacks checks ensembles estimators model storage loading wrappers) \
+	$(addprefix tests/,packs/test_scheduling.py tasks/test_heads.py tasks/test_positions.py) \
 	$(addprefix tests/training/test_,calibration.py context.py loop.py step.py weights.py) \
 	--ignore-glob '*/test_gan.py' --ignore-glob '*/test_sklearn_checks.py' \
 	--ignore-glob '*/test_checkpoint_kill.py' --ignore-glob '*/test_loggers.py'

@@ -131,7 +131,8 @@ def install(kind):
     _keep.append(ops := torch.library.Library("aten", "IMPL"))
 
     def dropout(x, p, train):
-        mask = torch.rand_like(x) >= p  # the fused kernel does not draw what `bernoulli_` does
+        # The fused kernel does not draw what `bernoulli_` does.
+        mask = x.detach().clone().uniform_() >= p
         return x * mask / (1 - p), mask
 
     def gru(x, h, state, x_bias=None, h_bias=None):

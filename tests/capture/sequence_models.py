@@ -12,7 +12,7 @@ class Attending(nn.Module):
         self.layer = nn.TransformerEncoderLayer(8, 2, 4, batch_first=True)
 
     def forward(self, X):
-        padding = (X[:, :, 0] > 1.5).index_fill(1, torch.zeros(1, dtype=torch.int64), False)
+        padding = (X[:, :, 0] > 1.5) & (torch.arange(8, device=X.device) > 0)
         return self.head(self.layer(self.embed(X), src_key_padding_mask=padding).mean(1))
 
 

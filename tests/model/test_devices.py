@@ -415,7 +415,8 @@ def test_a_default_epoch_waits_for_the_device_no_more_with_more_steps(blobs, opt
         classifier(batch_size=batch_size, max_epochs=3, **options).fit(*blobs)
         return simulated_device.waits() - before
 
-    assert 0 < waits(3) == waits(100)
+    assert 0 < waits(12) == waits(100)
+    assert waits(2) == waits(3)  # which are replayed, after one comparison of their results
 
 
 @pytest.mark.mps
