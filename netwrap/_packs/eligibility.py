@@ -194,7 +194,9 @@ def is_start_of_longer_fit(net: BaseNet) -> bool:
         and net.max_epochs > 0
         and net.random_state is not None
         and not any(callback.depends_on_max_epochs for callback in callbacks)
-        and not any(map(is_users_callback, callbacks))  # they may read `ctx.last_epoch`
+        # The user's code may read the number of epochs.
+        and not any(map(is_users_callback, callbacks))
+        and not net._overridden_steps()
     )
 
 
@@ -436,6 +438,13 @@ def data_bytes(trainer: Trainer) -> int:
     source = trainer.fit.source
     n_values = len(source.rows()) * (source.row_size or 0)
     return _COPIES_OF_ROWS * n_values * trainer.model.runtime.dtype.itemsize
+
+
+def fewest_members(trainer: Trainer) -> int:
+    """Return the size from which a pack of such fits gains speed."""
+    # A recurrent layer is one kernel or a few for each time step alone, and many in a pack.
+    is_recurrent = _is_recurrent(trainer.model.components["module"])
+    return 2 * FEWEST_MEMBERS if is_recurrent else FEWEST_MEMBERS
 
 
 def most_members(trainer: Trainer) -> float:

@@ -97,7 +97,8 @@ class _Run:
         self.member: Member | None = None
         self.group: Hashable = None  # equal for runs that can be in one pack
         self.exact_kind: Hashable = None  # divides a group whose pack has failed
-        self.most_members = math.inf  # of a pack of such runs
+        self.fewest_members = 1  # of a pack of such runs
+        self.most_members = math.inf
         self.shares_state = False  # whether building its module changes what other fits can read
         self.setup_errors: dict[Fit, Exception] = {}
         # Bytes by the id of their owner, so that data that several runs have counts once.
@@ -157,7 +158,8 @@ class _Run:
         member.kind = eligibility.kind_of(member.trainer)
         self.exact_kind = member.kind.exact
         self.most_members = eligibility.most_members(member.trainer)
-        fewest = eligibility.FEWEST_MEMBERS
+        self.fewest_members = eligibility.fewest_members(member.trainer)
+        fewest = self.fewest_members
         if self.most_members < fewest:
             self.why = "a step is too large to gain from a pack"
         elif fewest * sum(self.memory.values()) > self.budget:
@@ -327,7 +329,7 @@ def _data_shape(run: _Run) -> tuple[int, tuple[tuple[int, ...], ...]]:
 
 def _count_packs(group: list[_Run]) -> int:
     """Return as many packs as keep each small enough, but none with too few members."""
-    most_packs = len(group) // eligibility.FEWEST_MEMBERS
+    most_packs = len(group) // group[0].fewest_members
     if most_packs == 0:
         return len(group)  # each run trains by itself
     needed = max(1, math.ceil(len(group) / group[0].most_members))

@@ -128,6 +128,12 @@ def test_a_loss_that_follows_the_epochs_runs_one_by_one():
     assert_one_by_one(compare(net, {}, atol=0), "self.history_")
 
 
+def test_a_shorter_fit_does_not_take_the_loss_of_a_longer_one():
+    assert_one_by_one(
+        compare(scaled_by(lambda net: net.max_epochs), {"max_epochs": [2, 3]}), "max_"
+    )
+
+
 def test_a_loss_that_sets_an_attribute_runs_one_by_one():
     net = scaled_by(lambda net: setattr(net, "seen_", True) or 1)
     assert_one_by_one(compare(net, {}, atol=0), "sets self.seen_")

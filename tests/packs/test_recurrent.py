@@ -78,9 +78,14 @@ def test_other_layers_run_one_by_one(kind, options, why):
     assert_one_by_one(search(kind, **options), why)
 
 
+def test_a_recurrent_pack_needs_twice_the_members():
+    net = classifier(functools.partial(Recurrent, nn.GRU), max_epochs=1)
+    assert_one_by_one(compare(net, {}, sequences(3)), "only from 4 fits")
+
+
 def test_a_packed_layer_holds_its_own_weights_afterwards():
     net, X = classifier(functools.partial(Recurrent, nn.LSTM)), sequences(3)
-    results = cross_validate(net, X, Y, cv=3, return_estimator=True, return_plan=True)
+    results = cross_validate(net, X, Y, cv=4, return_estimator=True, return_plan=True)
     assert results["plan"][0]["how"] == "packed"
     first = results["estimator"][0]
     rnn = first.module_.rnn

@@ -17,7 +17,7 @@ from netwrap._packs.fits import Fit
 from netwrap._packs.scheduling import fit_many
 from netwrap.callbacks import LRScheduler
 from netwrap.model_selection import GridSearchCV
-from tests.packs.test_packs import Branching, Counting, Noisy, X, Y, classifier
+from tests.packs.test_packs import Branching, Counting, Noisy, X, Y, classifier, hooked
 from tests.support import weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -171,9 +171,9 @@ def test_a_fit_that_cannot_be_packed_is_set_up_once(monkeypatch, module, params,
 
 
 def test_a_module_that_cannot_be_packed_shares_no_run():
-    net = classifier(Sequence, module__layer="GRU")
+    net = classifier(hooked)
     fits = check([clone(net).set_params(max_epochs=n) for n in (1, 2)])
-    assert [fit.why for fit in fits] == ["the module has a recurrent layer"] * 2
+    assert [fit.why for fit in fits] == ["Linear has a hook"] * 2
 
 
 class Interrupting(nn.Linear):
