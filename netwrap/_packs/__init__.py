@@ -17,11 +17,8 @@ A search or an ensemble makes a `Fit` of each net and its data, and calls `fit_m
 `member.py`
     A `Member` is a fit that has been set up as usual. Its own `Trainer` begins, validates and ends
     each epoch, so the history and the callbacks work as always. The pack takes only the steps.
-`training.py`, `threads.py`
-    The loop over epochs. The members form one pack for each thread, and those take their steps at
-    the same time.
-`pack.py`
-    One epoch of a pack. In a step, each member gets a batch of its own rows.
+`training.py`, `pack.py`
+    The training loop of a pack. In a step, each member gets a batch of its own rows.
 `matrix.py`
     Each member's weights are a row of one matrix, and its parameters are views of that row. The
     optimizers step on whole rows.

@@ -12,7 +12,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Literal
 
 from netwrap._capture.guard import Guard
 from netwrap._capture.observer import Observer, is_library
@@ -38,13 +38,13 @@ _REACH_THE_ROWS = (vars(Context)["arguments"].fget.__code__, Context.set_extra_r
 class CallbackWatch(Observer):
     """Notes the first effect of the users' callbacks of some members.
 
-    With `refuses`, as in a pack, an effect also raises `Unpackable`.
+    With `mode="refuse"`, as in a pack, an effect also raises `Unpackable`.
     """
 
-    def __init__(self, *, refuses: bool) -> None:
+    def __init__(self, mode: Literal["ignore", "note", "refuse"]) -> None:
         super().__init__()
         self.effect = ""
-        self._refuses = refuses
+        self._mode = mode
         self._guards: dict[CodeType, Guard] = {}  # each from before its function first ran
         self._running: FrameType | None = None  # the outermost frame of the user's
         self._callbacks: list[object] = []
@@ -68,13 +68,13 @@ class CallbackWatch(Observer):
 
     def raise_effect(self) -> None:
         """Raise `Unpackable` if there has been an effect that is to be refused."""
-        if self.effect and self._refuses:
+        if self.effect and self._mode == "refuse":
             raise Unpackable(self.effect)
 
     @contextlib.contextmanager
     def watching(self, member: Member, *, trains_on: bool = True) -> Iterator[None]:
         """Watch the user's code in the block. Unless it `trains_on`, the model may change."""
-        if self.effect or not member.has_users_callbacks:
+        if self._mode == "ignore" or self.effect or not member.has_users_callbacks:
             yield
             return
         self._callbacks = list(filter(is_users_callback, member.trainer.hooks.callbacks))

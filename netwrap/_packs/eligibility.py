@@ -6,7 +6,7 @@ import functools
 import math
 import re
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from numbers import Number
 from typing import NamedTuple, TypeAlias
 
@@ -26,7 +26,6 @@ from netwrap._model.parameters import describe_parameter
 from netwrap._model.update import has_step_hooks
 from netwrap._packs.fits import Unpackable, inputs_of
 from netwrap._packs.numbers import is_number
-from netwrap._packs.threads import available_threads
 from netwrap._tasks.classification import Classification
 from netwrap._tasks.general import Task
 from netwrap._tasks.positions import PositionLabels
@@ -49,9 +48,6 @@ FEWEST_MEMBERS = 3
 _CACHE_BYTES = 12 * 2**20
 # Above this size of a member's step, the kernels of a single recurrent fit are as fast.
 _MOST_RECURRENT_BYTES = 384 * 2**10
-# With less to do, a thread would mostly wait for the interpreter's lock.
-FEWEST_FOR_A_THREAD = 2
-_FEWEST_BYTES_FOR_A_THREAD = 2 * 2**20
 
 # How often a member holds a tensor of each sort, for the estimates of memory.
 _COPIES_OF_TRAINED = 5  # the module's, the pack's, the gradient, and Adam's two moments
@@ -459,13 +455,5 @@ def most_members(trainer: Trainer) -> float:
     for_one_thread = _CACHE_BYTES // n_bytes
     if for_one_thread < FEWEST_MEMBERS:
         return for_one_thread
-    return for_one_thread * available_threads()
-
-
-def count_packs_at_once(trainers: Sequence[Trainer]) -> int:
-    """Return among how many threads to divide fits of one kind."""
-    if trainers[0].model.runtime.device.type != "cpu":
-        return 1
-    by_work = len(trainers) * step_bytes(trainers[0]) // _FEWEST_BYTES_FOR_A_THREAD
-    by_members = len(trainers) // FEWEST_FOR_A_THREAD
-    return max(1, min(available_threads(), by_work, by_members))
+    # torch divides the members among its threads, and each core has a cache of its own.
+    return for_one_thread * torch.get_num_threads()

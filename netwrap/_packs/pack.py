@@ -25,7 +25,6 @@ from netwrap._packs.member import Member
 from netwrap._packs.numbers import numbers_of_all
 from netwrap._packs.replay import AsOneCall, Replayed
 from netwrap._packs.safeguards import Audit, EpochChecks, refusing_loops
-from netwrap._packs.threads import Threads
 from netwrap._packs.vmap import (
     BatchedModule,
     Losses,
@@ -89,14 +88,6 @@ def _all_rows(member: Member) -> Batch:
     return member.model.runtime.place(source.take(np.arange(len(source.inputs))))
 
 
-def _run(step: Replayed, rows: Tensor, threads: Threads) -> list[Tensor]:
-    if step.replay is not None:
-        return step(rows)
-    # Audits use the global generators, and the user's code need not be safe in threads.
-    with threads.python_lock, refusing_loops():
-        return step(rows)
-
-
 class Pack:
     """Takes the steps of `members`, whose trainers do all else as in a plain fit.
 
@@ -128,20 +119,30 @@ class Pack:
         if any(mean_weights):
             self._mean_weights = weights.new_tensor(mean_weights)
 
-    def release(self) -> None:
-        """Give the members their own tensors back."""
+    def train_until_one_is_due(self, after_hooks: Callable[[], None]) -> None:
+        """Train for whole epochs, then give the members their own tensors back.
+
+        `after_hooks` runs as each member has begun or ended an epoch, and may refuse to go on.
+        """
+        with refusing_loops():
+            while not any(member.is_due for member in self.members):
+                epochs = self._begin_epoch(after_hooks)
+                self.checks.require_unchanged_members()
+                with self.checks.refusing_side_effects():
+                    means = self._take_steps(epochs)
+                self._end_epoch(means, after_hooks)
         self._passes.clear()  # they refer to the pack, and would keep its memory
         self.matrix.release()
 
-    # An epoch. `check` runs after each member's hooks, so that no more run than need to.
+    # An epoch
 
-    def begin_epoch(self, check: Callable[[], None]) -> list[Epoch]:
+    def _begin_epoch(self, after_hooks: Callable[[], None]) -> list[Epoch]:
         """Open each member's epoch, and draw its batches."""
         epochs = []
         states = []
         for member in self.members:
             rng = member.trainer.begin_epoch()
-            check()
+            after_hooks()
             fit = member.trainer.fit
             epochs.append(fit.batching.batch_indices(fit.source, rng))
             # `begin_epoch` has seeded the global generator, which the next member's seeds again.
@@ -149,7 +150,6 @@ class Pack:
         self.generators.set_states(states)
         if not all(epochs):
             raise Unpackable("an epoch has no batch")
-        self.checks.require_unchanged_members()
         return epochs
 
     def _rows_in_table(self, epochs: list[Epoch]) -> Tensor:
@@ -160,8 +160,8 @@ class Pack:
             rows[position, : len(order)] = order + self.table.offsets[position]
         return torch.from_numpy(rows).to(self.device)
 
-    def take_steps(self, epochs: list[Epoch], threads: Threads) -> Means:
-        """Take an epoch's steps. Other packs may take theirs at the same time."""
+    def _take_steps(self, epochs: list[Epoch]) -> Means:
+        """Take an epoch's steps."""
         rows = self._rows_in_table(epochs)
         sizes_by_member = [map(len, batches) for batches in epochs]
         # A member whose epoch is over has batches of size 0.
@@ -174,8 +174,6 @@ class Pack:
         batch_size = self.first.trainer.fit.batching.size or 0  # `None` makes a single step
 
         for step, sizes in enumerate(sizes_by_step):
-            if threads.stop.is_set():
-                return {}
             first_row = step * batch_size
             stop = 0
             for size, neighbours in itertools.groupby(sizes):
@@ -188,7 +186,7 @@ class Pack:
                     is_common = sizes in sizes_by_step[step + _STEPS_TO_REPAY_RECORDING :]
                     self._passes[key] = self._new_pass(start, stop, is_common)
                 batches = rows[start:stop, first_row : first_row + size]
-                weight, *values = _run(self._passes[key], batches, threads)
+                weight, *values = self._passes[key](batches)
                 for name, value in zip(self._entry_names, values, strict=True):
                     entries[name][step, start:stop] = value
                 batch_weights[step, start:stop] = weight
@@ -211,7 +209,7 @@ class Pack:
         # The audits of the first step must not get on the tape.
         return Replayed(backward, at_once=is_common and self.is_audited)
 
-    def end_epoch(self, means: Means, check: Callable[[], None]) -> None:
+    def _end_epoch(self, means: Means, after_hooks: Callable[[], None]) -> None:
         """Validate and record each member's epoch."""
         for position, member in enumerate(self.members):
             if member.trainer.fit.validation is not None:  # it may draw random numbers
@@ -219,7 +217,7 @@ class Pack:
                 set_torch_state(self.device, self.generators.state_of(position))
             with member.catching_errors():
                 member.trainer.end_epoch({name: values[position] for name, values in means.items()})
-            check()
+            after_hooks()
 
     # The forward and backward pass, which is recorded and replayed
 

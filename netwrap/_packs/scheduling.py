@@ -267,7 +267,7 @@ def _try_pack(
     elif not alone and len(run.member.fits) == 1:  # it is left to the caller
         return True
 
-    has_trained = _train(pack, CallbackWatch(refuses=True) if len(pack) > 1 else None)
+    has_trained = _train(pack, CallbackWatch("refuse" if len(pack) > 1 else "ignore"))
     members_differ = len({each.exact_kind for each in pack}) > 1
     if members_differ and not has_trained:
         _divide_group(pack, waiting)
@@ -288,7 +288,7 @@ def _have_harmless_callbacks(
         return True
     group = run.group
     if types not in effects:
-        watch = CallbackWatch(refuses=False)
+        watch = CallbackWatch("note")
         run.keep_apart("it was the first fit with its callbacks, and showed what they do")
         _train([run], watch)
         if not watch.effect:
@@ -346,7 +346,7 @@ def _rehearse(pack: list[_Run]) -> str:
     return ""
 
 
-def _train(pack: list[_Run], watch: CallbackWatch | None) -> bool:
+def _train(pack: list[_Run], watch: CallbackWatch) -> bool:
     """Train the members of `pack`, which uses them up. Tell whether that has worked."""
     members = [run.member for run in pack if run.member is not None]
     fits = [fit for run in pack for fit in run.fits]

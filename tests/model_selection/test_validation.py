@@ -31,9 +31,11 @@ RARE = np.where(np.arange(70) == 0, 7, 10 * Y + 5)  # the first fold does not tr
     ids=["labels", "probabilities", "rare", "class weights", "multilabel", "weights", "groups"],
 )
 def test_each_row_gets_scikit_learns_prediction_from_a_pack(net, y, options, monkeypatch):
-    sizes, release = [], Pack.release
+    sizes, train = [], Pack.train_until_one_is_due
     monkeypatch.setattr(
-        Pack, "release", lambda pack: sizes.append(len(pack.members)) or release(pack)
+        Pack,
+        "train_until_one_is_due",
+        lambda pack, *args: sizes.append(len(pack.members)) or train(pack, *args),
     )
     options = {"cv": 3, **options}
     if isinstance(options["cv"], plain.GroupKFold):

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 from netwrap import NeuralNetClassifier, NeuralNetRegressor
 from netwrap._model.parameters import PARAMETERS
+from netwrap._packs import eligibility
 from netwrap._packs.fits import Fit
 from netwrap._packs.scheduling import fit_many
 from netwrap._tasks.classification import Classification
@@ -94,3 +96,10 @@ def test_a_parameter_without_a_row_keeps_a_fit_out_of_packs(monkeypatch, name, v
     assert pack_numbers(check(seeds(3))) == [0, 0, 0]  # its default is no obstacle
     fits = check(seeds(3, **{name: value}))
     assert {(fit.how, fit.why) for fit in fits} == {("one by one", why)}
+
+
+@pytest.mark.parametrize(("n_threads", "packs"), [(1, [0, 0, 0, 1, 1, 1]), (2, [0] * 6)])
+def test_a_pack_holds_more_members_for_each_thread(monkeypatch, n_threads, packs):
+    monkeypatch.setattr(eligibility, "step_bytes", lambda trainer: eligibility._CACHE_BYTES // 3)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: n_threads)
+    assert pack_numbers(check(seeds(6))) == packs
