@@ -97,7 +97,8 @@ class _Run:
         self.member: Member | None = None
         self.group: Hashable = None  # equal for runs that can be in one pack
         self.exact_kind: Hashable = None  # divides a group whose pack has failed
-        self.most_members = math.inf  # of a pack of such runs
+        self.fewest_members = 1  # of a pack of such runs
+        self.most_members = math.inf
         self.shares_state = False  # whether building its module changes what other fits can read
         self.setup_errors: dict[Fit, Exception] = {}
         # Bytes by the id of their owner, so that data that several runs have counts once.
@@ -157,7 +158,8 @@ class _Run:
         member.kind = eligibility.kind_of(member.trainer)
         self.exact_kind = member.kind.exact
         self.most_members = eligibility.most_members(member.trainer)
-        fewest = eligibility.FEWEST_MEMBERS
+        self.fewest_members = eligibility.fewest_members(member.trainer)
+        fewest = self.fewest_members
         if self.most_members < fewest:
             self.why = "a step is too large to gain from a pack"
         elif fewest * sum(self.memory.values()) > self.budget:
@@ -265,7 +267,7 @@ def _try_pack(
     elif not alone and len(run.member.fits) == 1:  # it is left to the caller
         return True
 
-    has_trained = _train(pack, CallbackWatch(refuses=True) if len(pack) > 1 else None)
+    has_trained = _train(pack, CallbackWatch("refuse" if len(pack) > 1 else "ignore"))
     members_differ = len({each.exact_kind for each in pack}) > 1
     if members_differ and not has_trained:
         _divide_group(pack, waiting)
@@ -286,7 +288,7 @@ def _have_harmless_callbacks(
         return True
     group = run.group
     if types not in effects:
-        watch = CallbackWatch(refuses=False)
+        watch = CallbackWatch("note")
         run.keep_apart("it was the first fit with its callbacks, and showed what they do")
         _train([run], watch)
         if not watch.effect:
@@ -327,7 +329,7 @@ def _data_shape(run: _Run) -> tuple[int, tuple[tuple[int, ...], ...]]:
 
 def _count_packs(group: list[_Run]) -> int:
     """Return as many packs as keep each small enough, but none with too few members."""
-    most_packs = len(group) // eligibility.FEWEST_MEMBERS
+    most_packs = len(group) // group[0].fewest_members
     if most_packs == 0:
         return len(group)  # each run trains by itself
     needed = max(1, math.ceil(len(group) / group[0].most_members))
@@ -344,7 +346,7 @@ def _rehearse(pack: list[_Run]) -> str:
     return ""
 
 
-def _train(pack: list[_Run], watch: CallbackWatch | None) -> bool:
+def _train(pack: list[_Run], watch: CallbackWatch) -> bool:
     """Train the members of `pack`, which uses them up. Tell whether that has worked."""
     members = [run.member for run in pack if run.member is not None]
     fits = [fit for run in pack for fit in run.fits]
