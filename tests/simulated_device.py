@@ -147,6 +147,8 @@ def install(kind):
         return o.sigmoid() * cell.tanh(), cell, x
 
     def batch_norm(x, weight, bias, mean, variance, *options):
+        import torch  # not from the closure, which a replay's guard would take for the user's
+
         # The fallback writes back only what a schema declares to change, as this one does.
         statistics = () if mean is None else (mean, variance)
         return torch.ops.aten._native_batch_norm_legit(x, weight, bias, *statistics, *options)

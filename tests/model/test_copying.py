@@ -264,4 +264,4 @@ def test_an_old_pickle_without_its_hooks_trains_only_once_they_are_back(blobs):
     before = net.module_.weight.detach().clone()
     net.module_.weight.register_hook(torch.zeros_like)
     net.optimizer_.state.clear()
-    assert torch.equal(net.partial_fit(*blobs).module_.weight, before)
+    assert torch.equal(net.partial_fit(*blobs).module_.weight.cpu(), before.cpu())

@@ -199,7 +199,9 @@ def test_the_steps_lead_to_the_current_format():
 
 
 def test_an_old_pickle_with_a_scheduler_inside_another_gets_its_state():
-    net = netwrap.NeuralNetRegressor(max_epochs=1, callbacks=[LRScheduler("StepLR", step_size=1)])
+    schedule = LRScheduler("StepLR", step_size=1)
+    # From another device, the pickled state would be a copy of the net's.
+    net = netwrap.NeuralNetRegressor(max_epochs=1, callbacks=[schedule], device="cpu")
     state = net.fit(X, X[:, 0]).__reduce_ex__(4)[2]
     inner = lr_scheduler.StepLR(torch.optim.SGD([torch.zeros(1)]), 7)
     callback = net.callbacks_["LRScheduler"]
