@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 from netwrap._capture.guard import Guard
 from netwrap._capture.observer import Observer, is_library
+from netwrap._model.seeds import torch_state
 from netwrap._packs.eligibility import is_users_callback, kind_of
 from netwrap._packs.fits import Unpackable
 from netwrap._packs.member import Member
@@ -79,13 +80,13 @@ class CallbackWatch(Observer):
             return
         self._callbacks = list(filter(is_users_callback, member.trainer.hooks.callbacks))
         self._running = None
-        random_state = global_random_state()
+        random_state = _random_state(member)
         module_guard = ModuleGuard(member.module)
         optimizer_parts = _parts_of_optimizer(member)
         with self.active():
             yield
 
-        if global_random_state() != random_state:
+        if _random_state(member) != random_state:
             self._note(_DRAWS)
         for guard in self._guards.values():
             if change := guard.change():
@@ -154,6 +155,11 @@ class CallbackWatch(Observer):
 
     def _note(self, effect: str) -> None:
         self.effect = self.effect or f"a callback {effect}"
+
+
+def _random_state(member: Member) -> tuple[bytes, bytes]:
+    on_device = torch_state(member.model.runtime.device)
+    return global_random_state(), on_device.numpy().tobytes()
 
 
 def _is_function(value: object) -> bool:
