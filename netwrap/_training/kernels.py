@@ -37,7 +37,7 @@ class Kernels:
         Any mode turns off the fast path that torch's encoder takes in eval mode. Only that path
         gives zeros for padding, so a frozen encoder would give other features than in `predict`.
         """
-        return not self._encoders or all(encoder.training for encoder in self._encoders)
+        return not self._encoders or all(map(_is_being_trained, self._encoders))
 
     @contextlib.contextmanager
     def active(self, *, for_compiler: bool = False) -> Iterator[None]:
@@ -79,6 +79,11 @@ def encoders_with_fast_path(model: Model) -> list[nn.TransformerEncoder]:
     layers = [layer for module in model.modules.values() for layer in module.modules()]
     encoders = [layer for layer in layers if isinstance(layer, nn.TransformerEncoder)]
     return [encoder for encoder in encoders if getattr(encoder, "use_nested_tensor", False)]
+
+
+def _is_being_trained(encoder: nn.Module) -> bool:
+    """A frozen one may still be in training mode, until the module's `forward` calls its `eval`."""
+    return encoder.training and any(weight.requires_grad for weight in encoder.parameters())
 
 
 def _is_on_plain_cpu(model: Model) -> bool:

@@ -149,7 +149,7 @@ class Stepper(Unwatched):
         if self._kernels.allows_modes():  # recording uses one too
             captured = updater.captures.for_batch(batch)
         else:
-            updater.captures.skip("a TransformerEncoder in eval mode takes torch's own fast path")
+            updater.captures.skip("a frozen TransformerEncoder takes torch's own fast path")
         if captured is not None:
             return functools.partial(self._captured_forward_backward, captured)
         if self.parallel is not None:

@@ -151,7 +151,14 @@ class OnFrozenEncoder(nn.Module):
         return self.head(self.encoder(X, src_key_padding_mask=padding).mean(1))
 
 
+class CallingEval(OnFrozenEncoder):
+    def forward(self, X):
+        self.encoder.eval()
+        return super().forward(X)
+
+
 @pytest.mark.parametrize("compile", ["auto", True])
-def test_a_frozen_encoder_zeroes_its_padding_as_in_predict(compile):
-    net = assert_as_in_a_loop(OnFrozenEncoder(), (6, 8), compile=compile)
+@pytest.mark.parametrize("make", [OnFrozenEncoder, lambda: CallingEval().train()])
+def test_a_frozen_encoder_zeroes_its_padding_as_in_predict(make, compile):
+    net = assert_as_in_a_loop(make(), (6, 8), compile=compile)
     assert net.plan_["how"] == "plain" and "TransformerEncoder" in net.plan_["why"]
