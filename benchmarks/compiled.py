@@ -1,8 +1,10 @@
-"""``compile=True``: its speed once compiled, and how much training repays the wait."""
+"""``compile=True``: its speed, and how much training repays the wait. And a long default fit."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
+from benchmarks.architectures import USUAL
 from benchmarks.estimators import fitting, netwrap_net
 from benchmarks.harness import Target, Workload
 from benchmarks.loops import plain_loop
@@ -37,4 +39,13 @@ def workloads():
         [Target(COMPILED, "plain loop", 10)],
         repeats=3,
         remark=partial(break_even, task),
+    )
+    recurrent = USUAL["GRU 32"]()
+    yield Workload(
+        "A long default fit: GRU 32, batch 64, 1,000 epochs",
+        replace(recurrent, epochs=1000),
+        {"plain loop": plain_loop, "netwrap": fitting(netwrap_net)},
+        [Target("netwrap", "plain loop", 2)],
+        warm_up_task=recurrent.shortened(),
+        repeats=1,
     )

@@ -28,7 +28,6 @@ _WITH_BINDING = {
     *("addmm_", "addcmul_", "lerp", "sigmoid_", "tanh_"),
     *("_log_softmax", "_log_softmax_backward_data", "native_batch_norm", "native_layer_norm"),
 }
-_WITH_IN_PLACE_FORM = ("add", "sub", "mul", "div", "relu", "tanh", "sigmoid", "gelu", "silu")
 
 
 class LayoutError(RuntimeError):
@@ -158,46 +157,6 @@ def fold_views(tape: Tape, fixed: Mapping[Ref, Tensor]) -> Tape:
         operations.append(operation)
     folded = _with_results(tape, resolve)
     return dataclasses.replace(folded, operations=operations, places=places)
-
-
-def work_in_place(tape: Tape) -> Tape:
-    """Let a pointwise operation overwrite its first argument, if nothing reads that afterwards.
-
-    This needs the tape's `places`.
-    """
-    places = tape.places
-    needed = {places[ref].owner for ref in refs_in(tape.results())}  # the memory that is read later
-    operations = []
-    for operation in reversed(tape.operations):
-        owners = [places[ref].owner for ref in operation.reads()]
-        if _fits_in_first_argument(operation, places):
-            owner = owners[0]
-            if not owner.is_input and owner not in needed and owner not in owners[1:]:
-                operation = _in_place_form(operation)
-        needed.update(owners)
-        operations.append(operation)
-    return tape.with_operations(operations[::-1])
-
-
-def _fits_in_first_argument(operation: Operation, places: Mapping[Ref, Place]) -> bool:
-    if torch.Tag.pointwise not in getattr(operation.kernel, "tags", ()):
-        return False
-    first = operation.args[0]
-    if not (isinstance(first, Ref) and isinstance(operation.result, Ref)):
-        return False
-    return places[first].has_layout_of(places[operation.result])
-
-
-def _in_place_form(operation: Operation) -> Operation:
-    """Return the call that leaves its result in the first argument, where torch has one."""
-    kernel = operation.kernel
-    name, overload = kernel.__name__.split(".")
-    if overload == "default" and hasattr(kernel.overloadpacket, "grad_input"):
-        kwargs = {**operation.kwargs, "grad_input": operation.args[0]}
-        return operation._replace(kernel=kernel.overloadpacket.grad_input, kwargs=kwargs)
-    if name in _WITH_IN_PLACE_FORM:
-        return operation._replace(kernel=getattr(getattr(aten, f"{name}_"), overload, kernel))
-    return operation
 
 
 def _view(owner: Tensor, recorded_owner: Place, place: Place) -> Tensor:

@@ -53,16 +53,12 @@ def for_replay(tape, weight):
 
 
 def with_memory(tape, weight):
+    assert passes.can_fold_views(tape)
     tape, memory = assign_memory(tape, weight.device)
     return passes.use_python_bindings(passes.fold_views(tape, {Ref(True, 1): weight, **memory}))
 
 
-def for_packs(tape, weight):
-    assert passes.can_fold_views(tape)
-    return passes.work_in_place(passes.fold_views(tape, {Ref(True, 1): weight}))
-
-
-@pytest.mark.parametrize("rewrite", [for_replay, with_memory, for_packs])
+@pytest.mark.parametrize("rewrite", [for_replay, with_memory])
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(st.lists(st.tuples(st.sampled_from(list(MOVES)), st.integers(0, 9)), max_size=9))
 def test_any_chain_of_views_and_arithmetic_keeps_its_bits(rewrite, moves):
@@ -102,8 +98,9 @@ def test_only_what_is_not_read_again_is_overwritten():
         hidden = x + 1
         return [(hidden * 2).relu() + hidden]
 
-    tape = passes.work_in_place(record(function, torch.ones(3)))
-    assert kernels(tape) == [aten.add.Tensor, aten.mul.Tensor, aten.relu_.default, aten.add_.Tensor]
+    _, memory = assign_memory(record(function, torch.ones(3)), CPU)
+    hidden, doubled, rectified = (block.data_ptr() for block in memory.values())
+    assert hidden != doubled == rectified
 
 
 def test_views_of_a_fixed_input_are_made_once_and_follow_its_values():
