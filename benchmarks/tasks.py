@@ -54,7 +54,8 @@ class Task:
 
     def shortened(self):
         """Just enough of the task to load every code path."""
-        return replace(self, X=self.X[:256], y=self.y[:256], epochs=1)
+        rows = slice(max(256, 2 * self.batch_size))  # a compiled fit compiles at its second step
+        return replace(self, X=self.X[rows], y=self.y[rows], epochs=1)
 
 
 class MLP(nn.Module):
