@@ -11,7 +11,7 @@ import random
 import sys
 import threading
 from collections.abc import Iterator, Mapping
-from types import CodeType, FrameType
+from types import ClassMethodDescriptorType, CodeType, FrameType, MethodDescriptorType
 from typing import Any
 
 import numpy as np
@@ -100,8 +100,7 @@ class Observer:
             elif _is_clock(function) or name in ("print", "write", "open"):
                 self.reject(f"the loss calls {name}()")
             else:
-                kind = owner if isinstance(owner, type) else type(owner)
-                home = str(function.__module__ or kind.__module__)
+                home = str(function.__module__ or _defining_class(owner, name).__module__)
                 is_builtin = function.__module__ == "builtins"
                 self._called.add(name if is_builtin else home.partition(".")[0])
 
@@ -126,6 +125,15 @@ class Observer:
         if unknown := used - _STATELESS:
             return f"the loss uses {min(unknown)}, which may keep state"
         return None
+
+
+def _defining_class(owner: object, name: str) -> type:
+    """Find the class that has a method in C, as `apply` of the user's autograd function is."""
+    kind = owner if isinstance(owner, type) else type(owner)
+    for base in kind.__mro__:
+        if isinstance(vars(base).get(name), MethodDescriptorType | ClassMethodDescriptorType):
+            return base
+    return kind
 
 
 def _is_clock(function: Any) -> bool:
