@@ -182,7 +182,6 @@ PARAMETERS: dict[str, Parameter] = {
         packs=True,
         may_change=True,
         names_checkpoint=False,
-        fuses_update=True,
     ),
     "distributed": Parameter(FLAG, may_change=True, names_checkpoint=False, fuses_update=True),
     "skip_checks": Parameter(packs=True, may_change=True, names_checkpoint=False),
@@ -208,11 +207,18 @@ def describe_parameter(estimator_type: type, name: str) -> Parameter:
 
 def setting_that_needs_plain_updates(estimator_type: type, params: Params) -> str | None:
     """Name a parameter that is set, and of which the table does not say that updates may fuse."""
+    return first_setting(estimator_type, params, unless=lambda row: row.packs or row.fuses_update)
+
+
+def first_setting(
+    estimator_type: type, params: Params, *, unless: Callable[[Parameter], bool]
+) -> str | None:
+    """Name the first parameter that is set, leaving out those whose row `unless` accepts."""
     defaults = stock_defaults(estimator_type)
     for name, value in params.items():
-        row = describe_parameter(estimator_type, name)
-        if row.packs or row.fuses_update:
+        if unless(describe_parameter(estimator_type, name)):
             continue
+        # A prefixed one, such as `loader__sampler`, has no default.
         if name not in defaults or not same_value(value, defaults[name]):
             return name
     return None

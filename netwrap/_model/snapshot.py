@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from netwrap._model.seeds import preserved_generators
+from netwrap._model.seeds import preserved_generators, set_torch_state, torch_state
 from netwrap._utils.errors import ignoring_warnings
 
 _MACHINERY = frozenset(vars(nn.Module()))
@@ -47,10 +47,8 @@ class Snapshot:
 
     def keep_generators(self, device: torch.device) -> None:
         """Note torch's global generators, of the CPU and of `device`."""
-        self._undo.callback(torch.set_rng_state, torch.get_rng_state())
-        if device.type != "cpu":
-            module = torch.get_device_module(device)
-            self._undo.callback(module.set_rng_state, module.get_rng_state(device), device)
+        for each in _with_cpu(device):
+            self._undo.callback(set_torch_state, each, torch_state(each))
 
     def keep_attributes(self, owners: Sequence[object]) -> None:
         """Note the objects' attributes, also those that change in place, as a list does."""
@@ -83,10 +81,11 @@ class Snapshot:
 
 def generator_states(device: torch.device) -> list[Tensor]:
     """Return the states of torch's global generators, of the CPU and of `device`."""
-    states = [torch.get_rng_state()]
-    if device.type != "cpu":
-        states.append(torch.get_device_module(device).get_rng_state(device))
-    return states
+    return [torch_state(each) for each in _with_cpu(device)]
+
+
+def _with_cpu(device: torch.device) -> list[torch.device]:
+    return [device] if device.type == "cpu" else [torch.device("cpu"), device]
 
 
 @contextlib.contextmanager

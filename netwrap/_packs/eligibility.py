@@ -20,9 +20,8 @@ from netwrap._data.inputs import Arrays
 from netwrap._data.rows import is_dataset
 from netwrap._estimators.base import BaseNet
 from netwrap._estimators.reporting import reporting_callbacks
-from netwrap._model.config import same_value
 from netwrap._model.copying import hooks_of, outside_objects
-from netwrap._model.parameters import describe_parameter
+from netwrap._model.parameters import first_setting
 from netwrap._model.update import has_step_hooks
 from netwrap._packs.fits import Unpackable, inputs_of
 from netwrap._packs.numbers import is_number
@@ -157,15 +156,12 @@ def _callback_obstacle(callback: Callback) -> str:
 
 def _unpackable_setting(estimator_type: type, params: Params) -> str:
     """Name a parameter that is set, and of which the table does not say that it packs."""
-    defaults = stock_defaults(estimator_type)
-    for name, value in params.items():
-        if describe_parameter(estimator_type, name).packs:
-            continue
-        if name not in defaults:  # a prefixed one, such as `loader__sampler`
-            return f"{name} is set"
-        if not same_value(value, defaults[name]):
-            return f"{name} is set" if defaults[name] is None else f"{name}={value!r}"
-    return ""
+    name = first_setting(estimator_type, params, unless=lambda row: row.packs)
+    if name is None:
+        return ""
+    if stock_defaults(estimator_type).get(name) is None:
+        return f"{name} is set"
+    return f"{name}={params[name]!r}"
 
 
 def _wants_pack(callback: object) -> bool:

@@ -12,6 +12,7 @@ from netwrap._kernels.mode import FOR_COMPILER, FOR_KERNELS, CheaperKernels
 from netwrap._model.inference import call, first_batch
 from netwrap._model.means import as_output
 from netwrap._model.model import Model
+from netwrap._model.modes import layers_of
 from netwrap._model.snapshot import ignoring_errors, preserved_state
 from netwrap._training.state import FitState
 from netwrap._utils.nested import leaves
@@ -76,7 +77,7 @@ def kernels_for(fit: FitState) -> Kernels:
 
 def encoders_with_fast_path(model: Model) -> list[nn.TransformerEncoder]:
     """List the encoders for which `Kernels.allows_modes` matters."""
-    layers = [layer for module in model.modules.values() for layer in module.modules()]
+    layers = layers_of(model.modules.values())
     encoders = [layer for layer in layers if isinstance(layer, nn.TransformerEncoder)]
     return [encoder for encoder in encoders if getattr(encoder, "use_nested_tensor", False)]
 
