@@ -25,9 +25,10 @@ FAMILIES = (
     "compiled",
     "distributed",
     "tables",
+    "tuned_tables",
 )
 # Their question has the same answer at any thread count, or fixes the count itself.
-ONE_THREAD_ONLY = ("scaling", "distributed", "tables")
+ONE_THREAD_ONLY = ("scaling", "distributed")
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 

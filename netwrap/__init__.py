@@ -10,7 +10,7 @@ from netwrap._data.rows import Rows
 from netwrap._data.sequences import pack_sequences, pad_sequences
 from netwrap._ensembles.checkpoints import CheckpointEnsemble
 from netwrap._ensembles.ensemble import NeuralNetEnsemble
-from netwrap._ensembles.tabular import TabularClassifier, TabularRegressor
+from netwrap._ensembles.tables.estimators import TabularClassifier, TabularRegressor
 from netwrap._estimators.base import BaseNet as _BaseNet
 from netwrap._estimators.classifier import NeuralNetClassifier
 from netwrap._estimators.gan import NeuralNetGAN

@@ -8,6 +8,7 @@ import importlib
 from collections.abc import Callable
 
 from netwrap._model import half
+from netwrap._model.batched_muon import BatchedMuon
 from netwrap._modules.tabular import _Categories, _Numbers
 from netwrap._storage import plain
 from netwrap._utils.accumulators import Collector, _Kept
@@ -31,6 +32,10 @@ LAYERS: dict[str, Callable[..., object]] = {
 register(LAYERS)
 # Like torch's layers, these need no entry in skops' list of trusted types.
 plain.register({f"stored.{name}": layer for name, layer in LAYERS.items()})
+
+# The optimizer in the parameters of a table regressor's members.
+register({"BatchedMuon": BatchedMuon})
+plain.register({"stored.BatchedMuon": BatchedMuon})
 
 # The hooks of a module whose frozen weights stay in half precision.
 register(

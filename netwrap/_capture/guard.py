@@ -47,6 +47,8 @@ _MODULE_ATTRIBUTES = frozenset(vars(torch.nn.Module()))
 _MACHINERY = ("torch._", "netwrap._capture", "netwrap._model.snapshot", "netwrap._training.step")
 # The attributes of a tensor that change what a step does with it.
 _TENSOR = ("requires_grad", "dtype", "_backward_hooks", "_post_accumulate_grad_hooks")
+# torch counts the changes in place of a tensor here, so a guard on it notices new values.
+TENSOR_VERSION = ("_version",)
 # A module's tables, and whether one can be the first to be filled.
 _TABLES = {
     name: not name.endswith(("_with_kwargs", "_always_called"))

@@ -52,6 +52,8 @@ OF_TRAINING: list[Check] = [
 # docs/promises.md describes each.
 NAMES = (
     *(check.__name__ for check in OF_OUTPUT + OF_TRAINING),
+    # When a raw table is read: `totals.py`.
+    "totals_row",
     # When rows are held out: `leaks.py` and `pipelines.py`.
     "time_order",
     "oversampling",

@@ -5,6 +5,7 @@ Each test reads a bounded sample, and looks for what ordinary tables do not have
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from netwrap._checks.samples import SAMPLE_BUDGET, row_width, sample
 from netwrap._data.batches import cut
 from netwrap._data.rows import is_dataset, map_fields, unwrapped
 from netwrap._data.split import RowDependence
+from netwrap._data.tables.dates import CLOCK, formats_that_read, read_dates
+from netwrap._data.tables.disguised import means_missing
 from netwrap._model.seeds import preserved_generators
 from netwrap._model.snapshot import ignoring_errors
 from netwrap._utils.types import Params, UserData
@@ -114,14 +117,24 @@ def _order_of_dates(X: UserData, y: UserData, n_rows: int) -> int:
     for column in _possible_dates(X) + _possible_dates(y):
         taken = column.take(rows) if hasattr(column, "take") else column[rows]
         values = taken.to_pylist() if hasattr(taken, "to_pylist") else taken.to_list()
-        dates = [text for text in map(str, values) if _DATE.match(text)]
-        if len(set(dates)) < _FEWEST_DATES:
-            continue
-        if dates == sorted(dates):
-            return 1
-        if dates == sorted(dates, reverse=True):
-            return -1
+        for dates in _readings_as_dates(list(map(str, values))):
+            if len(set(dates)) < _FEWEST_DATES:
+                continue
+            if dates == sorted(dates):
+                return 1
+            if dates == sorted(dates, reverse=True):
+                return -1
     return 0
+
+
+def _readings_as_dates(texts: list[str]) -> Iterator[list[Any]]:
+    """Yield keys that sort as the dates do, for each way to read `texts` as dates."""
+    yield [text for text in texts if _DATE.match(text)]
+    present = [text for text in texts if not means_missing(text)]
+    if present and any(map(str.isdigit, present[0])):
+        for form in formats_that_read(present):
+            if form != CLOCK:
+                yield read_dates("", present, form)[1].tolist()
 
 
 def _possible_dates(data: UserData) -> list[UserData]:

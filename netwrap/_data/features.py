@@ -13,7 +13,7 @@ from netwrap._data.columns import MOST_NAMES_SHOWN, column_names, without_index
 from netwrap._data.inputs import Arrays, Inputs, Reader, Stream
 from netwrap._data.rows import several_inputs_hint
 from netwrap._data.schema import Schema
-from netwrap._data.tables.encoding import NAMES_DIFFER
+from netwrap._data.tables.frames import NAMES_DIFFER
 from netwrap._utils.types import State, UserData
 
 FEATURES = ("n_features_in_", "feature_names_in_")

@@ -137,7 +137,7 @@ class Arrays:
 
         data = X
         if reader.table:
-            data = reader.table.transform(X, NUMPY_FLOATS[reader.dtype])
+            data = tuple(reader.table.transform(X, NUMPY_FLOATS[reader.dtype]))
         self.columns: Nested = map_fields(self._read_field, data)  # nested as `data` is
         self.n_rows = same_count(self._row_counts, "The fields of X")
         self.is_single = hasattr(self.columns, "shape") and not reader.lists_inputs

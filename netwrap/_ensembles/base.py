@@ -16,6 +16,7 @@ from torch import nn
 from netwrap._data.arguments import as_weights
 from netwrap._data.columns import to_numpy
 from netwrap._data.rows import unwrapped
+from netwrap._data.tables.encoding import TableEncoding
 from netwrap._ensembles.averaging import (
     MeanModule,
     check_can_average,
@@ -142,7 +143,21 @@ class BaseEnsemble(Portable, BaseEstimator):
         scorer.predict = self.predict
         return float(scorer.score(X, y, sample_weight))
 
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        """The names of the columns of ``X``."""
+        if "feature_names_in_" in vars(self):
+            return cast(np.ndarray, vars(self)["feature_names_in_"])
+        return self._feature_names()
+
+    @feature_names_in_.setter
+    def feature_names_in_(self, names: np.ndarray) -> None:
+        self.__dict__["feature_names_in_"] = names  # SHAP sets it to `None`, on a copy
+
     # What the ensembles do differently
+
+    def _feature_names(self) -> np.ndarray:
+        return self._first_net().feature_names_in_
 
     def _template(self) -> BaseNet:
         """Return the net that the members are copies of. It is not changed."""
@@ -182,6 +197,7 @@ class BaseEnsemble(Portable, BaseEstimator):
 
     def _set_members(self, nets: list[BaseNet], oof_prediction: Nested = None) -> None:
         self.estimators_ = nets
+        self.__dict__.pop("feature_names_in_", None)
         if oof_prediction is not None:
             self.oof_prediction_ = oof_prediction
         elif hasattr(self, "oof_prediction_"):
@@ -272,6 +288,10 @@ class BaseEnsemble(Portable, BaseEstimator):
             return self._first_net()._export_inputs(X, one_batch)
         nets, _ = self._weighted_nets()
         return iter([map_leaves(_along_member_axis, *[net.encode(X) for net in nets])])
+
+    def _export_encodings(self) -> list[TableEncoding]:
+        nets, _ = self._weighted_nets()
+        return [encoding for net in nets for encoding in net._export_encodings()]
 
     def _export_metadata(self) -> State:
         metadata = super()._export_metadata()

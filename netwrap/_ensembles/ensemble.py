@@ -1,7 +1,7 @@
 """`NeuralNetEnsemble`, and the training of members that differ by seed or fold."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from typing import Protocol, Self
 
@@ -123,8 +123,7 @@ class NeuralNetEnsemble(BaseEnsemble):
             y_val=y_val,
             sample_weight_val=sample_weight_val,
         )
-        members, oof_prediction = fit_members(self, data | fit_params, raw_X=X, train=train_nets)
-        self._set_members(members, oof_prediction)
+        self._set_members(*self._fit_members(data | fit_params))
         return self
 
     @property
@@ -137,10 +136,26 @@ class NeuralNetEnsemble(BaseEnsemble):
         """The number of columns of ``X``."""
         return self._first_net().n_features_in_
 
-    @property
-    def feature_names_in_(self) -> np.ndarray:
-        """The names of the columns of ``X``."""
-        return self._first_net().feature_names_in_
+    def _fit_members(self, data: State) -> tuple[list[BaseNet], Nested]:
+        """Return the fitted members, and their out-of-fold predictions or `None`."""
+        from sklearn.model_selection import PredefinedSplit  # slow to import
+
+        X = data["X"]
+        check_arguments(X, data["y"])
+        template = self._template()
+        _check_parameters(self, template)
+        nets, seed = seeded_members(self, template, self.n_members, fewest=2 if self.folds else 1)
+        _check_fit(self, template, data)
+        if not self.folds:
+            return _train(nets, data), None
+
+        data = {**data, "X": indexable(X)[0]}
+        fold = assign_folds(nets[0], data, X, self.n_members, seed)
+        data.pop("groups", None)  # the folds have used them
+        for number, net in enumerate(nets):
+            net.set_params(valid_split=PredefinedSplit(np.where(fold == number, 0, NO_FOLD)))
+        members = _train(nets, data)
+        return members, _predict_out_of_fold(members, data["X"], fold)
 
     def _template(self) -> BaseNet:
         return self.estimator
@@ -164,12 +179,8 @@ class NeuralNetEnsemble(BaseEnsemble):
 class TrainedEnsemble(Protocol):
     """The parameters of an ensemble that trains its members."""
 
-    n_members: int
-    folds: bool
     skip_checks: Sequence[str] | str | None
     random_state: RandomState
-
-    def _template(self) -> BaseNet: ...
 
 
 def fit_arguments(X: UserData, y: UserData, **optional: UserData) -> dict[str, UserData]:
@@ -178,7 +189,7 @@ def fit_arguments(X: UserData, y: UserData, **optional: UserData) -> dict[str, U
     return {"X": X, "y": y, **given}
 
 
-def train_nets(nets: Sequence[BaseNet], data: Mapping[str, UserData]) -> list[BaseNet]:
+def _train(nets: Sequence[BaseNet], data: Mapping[str, UserData]) -> list[BaseNet]:
     """Return a fitted copy of each net. Small ones train as a pack."""
     members = []
     for fit in fit_many(Fit(net, data) for net in nets):
@@ -188,40 +199,19 @@ def train_nets(nets: Sequence[BaseNet], data: Mapping[str, UserData]) -> list[Ba
     return members
 
 
-def fit_members(
-    ensemble: TrainedEnsemble,
-    data: Mapping[str, UserData],
-    *,
-    raw_X: UserData,
-    train: Callable[[Sequence[BaseNet], Mapping[str, UserData]], list[BaseNet]],
-) -> tuple[list[BaseNet], Nested]:
-    """Return the fitted members, and their out-of-fold predictions or `None`.
-
-    `data` has the arguments of `fit`. Where its `X` is an encoded table, `raw_X` is the user's.
-    `train` is `train_nets`, or a recipe around it.
-    """
-    from sklearn.model_selection import PredefinedSplit  # slow to import
-
-    check_arguments(data["X"], data["y"])
-    template = ensemble._template()
-    _check_parameters(ensemble, template)
-    _check_fit(ensemble, template, data)
+def seeded_members(
+    ensemble: TrainedEnsemble, template: BaseNet, count: int, *, fewest: int
+) -> tuple[list[BaseNet], int]:
+    """Return `count` copies of a net, each with another seed, and the first of those seeds."""
+    if not isinstance(count, Integral) or isinstance(count, bool) or count < fewest:
+        raise ValueError(f"n_members must be an integer of {fewest} or more, got {count!r}.")
+    if count > MAX_MEMBERS:
+        raise ValueError(f"n_members may be at most {MAX_MEMBERS:,}, got {count}.")
+    template._configure()  # refuses a wrong parameter before anything depends on it
     template = also_skipping(clone(template), ensemble.skip_checks)
     seed = _joint_seed(ensemble.random_state, template.random_state)
-    nets = [
-        copy.copy(template).set_params(random_state=seed + number)
-        for number in range(ensemble.n_members)
-    ]
-    if not ensemble.folds:
-        return train(nets, data), None
-
-    data = {**data, "X": indexable(data["X"])[0]}
-    fold = assign_folds(template, data, raw_X, ensemble.n_members, seed)
-    data.pop("groups", None)  # the folds have used them
-    for number, net in enumerate(nets):
-        net.set_params(valid_split=PredefinedSplit(np.where(fold == number, 0, NO_FOLD)))
-    members = train(nets, data)
-    return members, _predict_out_of_fold(members, data["X"], fold)
+    nets = [copy.copy(template).set_params(random_state=seed + number) for number in range(count)]
+    return nets, seed
 
 
 def _joint_seed(ensemble_state: RandomState, net_state: RandomState) -> int:
@@ -240,7 +230,7 @@ def _predict_out_of_fold(members: Sequence[BaseNet], X: UserData, fold: np.ndarr
     return in_row_order(predictions, fold)
 
 
-def _check_parameters(ensemble: TrainedEnsemble, template: object) -> None:
+def _check_parameters(ensemble: NeuralNetEnsemble, template: object) -> None:
     if not isinstance(template, BaseNet) or not hasattr(template, "predict"):
         raise TypeError(
             f"estimator must be a single netwrap net that predicts, got {type(template).__name__}. "
@@ -250,15 +240,11 @@ def _check_parameters(ensemble: TrainedEnsemble, template: object) -> None:
         raise ValueError(
             f"folds must be True or False, got {ensemble.folds!r}. n_members is their number."
         )
-    count = ensemble.n_members
-    fewest = 2 if ensemble.folds else 1
-    if not isinstance(count, Integral) or isinstance(count, bool) or count < fewest:
-        raise ValueError(f"n_members must be an integer of {fewest} or more, got {count!r}.")
-    if int(count) > MAX_MEMBERS:
-        raise ValueError(f"n_members may be at most {MAX_MEMBERS:,}, got {count}.")
 
 
-def _check_fit(ensemble: TrainedEnsemble, template: BaseNet, data: Mapping[str, UserData]) -> None:
+def _check_fit(
+    ensemble: NeuralNetEnsemble, template: BaseNet, data: Mapping[str, UserData]
+) -> None:
     """Refuse data, and settings of the net, that do not go with the ensemble's."""
     params = template._configure().params
     if ensemble.folds:

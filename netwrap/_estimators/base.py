@@ -109,6 +109,9 @@ class BaseNet(Portable, BaseEstimator):
     categorical_features : list of str, int or bool, optional
         For a module that asks for a table: the columns to treat as categories whatever their
         type, by name, by position or as a mask.
+    text_features : list of str, int or bool, optional
+        For a module that asks for a table: the columns of free text. By default they are found by
+        their values.
     allow_nan : bool, default=False
         Let NaN through, and infinity in ``X``, for modules and losses that handle them.
     skip_checks : list of str or "all", optional
@@ -142,6 +145,8 @@ class BaseNet(Portable, BaseEstimator):
     plan_ : dict
         ``"how"`` the last fit's steps ran: ``"plain"``, ``"replayed"`` or ``"compiled"``. ``"why"``
         names what kept them from a faster way.
+    columns_ : list of dict
+        For a module that asks for a table: what each column has become.
     n_features_in_ : int
         Set if ``X`` was one array or frame.
     feature_names_in_ : ndarray of str
@@ -325,6 +330,14 @@ class BaseNet(Portable, BaseEstimator):
     def n_iter_(self) -> int:
         """The number of epochs trained."""
         return len(self._fitted().history)
+
+    @property
+    def columns_(self) -> list[dict[str, object]]:
+        """What each column of a raw table has become."""
+        table = self._fitted().reader.table
+        if table is None:
+            raise AttributeError("columns_ is set for a module that asks for a table.")
+        return table.describe()
 
     @property
     def plan_(self) -> Plan:

@@ -75,6 +75,7 @@ class NeuralNet(AdversarialNet):
         precision: str = "auto",
         input_dtype: str = "auto",
         categorical_features: Sequence[str | int] | np.ndarray | None = None,
+        text_features: Sequence[str | int] | np.ndarray | None = None,
         allow_nan: bool = False,
         skip_checks: Sequence[str] | str | None = None,
         compile: bool | str = "auto",

@@ -12,8 +12,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from netwrap._checks.catalog import refuse
 from netwrap._data.sequences import objects
+from netwrap._data.tables.encoding import TableEncoding
 from netwrap._export import file as export_file
 from netwrap._export.predictor import Predictor, is_container
+from netwrap._export.raw import RawTable
 from netwrap._model.components import build_all
 from netwrap._model.config import Config
 from netwrap._model.copying import copy_instance
@@ -190,7 +192,14 @@ class Portable:
             ) from error
 
     @no_filters_left_behind()
-    def export(self, path: str | os.PathLike[str], X: UserData, method: str = "predict") -> None:
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        X: UserData,
+        method: str = "predict",
+        *,
+        raw: bool = False,
+    ) -> None:
         """Write `to_module` to one file that takes any number of rows, and runs without netwrap.
 
         The file is checked against the estimator first. Its metadata has, as JSON under
@@ -204,6 +213,10 @@ class Portable:
             An example. One row is enough; more rows make the check stricter.
         method : str, default="predict"
             As for `to_module`.
+        raw : bool, default=False
+            For a table: put its encoding in the ONNX file, which then has an input for each column,
+            named as the column. That takes strings where ``X`` has text, and else doubles. Free
+            text is refused.
 
         Raises
         ------
@@ -214,14 +227,26 @@ class Portable:
         self._check_exportable(method)
         target = export_file.destination(path)
         first = self._first_net()
+
+        def as_in_the_file(table: UserData) -> Nested:
+            return _as_a_file_gives(
+                reference._expected(method, table), first._fitted().task, method
+            )
+
+        raw_table = None
+        if raw:
+            raw_table = RawTable(
+                self._export_encodings(), self._has_member_axis(), X, as_in_the_file
+            )
+            raw_table.check(target.suffix)
         with preserved_generators(_CPU):  # a loader draws from them
             _dry_run_if_needed(first, X)
             reference = self._in_full_precision()
-            expected = reference._expected(method, X)
+            expected = as_in_the_file(X)
             batches = list(self._export_inputs(X, one_batch=False))
-        expected = _as_a_file_gives(expected, first._fitted().task, method)
         metadata = {"method": method, **self._export_metadata()}
-        export_file.export(target, reference._export_module(method), batches, expected, metadata)
+        module = reference._export_module(method)
+        export_file.export(target, module, batches, expected, metadata, raw_table)
 
     def _check_exportable(self, method: str) -> None:
         offered = [name for name in self._exported if hasattr(self, name)]
@@ -268,6 +293,15 @@ class Portable:
     def _export_inputs(self, X: UserData, one_batch: bool) -> Iterator[Nested]:
         """Yield the module's input for each batch that `predict` would run, or for all rows."""
         return _module_inputs(self._first_net(), X, one_batch)
+
+    def _export_encodings(self) -> list[TableEncoding]:
+        """Return the encoding of raw tables, if there is one."""
+        table = self._first_net()._fitted().reader.table
+        return [] if table is None else [table]
+
+    def _has_member_axis(self) -> bool:
+        """Tell whether each member has its own encoding, and its own slice of the inputs."""
+        return False
 
     def _export_metadata(self) -> State:
         return _metadata(self._first_net()._fitted())

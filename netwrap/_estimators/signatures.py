@@ -36,7 +36,7 @@ def documented(cls: _T) -> _T:
     """Complete the parameters and attributes in a docstring from those of the base classes."""
     if cls.__doc__ is None:  # python -OO
         return cls
-    bases = [base for base in reversed(cls.__mro__) if hasattr(base, "components")]
+    bases = [base for base in reversed(cls.__mro__) if _is_estimator(base)]
     summary, own_sections = _parse(cls)
     parameters = _entries(bases, "Parameters")
     attributes = _entries(bases, "Attributes")
@@ -50,6 +50,10 @@ def documented(cls: _T) -> _T:
     texts = [f"{title}\n{'-' * len(title)}\n{text}" for title, text in sections.items()]
     cls.__doc__ = "\n\n".join([summary, *texts])
     return cls
+
+
+def _is_estimator(cls: type) -> bool:
+    return hasattr(cls, "_extra_params")
 
 
 def _parse(cls: type) -> tuple[str, dict[str, str]]:

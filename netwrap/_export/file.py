@@ -24,6 +24,7 @@ from netwrap._export.capture import (
 )
 from netwrap._export.formats import as_onnx, as_pt2
 from netwrap._export.predictor import named_leaves, plain
+from netwrap._export.raw import RawTable
 from netwrap._storage.atomic import replacing
 from netwrap._utils.errors import ignoring_warnings, import_extra
 from netwrap._utils.types import Nested
@@ -77,6 +78,7 @@ def export(
     chunks: list[Nested],
     expected: Nested,
     metadata: Mapping[str, object],
+    raw: RawTable | None = None,
 ) -> None:
     """Write `module` to `path`, if the file gives `expected` for the `chunks` of the example.
 
@@ -102,6 +104,8 @@ def export(
                 content = attempt(free_sizes=False)
     except Exception as error:
         raise ValueError(f"Cannot export {path.name}: {_cause(error, module, X)}") from error
+    if raw is not None:
+        content = raw.put_in_front(content)
     with replacing(path) as file:
         file.write(content)
 

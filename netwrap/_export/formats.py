@@ -47,7 +47,6 @@ class Serialized(NamedTuple):
 
 def as_onnx(program: ExportedProgram, metadata: Mapping[str, Any]) -> Serialized:
     """Convert to ONNX, and open the result in onnxruntime."""
-    onnxruntime = import_extra("onnxruntime", "onnx")
     ir = import_extra("onnxscript", "onnx").ir
     input_names = metadata["inputs"]
     _refuse_negative_indices(program)
@@ -67,16 +66,22 @@ def as_onnx(program: ExportedProgram, metadata: Mapping[str, Any]) -> Serialized
     converted.model.metadata_props["netwrap"] = json.dumps(metadata, default=str)
     content = converted.model_proto.SerializeToString()
 
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _LOG_FATAL_ONLY
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    session = open_session(content)
 
     def run(X: Nested) -> list[torch.Tensor]:
         feed = {name: x.numpy() for name, x in zip(input_names, leaves(X), strict=True)}
         return [torch.from_numpy(output) for output in session.run(None, feed)]
 
     return Serialized(content, run)
+
+
+def open_session(content: bytes) -> Any:
+    """Open an ONNX file's bytes in onnxruntime."""
+    onnxruntime = import_extra("onnxruntime", "onnx")
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _LOG_FATAL_ONLY
+    options.intra_op_num_threads = torch.get_num_threads()
+    return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
 
 def _refuse_negative_indices(program: ExportedProgram) -> None:

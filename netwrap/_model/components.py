@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from netwrap._data.schema import Schema
+from netwrap._data.tables.encoding import TableEncoding
 from netwrap._model.copying import copy_instance
 from netwrap._model.seeds import preserved_generators
 from netwrap._modules.mlp import MLP
@@ -96,12 +97,24 @@ def build_all(recipes: Mapping[str, Recipe], schema: Schema, task: Task) -> dict
     return components
 
 
+def table_sizes(spec: Callable[..., object], encoding: TableEncoding) -> dict[str, object]:
+    """Return those of a table's sizes that a module's constructor declares."""
+    sizes = {
+        "in_features": encoding.in_features,
+        "cardinalities": encoding.cardinalities,
+        "plain_features": encoding.plain_features,
+    }
+    return {name: sizes[name] for name in _sizes_to_fill(spec, sizes)}
+
+
 def _sizes_for(spec: object, recipe: Recipe, schema: Schema, task: Task) -> _Sizes:
     """Read the sizes from the data, and put those that the recipe sets in their place."""
+    encoding = schema.encoding
     of_data = {
         "in_features": schema.in_features(flattened=_unbound(spec) is MLP),
         "out_features": task.n_outputs,
-        "cardinalities": schema.encoding.cardinalities if schema.encoding else None,
+        "cardinalities": encoding.cardinalities if encoding else None,
+        "plain_features": encoding.plain_features if encoding else None,
     }
     sizes = dict(of_data)
     for key, size in recipe.sizes.items():

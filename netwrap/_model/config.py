@@ -55,6 +55,7 @@ class Config:
     class_weight: Mapping[object, float] | str | None = None
     loss_weights: Mapping[str, float] | None = None
     categorical_features: Sequence[str | int] | np.ndarray | None = None
+    text_features: Sequence[str | int] | np.ndarray | None = None
 
     @classmethod
     def of(cls, params: Params, estimator_type: type, **kind: Any) -> Self:

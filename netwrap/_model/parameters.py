@@ -145,6 +145,7 @@ PARAMETERS: dict[str, Parameter] = {
     # Inputs
     "input_dtype": Parameter(one_of("auto", "float", "keep"), packs=True),
     "categorical_features": Parameter(packs=True),
+    "text_features": Parameter(packs=True),
     "allow_nan": Parameter(FLAG, packs=True, may_change=True),
     # Batches
     "batch_size": Parameter(COUNT.or_one_of(None), packs=True, may_change=True),

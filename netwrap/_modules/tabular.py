@@ -3,14 +3,13 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from netwrap._modules.mlp import MLP
 
-_WAVES = 10  # for each number
-_NUMBER_WIDTH = 4  # mixtures of those waves
 _SLOWEST = 0.7  # the frequency of a wave, in radians per interquartile range
 _FASTEST = 40.0
 _MOST_ONE_HOT = 32  # codes of a column; one with more is embedded
@@ -22,7 +21,7 @@ _SCALE_GAIN = 25.0  # Adam moves the scales this many times as fast as the weigh
 class TabularMLP(nn.Module):
     """A multilayer perceptron for raw tables.
 
-    Each number comes with four learned mixtures of waves, which can follow steps and peaks.
+    Each number comes with learned mixtures of waves, which can follow steps and peaks.
     Categories are one-hot, or embedded if a column has more than 32. Each of these inputs has a
     learned scale, which lets the net tune out what is of no use.
 
@@ -38,6 +37,13 @@ class TabularMLP(nn.Module):
         The widths of the hidden layers.
     dropout : float, default=0.06
         The dropout probability of the inputs to the first layer.
+    n_waves : int, default=10
+        The number of waves for each number.
+    n_mixtures : int, default=4
+        The number of inputs that are made of them.
+    plain_features : list of int, optional
+        The positions of the numbers that get no waves. An estimator lists flags, the components of
+        text, and the time of a series.
 
     Examples
     --------
@@ -54,24 +60,36 @@ class TabularMLP(nn.Module):
         out_features: int,
         hidden: Sequence[int] | int = (64, 64, 64),
         dropout: float = 0.06,
+        n_waves: int = 10,
+        n_mixtures: int = 4,
+        plain_features: Sequence[int] = (),
     ) -> None:
         super().__init__()
-        self.numbers = _Numbers(in_features) if in_features else None
+        measured = sorted(set(range(in_features)).difference(plain_features))
+        self.numbers = _Numbers(measured, in_features, n_waves, n_mixtures) if measured else None
         self.categories = _Categories(cardinalities) if len(cardinalities) else None
-        width = sum(part.width for part in (self.numbers, self.categories) if part)
+        width_of_numbers = in_features + len(measured) * n_mixtures
+        width = width_of_numbers + (self.categories.width if self.categories else 0)
         self.scale = nn.Parameter(torch.zeros(width))
         self.dropout = nn.Dropout(dropout)
         self.layers = MLP(width, out_features, hidden, "silu")
+        if self.categories is not None:
+            # The code 0 of unknown values starts without effect. Dropout teaches the net that no
+            # effect means an average value.
+            slots = width_of_numbers + self.categories.starts[: self.categories.n_few]
+            cast(nn.Linear, self.layers[0]).weight.data[:, slots] = 0
 
     def forward(self, numbers: Tensor, categories: Tensor) -> Tensor:
         """Map ``(n, in_features)`` numbers and ``(n, len(cardinalities))`` codes to the outputs."""
-        parts: list[Tensor] = []
+        parts = [numbers] if numbers.shape[1] else []
         if self.numbers is not None:
-            parts += self.numbers(numbers)
+            parts.append(self.numbers(numbers))
         if self.categories is not None:
             parts += self.categories(categories, numbers)
-        scaled = torch.cat(parts, 1) * (1 + _SCALE_GAIN * self.scale)
-        return self.layers(self.dropout(scaled))
+        return self.layers(self.dropout(torch.cat(parts, 1) * self._input_factors()))
+
+    def _input_factors(self) -> Tensor:
+        return 1 + _SCALE_GAIN * self.scale
 
 
 class _Numbers(nn.Module):
@@ -80,28 +98,40 @@ class _Numbers(nn.Module):
     frequency: Tensor
     phase: Tensor
 
-    def __init__(self, count: int) -> None:
+    def __init__(
+        self, positions: list[int], in_features: int, n_waves: int, n_mixtures: int
+    ) -> None:
         super().__init__()
-        self.width = count * (1 + _NUMBER_WIDTH)  # each number itself, and its mixtures
+        count = len(positions)
+        if count < in_features:
+            self.register_buffer("positions", torch.tensor(positions))
         # Each wave gets a random place within its equal part of the range from 0 to 1.
-        place = (torch.arange(_WAVES)[:, None] + torch.rand(count, _WAVES, 1)) / _WAVES
+        place = (torch.arange(n_waves)[:, None] + torch.rand(count, n_waves, 1)) / n_waves
         self.register_buffer("frequency", _SLOWEST * (_FASTEST / _SLOWEST) ** place)
-        self.register_buffer("phase", 2 * math.pi * torch.rand(count, _WAVES, 1))
+        self.register_buffer("phase", 2 * math.pi * torch.rand(count, n_waves, 1))
         # Phases and frequencies are learned as changes, or weight decay would make all waves alike.
-        self.change = nn.Parameter(torch.zeros(2, count, _WAVES, 1))
-        weight = torch.empty(count, _NUMBER_WIDTH, _WAVES).uniform_(-1, 1)
-        self.weight = nn.Parameter(weight / math.sqrt(_WAVES))
+        self.change = nn.Parameter(torch.zeros(2, count, n_waves, 1))
+        weight = torch.empty(count, n_mixtures, n_waves).uniform_(-1, 1)
+        self.weight = nn.Parameter(weight / math.sqrt(n_waves))
 
-    def forward(self, numbers: Tensor) -> list[Tensor]:
-        phase = self.phase + self.change[0]
-        frequency = self.frequency + self.change[1]
-        # With the rows on the last axis, each kernel runs along contiguous memory.
-        columns = numbers.T.contiguous()[:, None]  # (count, 1, rows)
-        waves = torch.addcmul(phase, frequency, columns).cos()  # (count, _WAVES, rows)
+    def forward(self, numbers: Tensor) -> Tensor:
+        phase, frequency, weight = self.waves()
+        waves = torch.addcmul(phase, frequency, self.measurements(numbers)).cos()
+        return (weight @ waves).flatten(0, 1).T  # (rows, count * n_mixtures)
+
+    def waves(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the phases, the frequencies and the weights of the mixtures."""
         # Fast waves start faint, so that a trend is learned before its wiggles.
         weight = self.weight * (4 * self.frequency.mT) ** -0.25
-        mixtures = (weight @ waves).flatten(0, 1).T  # (rows, count * _NUMBER_WIDTH)
-        return [numbers, mixtures]
+        return self.phase + self.change[0], self.frequency + self.change[1], weight
+
+    def measurements(self, numbers: Tensor) -> Tensor:
+        """Return the numbers that get waves, as `(count, 1, rows)`."""
+        positions = getattr(self, "positions", None)
+        if positions is not None:
+            numbers = numbers.index_select(1, positions)
+        # With the rows on the last axis, each kernel runs along contiguous memory.
+        return numbers.T.contiguous()[:, None]
 
 
 class _Categories(nn.Module):
@@ -124,17 +154,13 @@ class _Categories(nn.Module):
         self.width = self.n_hot + len(many) * _CATEGORY_WIDTH
         self.table: nn.Parameter | None = None
         if many:
-            self.table = nn.Parameter(_EMBEDDING_STD * torch.randn(sum(many), _CATEGORY_WIDTH))
+            table = _EMBEDDING_STD * torch.randn(sum(many), _CATEGORY_WIDTH)
+            table[_starts(many)] = 0  # for unknown values
+            self.table = nn.Parameter(table)
 
     def forward(self, categories: Tensor, like: Tensor) -> list[Tensor]:
         """Return the one-hot vectors, in the type of `like`, and the embeddings."""
-        codes = categories.index_select(1, self.order) + self.starts
-        few = codes[:, : self.n_few]
-        many = codes[:, self.n_few :]
-        parts = []
-        if self.n_few:
-            zeros = like.new_zeros(codes.shape[0], self.n_hot)
-            parts.append(zeros.scatter(1, few, 1.0))
+        parts, many = self.split(categories, like)
         if self.table is None:
             return parts
         if many.is_cpu:  # the backward pass of `embedding` is slower there
@@ -143,6 +169,15 @@ class _Categories(nn.Module):
             vectors = nn.functional.embedding(many, self.table)
         parts.append(vectors.flatten(1))
         return parts
+
+    def split(self, categories: Tensor, like: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Return the one-hot vectors, if there are any, and the other columns' rows of `table`."""
+        codes = categories.index_select(1, self.order) + self.starts
+        many = codes[:, self.n_few :]
+        if not self.n_few:
+            return [], many
+        zeros = like.new_zeros(codes.shape[0], self.n_hot)
+        return [zeros.scatter(1, codes[:, : self.n_few], 1.0)], many
 
 
 def _starts(sizes: list[int]) -> list[int]:

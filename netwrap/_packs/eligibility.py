@@ -20,6 +20,7 @@ from netwrap._data.inputs import Arrays
 from netwrap._data.rows import is_dataset
 from netwrap._estimators.base import BaseNet
 from netwrap._estimators.reporting import reporting_callbacks
+from netwrap._model.batched_muon import BatchedMuon
 from netwrap._model.copying import hooks_of, outside_objects
 from netwrap._model.parameters import first_setting
 from netwrap._model.update import has_step_hooks
@@ -259,7 +260,8 @@ def _check_optimizer(trainer: Trainer) -> None:
     optimizer_type = type(updater.optimizer)
     if updater.needs_closure:
         raise Unpackable(f"{optimizer_type.__name__} evaluates the loss several times a step")
-    if not optimizer_type.__module__.startswith("torch.optim."):
+    is_torchs = optimizer_type.__module__.startswith("torch.optim.")
+    if not is_torchs and optimizer_type is not BatchedMuon:
         raise Unpackable(f"the optimizer {optimizer_type.__name__} is not one of torch's own")
     if has_step_hooks(updater.optimizer):
         raise Unpackable("the optimizer has step hooks")

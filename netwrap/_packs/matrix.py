@@ -3,11 +3,13 @@
 import itertools
 import operator
 from collections.abc import Hashable, Iterator, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from netwrap._model.batched_muon import BatchedMuon
 from netwrap._model.optimizer_rules import RULES, Group, OptimizerRule
 from netwrap._packs.fits import Unpackable
 from netwrap._packs.member import Member
@@ -194,6 +196,10 @@ class Update:
 
 def take_steps(updates: Sequence[Update]) -> None:
     """Step all, in one call for those that have the same options now."""
+    optimizers = [update.optimizer for update in updates]
+    if type(optimizers[0]) is BatchedMuon:
+        BatchedMuon.step_together(cast(list[BatchedMuon], optimizers))
+        return
     groups: dict[OptimizerRule, dict[Hashable, Group]] = {}
     for update in updates:
         rule = update.rule

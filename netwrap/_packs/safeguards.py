@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from netwrap._capture.guard import Guard, same
+from netwrap._capture.guard import TENSOR_VERSION, Guard, same
 from netwrap._capture.observer import Code, Observer, is_library
 from netwrap._data.batch import Batch
 from netwrap._model.copying import copy_instance
@@ -45,8 +45,6 @@ from netwrap._utils.origins import is_installed
 from netwrap._utils.types import Params
 
 _MAX_ITEMS = 1000  # a larger container is data, such as a vocabulary, and holds no settings
-# torch counts the changes in place of a tensor here, so a guard on it notices new values.
-_TENSOR_VERSION = ("_version",)
 # The relative error that an audit allows. In single precision, rounding can tip a ReLU or a
 # maximum, and so change one row's gradient.
 _TOLERANCE = {torch.float32: 0.05, torch.float64: 1e-6}
@@ -183,7 +181,7 @@ class SharedStateGuard(Guard):
     """A guard on all attributes, and on tensors' contents. It skips what it cannot watch."""
 
     def __init__(self, roots: Iterable[object], frame: FrameType) -> None:
-        super().__init__(roots, {frame.f_code: frame.f_globals}, tensor_attributes=_TENSOR_VERSION)
+        super().__init__(roots, {frame.f_code: frame.f_globals}, tensor_attributes=TENSOR_VERSION)
 
     def _visit(self, value: object) -> None:
         is_frame = hasattr(type(value), "shape") and not isinstance(value, Tensor | np.ndarray)
@@ -306,7 +304,7 @@ def _guard_shared_state(components: Sequence[object], code: Code) -> Guard:
         held.extend(vars(layer).values())
     classes = [type(layer) for layer in layers]
     functions = [value for value in held if callable(value) and not isinstance(value, nn.Module)]
-    return Guard([*classes, *functions], code, tensor_attributes=_TENSOR_VERSION)
+    return Guard([*classes, *functions], code, tensor_attributes=TENSOR_VERSION)
 
 
 # At each epoch

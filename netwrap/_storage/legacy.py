@@ -305,6 +305,8 @@ _KINDS_OF_1 = {
     "Regression": "regression",
     "Generation": "generation",
 }
+# What a table estimator of format 2 has learned from its held-out rows.
+NO_FINDINGS = dict.fromkeys(("linear_path", "intervals", "background", "score"))
 _LAST_STEP = 3  # the format that `_upgrade` ends at
 _ROWS_OF_A_SETTLED_SCALE = 100  # after so many, a continued fit keeps the scale of its targets
 
@@ -318,7 +320,8 @@ def upgrade_file(content: State) -> State:
         return _upgrade(content)
     members = [_upgrade({**member, "netwrap_format": version}) for member in content["members"]]
     # Format 2 does not say how many members it was saved with.
-    return {"n_members": len(members), **content, "netwrap_format": _LAST_STEP, "members": members}
+    added = {"n_members": len(members), "findings": NO_FINDINGS}
+    return {**added, **content, "netwrap_format": _LAST_STEP, "members": members}
 
 
 def upgrade_pickle(net_type: type, state: State) -> State:

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from netwrap._checks.dry_run import DryRun
 from netwrap._checks.facts import infer_casts
+from netwrap._checks.totals import check_totals
 from netwrap._data.arguments import as_weights
 from netwrap._data.batch import Batch, tensors
 from netwrap._data.features import Features
@@ -43,7 +44,7 @@ def new_model(
             "criterion='module', for a module that computes its loss, as a detector does."
         )
     task.listed = task.is_in_module and are_records(data.y)
-    reader = reader_for(config, runtime, task, _first_encoding(config, data.X))
+    reader = reader_for(config, runtime, task, _first_encoding(config, data.X, data.y))
     inputs = reader.read(data.X)
     is_mlp = config.params["module"] is None
     features = Features(config.estimator_type.__name__)
@@ -70,14 +71,15 @@ def new_model(
     return model, source, first
 
 
-def _first_encoding(config: Config, X: UserData) -> TableEncoding | None:
+def _first_encoding(config: Config, X: UserData, y: UserData) -> TableEncoding | None:
     """Lay out all rows, as the module is built before some are held out."""
     if not config.recipes["module"].asks_for_table:
-        if config.categorical_features is not None:
-            raise ValueError(
-                "categorical_features is set, but the module does not ask for a table. Use "
-                "module=netwrap.TabularMLP, or one whose constructor requires `cardinalities`."
-            )
+        for name in ("categorical_features", "text_features"):
+            if config.params.get(name) is not None:
+                raise ValueError(
+                    f"{name} is set, but the module does not ask for a table. Use "
+                    "module=netwrap.TabularMLP, or one whose constructor requires `cardinalities`."
+                )
         return None
     if isinstance(X, Dataset | DataLoader | Mapping) or is_record(X) or X is None:
         raise ValueError(
@@ -86,7 +88,8 @@ def _first_encoding(config: Config, X: UserData) -> TableEncoding | None:
         )
     if config.params.get("loader__collate_fn") is not None:
         raise ValueError("A table is encoded as a whole, so loader__collate_fn would not see it.")
-    return TableEncoding.learn(X, config.categorical_features)
+    check_totals(config.params, X, y)
+    return TableEncoding.learn(X, config.categorical_features, config.text_features)
 
 
 def _tags_zeros_and_ones(model: Model, source: Source, first: Batch | None) -> bool:

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from netwrap._data.batch import Batch
+from netwrap._data.columns import to_numpy
+from netwrap._data.tables.encoding import Encoded
 from netwrap._model.half import half_layers, widen_thawed
 from netwrap._model.means import EpochMeans, as_output
 from netwrap._model.seeds import enter_stream
@@ -20,6 +22,7 @@ from netwrap._training.diagnosis import check_result, remedy_for_nan
 from netwrap._training.overrides import OwnStepWatch, check_methods
 from netwrap._training.state import FitState, LossFunction, Parallel
 from netwrap._training.step import Stepper
+from netwrap._training.unknown_categories import center_unknown_categories
 from netwrap._utils.errors import NonFiniteLossError
 from netwrap._utils.origins import is_from_netwrap
 from netwrap._utils.types import Nested
@@ -283,8 +286,11 @@ class Trainer:
 
 
 def finish_fit(fit: FitState) -> None:
-    """Judge the final weights, and calibrate a regressor's intervals."""
+    """Judge the final weights, and give them what no step teaches."""
     check_result(fit)
+    if fit.model.reader.table and not fit.continued:
+        rows = fit.own_rows.take(fit.own_rows.rows()).X
+        center_unknown_categories(fit.model, Encoded(*map(to_numpy, rows)))
     calibrate(fit)
 
 

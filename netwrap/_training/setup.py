@@ -146,11 +146,14 @@ def _continue_model(
     model: Model, config: Config, runtime: Runtime, data: FitCall
 ) -> tuple[Source, Batch | None]:
     """Read the new rows, and only then change the model, so that an error leaves it as it was."""
-    reader = reader_for(config, runtime, model.task, model.reader.table)
+    table = model.reader.table and model.reader.table.widened(data.X)
+    reader = reader_for(config, runtime, model.task, table)
     inputs = model.read(data.X, reader)
     source, first = learn_targets(config, model.task, inputs, data, is_new=False)
     callbacks = build_callbacks(config.params, model)
     model.continue_with(config, runtime)
+    if table:
+        model.take_table(table)
     model.callbacks = callbacks
     return source, first
 

@@ -39,7 +39,7 @@ def test_columns_do_not_share_codes():
         assert (hot.sum(1) == 2).all()
         seen += [hot, *embedded.split(8, 1)]
     assert len(torch.cat(seen[0::3]).unique(dim=0)) == 3 + 2 - 1
-    assert len(torch.cat(seen[1::3] + seen[2::3]).unique(dim=0)) == 40 + 50
+    assert len(torch.cat(seen[1::3] + seen[2::3]).unique(dim=0)) == 40 + 50 - 1  # both 0 start as 0
 
 
 @pytest.fixture(scope="module")

@@ -112,3 +112,29 @@ def test_other_modules_get_X_as_it_is(table, blobs):
     X = blobs[0], blobs[1][:, None]
     net = classifier(Mine, module__cardinalities=[3], module__in_features=5, callbacks=[Spy()])
     assert np.isin(seen(net.fit(X, blobs[1]))[0].X[0].cpu(), blobs[0]).all()
+
+
+def test_a_continued_fit_learns_values_beyond_the_first_ones():
+    x = np.linspace(0, 2, 200)[:, None]
+    net = NeuralNetRegressor(Mine, lr=0.05, random_state=0).fit(x[:100], x[:100, 0])
+    assert np.ptp(net.predict(x[100:])) < 1e-6
+    assert net.set_params(warm_start=True).fit(x, x[:, 0]).score(x[100:], x[100:, 0]) > 0.9
+
+
+def test_an_unknown_category_gets_the_mean_embedding():
+    town = np.repeat([*"abc"], [150, 100, 50])
+    y = np.repeat([10.0, 0.0, -5.0], [150, 100, 50])
+    net = NeuralNetRegressor(Mine, lr=0.05, random_state=0).fit(pd.DataFrame({"town": town}), y)
+    unknown = net.predict([{"town": "new"}, {"town": None}])
+    np.testing.assert_allclose(unknown, y.mean(), atol=0.1)
+    assert net.columns_ == [
+        {"name": "town", "kind": "category", "detail": "3 values", "missing": 0}
+    ]
+
+
+def test_text_features_reach_a_table_module_and_its_file(path):
+    X = pd.DataFrame({"code": [f"{'AB'[i % 2] * 3}{i}" for i in range(200)]})
+    y = np.arange(200) % 2
+    net = classifier(Mine, text_features=["code"], max_epochs=30).fit(X[:150], y[:150])
+    net.save(path)
+    assert classifier(Mine).load(path).score(X[150:], y[150:]) == 1

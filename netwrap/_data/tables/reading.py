@@ -3,34 +3,21 @@
 import datetime as dt
 import re
 import sys
-from collections.abc import Hashable, Iterable, Mapping, Sized
+from collections.abc import Hashable, Iterable, Sized
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
 from numbers import Real
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
-import torch
-from sklearn.utils import check_array
-from torch.utils.data import DataLoader, Dataset
 
-from netwrap._data.columns import (
-    column_names,
-    is_arrow_number,
-    is_frame,
-    is_from,
-    is_polars_number,
-    lazy_frame_error,
-    to_numpy,
-    without_index,
-)
-from netwrap._data.rows import is_lazy
+from netwrap._data.columns import is_arrow_number, is_polars_number
 from netwrap._utils.types import UserData
 
 Value = TypeVar("Value", bound=Hashable)
 
-MAX_COLUMNS = 10_000
+FEW_ROWS = 100  # which Python reads faster than pandas does
 MISSING = ""  # the label of a missing value, which sorts before all others
 PLAIN_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
@@ -43,8 +30,9 @@ AWARE = "dates with a time zone"
 TIMES = "times of day"
 DURATIONS = "durations"
 
+_FIRST = np.zeros(1, np.intp)
 _KIND_OF_DTYPE = dict.fromkeys("biuf", NUMBERS) | {"M": NAIVE, "m": DURATIONS}
-_FEW_ROWS = 100  # which Python factorizes faster than pandas does
+_PLAIN_TYPES = frozenset({float, int, bool, type(None), np.float64, np.float32, np.int64})
 
 # A column's kind, and its values as numbers.
 _Quantities: TypeAlias = tuple[str, np.ndarray]
@@ -63,6 +51,10 @@ class TableColumn:
         """Tell whether the type says that the values are categories."""
         return False
 
+    def uncached(self) -> Self:
+        """Copy the column, so that what is cached as it is read is freed before the next is."""
+        return type(self)(self.name, self.data)
+
     def quantities(self) -> _Quantities:
         """Return the kind, and floats with NaN for missing values and text. Time is in seconds."""
         typed = self._typed()
@@ -74,8 +66,15 @@ class TableColumn:
             kind = NOTHING
         return kind, values
 
+    def values(self) -> list[Hashable]:
+        """Return the cells as Python objects."""
+        distinct, positions = self._factorized
+        return [distinct[position] for position in positions]
+
     def labels(self) -> tuple[list[str], np.ndarray]:
         """Return the distinct values as sorted text, and each row's position among them."""
+        if len(self.data) == 1 and type(self) is TableColumn and type(self.data[0]) is str:
+            return [self.data[0].strip()], _FIRST  # spelled out for speed, as a server has one row
         distinct, positions = self._factorized
         labels = [x.strip() if type(x) is str else self._label(x) for x in distinct]
         ordered = sorted(set(labels))  # different values may have one label
@@ -111,9 +110,7 @@ class TableColumn:
                 kinds.add(kind)
             values[place] = number
         if len(kinds) > 1:
-            raise ValueError(
-                f"Column {self.name!r} mixes {' and '.join(sorted(kinds))}. Convert it to one type."
-            )
+            raise mixed_kinds_error(self.name, kinds)
         kind = kinds.pop() if kinds else NOTHING
         return kind, values[positions]
 
@@ -124,6 +121,8 @@ class TableColumn:
             return kind, np.nan
         if value is None or type(value).__name__ in ("NAType", "NaTType"):  # pandas' NA and NaT
             return NOTHING, np.nan
+        if type(value).__name__ == "Period":  # pandas'
+            value = cast(Any, value).to_timestamp()
         if isinstance(value, dt.datetime) and (offset := value.utcoffset()) is not None:
             in_utc = value.replace(tzinfo=None) - offset
             return AWARE, float(_seconds(np.datetime64(in_utc)))
@@ -172,7 +171,9 @@ class TableColumn:
         )
 
 
-class _PandasColumn(TableColumn):
+class PandasColumn(TableColumn):
+    """A column of pandas."""
+
     def is_categorical(self) -> bool:
         return self.data.dtype.name == "category"
 
@@ -185,7 +186,7 @@ class _PandasColumn(TableColumn):
         return super()._typed()
 
     def _factorize(self) -> _Factorized:
-        if len(self.data) < _FEW_ROWS:
+        if len(self.data) < FEW_ROWS:
             return _factorize(self.data.tolist())
         positions, present = self.data.array.factorize()
         distinct = present.tolist()
@@ -194,7 +195,9 @@ class _PandasColumn(TableColumn):
         return distinct, positions
 
 
-class _PolarsColumn(TableColumn):
+class PolarsColumn(TableColumn):
+    """A column of polars."""
+
     def is_categorical(self) -> bool:
         polars = sys.modules["polars"]
         return self.data.dtype in (polars.Categorical, polars.Enum)
@@ -214,7 +217,9 @@ class _PolarsColumn(TableColumn):
         return _factorize(self.data.to_list())
 
 
-class _ArrowColumn(TableColumn):
+class ArrowColumn(TableColumn):
+    """A column of pyarrow."""
+
     def is_categorical(self) -> bool:
         return sys.modules["pyarrow"].types.is_dictionary(self.data.type)
 
@@ -233,59 +238,22 @@ class _ArrowColumn(TableColumn):
         return _factorize(self.data.to_pylist())
 
 
-def read_columns(X: UserData) -> list[TableColumn]:
-    """List the columns of a table. Those of an array are named by their positions."""
-    is_arrow = hasattr(type(X), "column_names") and hasattr(type(X), "schema")
-    if is_arrow:
-        X = without_index(X)
-    elif not is_frame(X):
-        X = _as_array(X)
-    if 0 in X.shape:
-        lacking = "feature" if X.shape[0] else "sample"
-        raise ValueError(
-            f"Found a table with 0 {lacking}(s) (shape={X.shape}) while a minimum of 1 is required."
-        )
-    if X.shape[1] > MAX_COLUMNS:
-        raise ValueError(
-            f"X has {X.shape[1]:,} columns, and a table may have {MAX_COLUMNS:,}. Select some, or "
-            "reduce them in a Pipeline, as with PCA."
-        )
-    if isinstance(X, np.ndarray):
-        return [TableColumn(position, values) for position, values in enumerate(X.T)]
-
-    names = [name if type(name) is int else str(name) for name in column_names(X)]
-    if len(set(names)) < len(names):
-        repeated = sorted({name for name in names if names.count(name) > 1}, key=str)
-        raise ValueError(f"X has several columns named {repeated}. Rename or drop them.")
-    if is_arrow:
-        return list(map(_ArrowColumn, names, X.columns))
-    if is_from(X, "polars", "DataFrame"):
-        return list(map(_PolarsColumn, names, X.get_columns()))
-    return list(map(_from_pandas, names, [series for _, series in X.items()]))
+def as_plain_numbers(columns: list[TableColumn]) -> np.ndarray | None:
+    """Read short columns side by side, if they hold only finite numbers and missing values."""
+    if not columns or len(columns[0].data) >= FEW_ROWS or set(map(type, columns)) != {TableColumn}:
+        return None
+    cells = [cell for column in columns for cell in column.data]
+    if not _PLAIN_TYPES.issuperset(map(type, cells)):
+        return None
+    values = np.array(cells, float).reshape(len(columns), -1).T
+    return None if np.isinf(values).any() else values
 
 
-def _from_pandas(name: str | int, series: UserData) -> TableColumn:
-    if hasattr(series.dtype, "pyarrow_dtype"):
-        return _ArrowColumn(name, sys.modules["pyarrow"].array(series))
-    if isinstance(series.dtype, sys.modules["pandas"].PeriodDtype):
-        series = series.dt.to_timestamp()
-    return _PandasColumn(name, series)
-
-
-def _as_array(X: object) -> np.ndarray:
-    if is_lazy(X):
-        raise lazy_frame_error(X, "X")
-    if isinstance(X, Mapping | Dataset | DataLoader):
-        raise TypeError(f"X must be a frame or a 2D array, not a {type(X).__name__}.")
-    if isinstance(X, torch.Tensor):
-        X = to_numpy(X)
-    elif isinstance(X, np.ma.MaskedArray):
-        X = np.ma.filled(X.astype(object), np.nan)
-    elif isinstance(X, list | tuple):
-        if X and isinstance(X[0], Mapping):
-            raise TypeError("X is a list of dicts. Make a frame of it, as by pandas.DataFrame(X).")
-        X = np.array(X, dtype=object)  # or one text would turn all numbers into text
-    return check_array(X, dtype=None, ensure_all_finite=False, input_name="X")
+def mixed_kinds_error(name: str | int, kinds: set[str]) -> ValueError:
+    """Make the error for a column whose values are of several `kinds`."""
+    return ValueError(
+        f"Column {name!r} mixes {' and '.join(sorted(kinds))}. Convert it to one type."
+    )
 
 
 def _factorize(values: list[Hashable]) -> _Factorized:

@@ -70,10 +70,64 @@ def test_columns_are_matched_by_name(X):
     assert_equal(encoding.transform(X.iloc[:, ::-1]), encoding.transform(X))
     with pytest.raises(ValueError, match="missing:\n- zone"):
         encoding.transform(X.drop(columns="zone"))
-    with pytest.raises(ValueError, match=r"unseen at fit time:\n- Size\n.*missing:\n- size"):
-        encoding.transform(X.rename(columns={"size": "Size"}))
-    with pytest.raises(ValueError, match="unseen at fit time:\n- more"):
-        encoding.transform(X.assign(more=1))
+    with pytest.raises(ValueError, match=r"unseen at fit time:\n- area\n.*missing:\n- size"):
+        encoding.transform(X.rename(columns={"size": "area"}))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda X: X.assign(more=1, lists=[[1]] * len(X)),
+        lambda X: X.rename(columns=lambda name: f" {name.upper()} "),
+        lambda X: X.to_dict("records"),
+        lambda X: [{k: x for k, x in row.items() if x == x} for row in X.to_dict("records")],
+        lambda X: X.to_dict("list"),
+        lambda X: dict(X.items()),
+        lambda X: X.astype(str),
+    ],
+)
+def test_rows_as_people_send_them(X, change):
+    encoding = TableEncoding.learn(X)
+    assert_equal(encoding.transform(change(X)), encoding.transform(X))
+
+
+def test_one_row_may_be_a_dict_or_a_series(X):
+    encoding = TableEncoding.learn(X)
+    for row in X.iloc[59], X.iloc[59].to_dict(), X[59:]:
+        assert_equal(tuple(encoding.transform(row)), tuple(x[59:] for x in encoding.transform(X)))
+
+
+def test_headers_that_differ_only_in_case_are_not_guessed(X):
+    encoding = TableEncoding.learn(X)
+    with pytest.raises(ValueError, match="missing:\n- size"):
+        encoding.transform(X.rename(columns={"size": "Size"}).assign(SIZE=1))
+
+
+def test_an_array_goes_by_position_also_after_numbered_columns():
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(9, 2)) * [1, 100], columns=[1, 0])
+    encoding = TableEncoding.learn(X)
+    assert_equal(encoding.transform(X[[0, 1]]), encoding.transform(X))
+    with pytest.warns(UserWarning, match="feature names"):
+        assert_equal(encoding.transform(X.to_numpy()), encoding.transform(X))
+
+
+def test_each_column_is_described(X):
+    with pytest.warns(UserWarning, match="ignored"):
+        columns = TableEncoding.learn(X.assign(id=range(60), one=1)).describe()
+    kinds = ["category", "number", "number", "date", "ignored", "ignored"]
+    assert [each["kind"] for each in columns] == kinds
+    assert [each["missing"] for each in columns] == [*X.isna().sum(), 0, 0]
+    assert columns[-2]["detail"].startswith("ids") and columns[-1]["detail"] == "constant"
+
+
+def test_flags_and_the_time_of_a_series_are_plain(X):
+    X = X.assign(is_big=X["zone"] > 1, week=np.arange(60) // 7)
+    plain = {}
+    for order, rows in {"sorted": X, "shuffled": X.sample(frac=1, random_state=0)}.items():
+        encoding = TableEncoding.learn(rows)
+        plain[order] = [encoding.feature_names()[at] for at in encoding.plain_features]
+    assert plain["shuffled"] == ["size_missing", "is_big"]
+    assert plain["sorted"] == ["size_missing", "day", "is_big", "week"]
 
 
 def test_an_array_is_matched_by_position(X):

@@ -14,7 +14,8 @@ VALUES = np.random.default_rng(0).lognormal(size=200)
 
 def test_numbers_are_scaled_by_the_training_rows_and_clipped():
     values = np.where(np.arange(200) % 9, VALUES, np.nan)
-    scaled = np.nan_to_num(RobustScaler().fit(values[:120, None]).transform(values[:, None]))
+    held = values.clip(np.nanmin(values[:120]), np.nanmax(values[:120]))
+    scaled = np.nan_to_num(RobustScaler().fit(values[:120, None]).transform(held[:, None]))
     expected = np.column_stack([scaled / np.sqrt(1 + (scaled / 3) ** 2), np.isnan(values)])
     assert_allclose(encode(learn(values, rows=np.arange(120)), values), expected, atol=1e-12)
 

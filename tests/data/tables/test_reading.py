@@ -167,7 +167,8 @@ def test_the_index_that_arrow_keeps_is_no_column():
         (np.ones(3), ValueError, "Reshape your data"),
         (sp.eye(3, format="csr"), TypeError, "toarray"),
         (pl.LazyFrame({"x": [1]}), ValueError, "collect"),
-        ({"x": [1]}, TypeError, "a frame or a 2D array"),
+        ({"x": [1], "z": [1, 2]}, ValueError, "inconsistent numbers"),
+        ([{"x": 1}, [1]], TypeError, "no dicts"),
         (np.ones((1, 10_001)), ValueError, "may have 10,000"),
     ],
 )

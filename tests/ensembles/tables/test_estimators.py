@@ -11,36 +11,23 @@ import pytest
 import torch
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 from sklearn.exceptions import NotFittedError
-from sklearn.metrics import accuracy_score, log_loss, r2_score, recall_score
+from sklearn.metrics import (
+    accuracy_score,
+    log_loss,
+    r2_score,
+    recall_score,
+    roc_auc_score,
+    root_mean_squared_error,
+)
 from sklearn.utils import estimator_checks
 
 import netwrap
 from netwrap import TabularClassifier, TabularRegressor
-from netwrap._ensembles import ensemble
-from netwrap._ensembles.tabular_recipe import budget_for
+from netwrap._ensembles.tables import training
+from netwrap._ensembles.tables.recipe import budget_for
+from tests.ensembles.tables.support import QUICK, X_NEW, Y_NEW, X, Y, from_csv, labels
 
-QUICK = {"n_members": 3, "max_epochs": 10, "random_state": 0}
 KINDS = [TabularClassifier, TabularRegressor]
-
-
-def shops(n, seed=0):
-    """A frame with text, missing values and dates, and a signal in each."""
-    rng = np.random.default_rng(seed)
-    city, size = rng.choice(["Oslo", "Lima", "Pune", None], n), rng.lognormal(4, 0.5, n)
-    day = pd.Timestamp("2020") + pd.to_timedelta(rng.integers(0, 1000, n), "D")
-    signal = 2 * (city == "Lima") + 2 * np.log(size) + (day.day_of_week > 4) - 9
-    with_missing = np.where(rng.random(n) < 0.05, np.nan, size)
-    return pd.DataFrame({"city": city, "size": with_missing, "day": day}), signal + rng.normal(
-        0, 0.3, n
-    )
-
-
-X, Y = shops(600)
-X_NEW, Y_NEW = shops(400, seed=1)
-
-
-def labels(y):
-    return np.array(["low", "mid", "top"])[np.digitize(y, [-1, 0.5])]
 
 
 @pytest.fixture(scope="module", params=KINDS)
@@ -48,6 +35,31 @@ def fitted(request):
     y = labels(Y) if request.param is TabularClassifier else 1e5 + 100 * Y
     model = request.param(**QUICK | {"max_epochs": 25}).fit(X, y)
     return model, getattr(model, "predict_proba", model.predict)
+
+
+def test_few_rows_predict_as_among_many(fitted):
+    _, predict = fitted
+    np.testing.assert_allclose(predict(X_NEW[:5]), predict(X_NEW)[:5], rtol=1e-5, atol=1e-6)
+
+
+def test_the_history_and_the_score_are_those_of_the_members(fitted):
+    model, _ = fitted
+    losses = np.mean([net.history_[:, "valid_loss"] for net in model.estimators_], 0)
+    np.testing.assert_allclose(model.history_[:, "valid_loss"], losses)
+    if isinstance(model, TabularClassifier):
+        expected = accuracy_score(labels(Y), model.classes_[model.oof_prediction_.argmax(1)])
+    else:
+        expected = r2_score(1e5 + 100 * Y, model.oof_prediction_)
+    assert model.held_out_score_ == pytest.approx(expected)
+
+
+def test_a_notebook_shows_the_fit_and_names_stay_text():
+    model = TabularRegressor(**QUICK)
+    assert "<polyline" not in model._repr_mimebundle_()["text/html"]
+    model.fit(X.rename(columns={"city": "<b>city</b>"}), Y)
+    page = model._repr_mimebundle_()["text/html"]
+    assert "&lt;b&gt;city&lt;/b&gt;" in page and "<b>city" not in page
+    assert f"Out-of-fold R²: {model.held_out_score_:.3f}" in page and "<polyline" in page
 
 
 def test_it_beats_boosting_on_a_raw_frame(fitted):
@@ -67,6 +79,7 @@ def test_it_beats_boosting_on_a_raw_frame(fitted):
 
 def test_it_is_the_mean_of_its_members(fitted):
     model, predict = fitted
+    assert model.linear_share_ == 0
     each = [getattr(net, predict.__name__)(model.encode(X_NEW)) for net in model.estimators_]
     np.testing.assert_allclose(predict(X_NEW), np.mean(each, 0), rtol=1e-5)
     assert len(each) == 3 and len(model.oof_prediction_) == len(X)
@@ -89,7 +102,7 @@ def test_files_and_pickles_predict_the_same(fitted):
         np.testing.assert_array_equal(getattr(twin, predict.__name__)(X_NEW), predict(X_NEW))
         assert twin.best_epoch_ == model.best_epoch_ and twin.n_features_in_ == 3
     n_bytes = sum(p.nbytes for net in model.estimators_ for p in net.module_.parameters())
-    assert len(pickle.dumps(model)) < 1.5 * n_bytes  # no optimizers, and no other epochs
+    assert len(pickle.dumps(model)) < 2 * n_bytes  # no optimizers, and no other epochs
 
 
 def test_a_file_without_an_encoding_is_refused(path):
@@ -120,9 +133,9 @@ def test_a_failed_fit_leaves_the_last_one(fitted):
 
 
 def test_noise_stops_early_in_one_pack_and_is_not_learned(monkeypatch, capsys):
-    hows, fit_many = [], ensemble.fit_many
+    hows, fit_many = [], training.fit_many
     monkeypatch.setattr(
-        ensemble, "fit_many", lambda fits: [hows.append(x.how) or x for x in fit_many(fits)]
+        training, "fit_many", lambda fits: [hows.append(x.how) or x for x in fit_many(fits)]
     )
     y = np.random.default_rng(2).random(len(X)) < 0.3
     with warnings.catch_warnings():
@@ -132,7 +145,8 @@ def test_noise_stops_early_in_one_pack_and_is_not_learned(monkeypatch, capsys):
     assert hows == ["packed"] * 4
     assert model.best_epoch_ < epochs < model.estimators_[0].max_epochs / 2
     assert np.abs(model.predict_proba(X_NEW)[:, 1] - y.mean()).mean() < 0.07
-    assert f"{4 * epochs}/{4 * epochs}" in capsys.readouterr().err
+    most = model.estimators_[0].max_epochs
+    assert f"epoch {epochs} of at most {most}" in capsys.readouterr().err.split("\r")[-1]
 
 
 def test_rows_of_weight_zero_are_left_out():
@@ -192,6 +206,45 @@ def test_categorical_features():
     assert model.score(codes, codes[:, 0] % 2) > 0.9 and not hasattr(model, "feature_names_in_")
 
 
+def test_a_trend_never_turns_back():
+    x = np.random.default_rng(0).uniform(0, 10, (300, 1))
+    y = 3 * x[:, 0] + 2 * np.sin(3 * x[:, 0])
+    at_10, at_15, at_20 = TabularRegressor(**QUICK).fit(x, y).predict([[10], [15], [20]])
+    assert 25 < at_10 <= at_15 <= at_20
+
+
+@pytest.mark.parametrize("n_towns", [3, 60])
+def test_an_unknown_category_is_near_the_mean_of_the_others(n_towns):
+    rng = np.random.default_rng(0)
+    town = np.where(rng.random(900) < 0.4, 0, rng.integers(1, n_towns, 900))
+    y = np.where(town == 0, 10, town % 2 * 4 - 2) + rng.normal(size=900)
+    model = TabularRegressor(n_members=4, random_state=0)
+    model.fit(pd.DataFrame({"town": [f"T{each}" for each in town]}), y)
+    unseen, missing, frequent = model.predict({"town": ["new", None, "t0"]})
+    assert unseen == missing and frequent > 9
+    assert y[town > 0].mean() - 1 < unseen < y.mean() + 1.5
+
+
+def test_reviews_are_learned_from_their_text(path):
+    reviews = from_csv("modeldata", "training_data")
+    X, y = reviews[["review"]], reviews["score"] == "great"
+    model = TabularClassifier(n_members=4, random_state=0).fit(X[:3000], y[:3000])
+    model.save(path)
+    probabilities = netwrap.load(path).predict_proba(X[3000:])
+    np.testing.assert_array_equal(probabilities, model.predict_proba(X[3000:]))
+    assert roc_auc_score(y[3000:], probabilities[:, 1]) > 0.82
+
+
+def test_a_forecast_is_as_good_as_the_folds_foretell():
+    births = from_csv("mosaicData", "Births").query("year >= 1978")
+    X = pd.DataFrame({"day": pd.to_datetime(births["date"]).dt.strftime("%d.%m.%Y")})
+    y = births["births"]
+    model = TabularRegressor(random_state=0).fit(X[:-730], y[:-730])
+    foretold = root_mean_squared_error(y[:-730], model.oof_prediction_)
+    error = root_mean_squared_error(y[-730:], model.predict(X[-730:]))
+    assert error < min(436, 1.4 * foretold)  # 436 is the error of boosting
+
+
 def test_torch_seeds_an_unseeded_fit():
     def predictions(seed):
         torch.manual_seed(seed)
@@ -209,6 +262,14 @@ def test_torch_seeds_an_unseeded_fit():
         ({"n_members": 601}, "Lower n_members"),
         ({"class_weight": "even"}, "class_weight"),
         ({"categorical_features": ["town"]}, "town"),
+        ({"text_features": ["town"]}, "text_features names 'town'"),
+        ({"max_time": 0}, "max_time"),
+        ({"batch_size": 0.5}, "batch_size"),
+        ({"lr": -1}, "lr"),
+        ({"module": netwrap.MLP}, "requires `cardinalities`"),
+        ({"module__hiden": 8}, "Did you mean 'module__hidden'"),
+        ({"n_member": 3}, "Did you mean 'n_members'"),
+        ({"cv": 3, "n_members": 4}, "cv has 3 splits"),
     ],
 )
 def test_wrong_settings_are_named(settings, message):

@@ -1,9 +1,10 @@
 """How the table estimators train: batch size, schedule with EMA, and the selection of an epoch."""
 
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self, cast
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,18 +14,23 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from netwrap._data.batch import Batch
 from netwrap._estimators.base import BaseNet
+from netwrap._model.batched_muon import BatchedMuon
 from netwrap._model.means import Output
 from netwrap._modules.tabular import TabularMLP
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
+from netwrap._utils.types import Params
 
-# The parameters of each member, beside its sizes.
+_MODULE_SETTINGS = {"dropout": 0.04, "n_waves": 8, "n_mixtures": 3}
+_CLASSIFIER_LAYERS = (48, 48, 48)
+_REGRESSOR_LAYERS = (48, 48)
+_MUON_EPOCHS = 0.6  # as a share of those that AdamW needs
+LEARNING_RATE = 0.02
+EPSILON = 3e-3  # Adam's: weights with faint gradients, mostly noise, move slowly
+# The parameters of each member that the table estimators do not offer.
 NET_PARAMS = {
-    "module": TabularMLP,
     "optimizer": torch.optim.AdamW,
-    "lr": 0.02,
     "optimizer__betas": (0.9, 0.95),
-    "optimizer__eps": 3e-3,  # weights with faint gradients, mostly noise, move slowly
     "optimizer__weight_decay": 0.04,
     "loader__drop_last": True,  # all steps of all members then have one shape
 }
@@ -46,7 +52,7 @@ _EMA_RECENCY = 8  # step n enters the average with the share 8 / n
 # Only some epochs are candidates to keep, as each costs a copy of the weights.
 _CANDIDATE_RATIO = 1.3  # between an epoch and the candidate before it
 _MAX_CANDIDATES = 100  # enough to reach the first epoch of any fit
-_PATIENCE = 3  # candidates without a lower loss
+_PATIENCE = 2  # candidates without a lower loss
 # A regressor's losses tie if they differ by the share of 8 rows, of at least 500.
 _TIE_ROWS = 8
 _TIE_MIN_ROWS = 500
@@ -54,23 +60,45 @@ _TIE_MIN_ROWS = 500
 INVERSE_TEMPERATURES = 2 ** (np.arange(-12, 4) / 8)  # factors on the logits, from 0.35 to 1.3
 
 
+class TimeIsUp(KeyboardInterrupt):
+    """Ends the training of all members at once, as Ctrl-C does."""
+
+
+def params_for_tabular_mlp(settings: Params, *, is_regressor: bool) -> Params:
+    """Return a member's parameters that suit the built-in module, given the user's `settings`."""
+    hidden = _REGRESSOR_LAYERS if is_regressor else _CLASSIFIER_LAYERS
+    settings = {"hidden": hidden, **_MODULE_SETTINGS, **settings}
+    params = {f"module__{name}": value for name, value in settings.items()}
+    n_hidden = np.size(settings["hidden"])
+    if is_regressor and n_hidden:  # Muon lowers a regressor's error, and raises a classifier's
+        matrices = [(f"layers.{2 * i}.weight", {"orthogonalize": True}) for i in range(n_hidden)]
+        params |= {"optimizer": BatchedMuon, "param_groups": matrices}
+    return params
+
+
 class Budget(NamedTuple):
     batch_size: int
     max_epochs: int
 
 
-def budget_for(row_weights: np.ndarray) -> Budget:
+def budget_for(
+    row_weights: np.ndarray, batch_size: int | None = None, optimizer: object = None
+) -> Budget:
     """Return the batch size and the most epochs, for the weights of a member's training rows."""
     n_rows = len(row_weights)
-    min_batch = np.clip(n_rows / _SMALL_TABLE_BATCHES, *_SMALL_TABLE_BATCH_RANGE)
-    batch_size = np.clip(_BATCH_PER_ROOT * math.sqrt(n_rows), min_batch, _MAX_BATCH)
-    rows_per_effective_row = np.mean(np.square(row_weights / row_weights.mean()))
-    batch_size = max(batch_size, _MIN_EFFECTIVE_ROWS * rows_per_effective_row)
-    steps_per_epoch = max(round(n_rows / batch_size), 1)
+    if batch_size is None:
+        min_batch = np.clip(n_rows / _SMALL_TABLE_BATCHES, *_SMALL_TABLE_BATCH_RANGE)
+        wanted = np.clip(_BATCH_PER_ROOT * math.sqrt(n_rows), min_batch, _MAX_BATCH)
+        rows_per_effective_row = np.mean(np.square(row_weights / row_weights.mean()))
+        wanted = max(wanted, _MIN_EFFECTIVE_ROWS * rows_per_effective_row)
+        batch_size = n_rows // max(round(n_rows / wanted), 1)  # so that few rows are left over
+    batch_size = min(batch_size, n_rows)
+    steps_per_epoch = n_rows // batch_size
 
     epochs = np.clip(_EPOCHS_TIMES_ROOT / math.sqrt(n_rows), *_EPOCH_RANGE)
     min_steps = np.clip(n_rows, *_MIN_STEPS_RANGE)
-    return Budget(n_rows // steps_per_epoch, round(max(epochs, min_steps / steps_per_epoch)))
+    epochs = max(epochs, min_steps / steps_per_epoch)
+    return Budget(batch_size, round(epochs * (_MUON_EPOCHS if optimizer is BatchedMuon else 1)))
 
 
 @dataclass(eq=False)
@@ -81,7 +109,7 @@ class Candidates:
     """
 
     epochs: list[int] = field(default_factory=list)
-    weights: list[list[Tensor]] = field(default_factory=list)
+    weights: list[list[Tensor]] = field(default_factory=list)  # the parameters, then the buffers
     losses: list[np.ndarray] = field(default_factory=list)
 
 
@@ -93,20 +121,36 @@ class Selected(NamedTuple):
 class EpochSelection:
     """Selects one epoch for all members, by the loss on all folds: one is too small to tell."""
 
-    def __init__(self, on_epoch: Callable[[], object]) -> None:
+    def __init__(
+        self, loss: str, on_epoch: Callable[[], object], deadline: float = math.inf
+    ) -> None:
         self.by_seed: dict[int, Candidates] = {}  # each member has another seed
+        self.loss = loss  # a regressor's, by its name
         self.on_epoch = on_epoch  # advances the progress bar
+        self.deadline = deadline  # by `time.monotonic`
         self.max_candidates = math.inf
+        self.patience = _PATIENCE
+
+    def stop_at(self, selected: Selected) -> None:
+        """Train up to a candidate that other members have selected, whatever the losses are."""
+        self.max_candidates = selected.candidate + 1
+        self.patience = _MAX_CANDIDATES
 
     def should_stop(self, n_candidates: int) -> bool:
         """Tell whether to stop after so many candidates. Later packs stop there too."""
-        if n_candidates > _PATIENCE:
+        if n_candidates > self.patience:
             best = self._summed_losses(n_candidates).min(1).argmin()
-            if best < n_candidates - _PATIENCE:
+            if best < n_candidates - self.patience:
                 self.max_candidates = min(self.max_candidates, n_candidates)
         return n_candidates >= self.max_candidates
 
-    def select(self, n_rows: int) -> Selected:
+    def drop_stragglers(self) -> None:
+        """Forget the members that an early end has left behind the others, or untrained."""
+        most = max((len(member.losses) for member in self.by_seed.values()), default=0)
+        fewest = max(most - 1, 1)  # the end may have come while a pack was being validated
+        self.by_seed = {k: x for k, x in self.by_seed.items() if len(x.losses) >= fewest}
+
+    def select(self, n_rows: int, *, calibrates: bool = True) -> Selected:
         """Select the candidate to keep, for members that have trained on `n_rows` each."""
         losses = self._summed_losses(min(len(member.losses) for member in self.by_seed.values()))
         is_regression = losses.shape[1] == 1
@@ -115,6 +159,8 @@ class EpochSelection:
             tolerance = _TIE_ROWS / max(n_rows, _TIE_MIN_ROWS)
             ties = np.flatnonzero(losses <= losses.min() * (1 + tolerance))
             return Selected(int(ties[-1]), 1.0)
+        if not calibrates or not losses.any():
+            return Selected(int(losses[:, INVERSE_TEMPERATURES == 1].argmin()), 1.0)
         candidate, column = np.unravel_index(losses.argmin(), losses.shape)
         # Taking the mean tempers the members already, so half of their correction is enough.
         return Selected(int(candidate), float(INVERSE_TEMPERATURES[column]) ** 0.5)
@@ -122,13 +168,15 @@ class EpochSelection:
     def apply(self, selected: Selected, net: BaseNet) -> None:
         """Give a member its weights of the selected epoch, and calibrate its last layer."""
         candidates = self.by_seed[net._fitted().progress.seed]
-        module = cast(TabularMLP, net.module_)
+        module = net.module_
         kept_weights = candidates.weights[selected.candidate]
-        with torch.no_grad():
-            for parameter, kept in zip(module.parameters(), kept_weights, strict=True):
-                parameter.copy_(kept)
+        tensors = (*module.parameters(), *module.buffers())
+        for tensor, kept in zip(tensors, kept_weights, strict=True):
+            # Not in place: after an early end, a tensor is still a view of its pack's matrix.
+            tensor.data = kept.to(tensor.device, copy=True)
+        if type(module) is TabularMLP:
             for parameter in module.layers[-1].parameters():
-                parameter.mul_(selected.inverse_temperature)
+                parameter.data *= selected.inverse_temperature
         net._fitted().progress.restored_epoch = candidates.epochs[selected.candidate]
 
     def _summed_losses(self, n_candidates: int) -> np.ndarray:
@@ -170,11 +218,8 @@ class ScheduleWithEMA(Callback):
         }
         self._weights: list[Tensor] = list(ctx.modules["module"].parameters())
         self._averages = [weight.detach().clone() for weight in self._weights]
-        self._param_group = ctx.optimizers["optimizer"].param_groups[0]
-        if ctx.task == "regression":  # a mean over more targets has fainter gradients
-            n_targets = len(self._weights[-1])  # the last layer's bias
-            self._param_group["eps"] /= n_targets**0.5
-        self._peak_lr = self._param_group["lr"]
+        self._param_groups = ctx.optimizers["optimizer"].param_groups
+        self._peak_lr = self._param_groups[0]["lr"]
         self._n_steps = ctx.last_epoch * (ctx.steps_per_epoch or 1)
         self._set_lr(0)
 
@@ -188,6 +233,13 @@ class ScheduleWithEMA(Callback):
         update_averages = get_ema_multi_avg_fn(max(0, 1 - _EMA_RECENCY / step))
         update_averages(self._averages, self._weights, step)
         self._set_lr(step)
+        if time.monotonic() > self.selection.deadline:
+            raise TimeIsUp
+
+    def on_train_end(self, ctx: Context) -> None:
+        if not self._candidates.losses and ctx.step:  # training has ended within its first epoch
+            n_losses = 1 if ctx.task == "regression" else len(INVERSE_TEMPERATURES)
+            self._add_candidate(ctx, np.zeros(n_losses))
 
     def on_steps_pause(self, ctx: Context) -> None:
         self._swap_with_averages()  # for validation
@@ -197,20 +249,25 @@ class ScheduleWithEMA(Callback):
 
     def on_epoch_end(self, ctx: Context) -> None:
         self._swap_with_averages()  # back, for training
-        candidates = self._candidates
-        has_room = len(candidates.losses) < self.selection.max_candidates
+        has_room = len(self._candidates.losses) < self.selection.max_candidates
         if ctx.epoch in self._candidate_epochs and has_room:
-            losses = [_batch_losses(ctx, y_pred, batch) for y_pred, batch in self._validated]
-            candidates.epochs.append(ctx.epoch)
-            candidates.weights.append([each.to("cpu", copy=True) for each in self._averages])
-            candidates.losses.append(np.sum(losses, 0))
+            loss = self.selection.loss
+            losses = [_batch_losses(ctx, loss, *validated) for validated in self._validated]
+            self._add_candidate(ctx, np.sum(losses, 0))
         self.selection.on_epoch()
+
+    def _add_candidate(self, ctx: Context, losses: np.ndarray) -> None:
+        tensors = (*self._averages, *ctx.modules["module"].buffers())
+        self._candidates.epochs.append(len(ctx.history))
+        self._candidates.weights.append([each.to("cpu", copy=True) for each in tensors])
+        self._candidates.losses.append(losses)
 
     def _set_lr(self, step: int) -> None:
         """Rise in a line, stay at the peak, and fall in a line to 0."""
         warm_up = (step + 1) / min(_WARMUP_STEPS, self._n_steps * _DECAY_SHARE)
         decay = (1 - step / self._n_steps) / _DECAY_SHARE
-        self._param_group["lr"] = self._peak_lr * min(warm_up, 1, decay)
+        for group in self._param_groups:
+            group["lr"] = self._peak_lr * min(warm_up, 1, decay)
 
     @torch.no_grad()
     def _swap_with_averages(self) -> None:
@@ -220,10 +277,10 @@ class ScheduleWithEMA(Callback):
             weight.copy_(average)
 
 
-def _batch_losses(ctx: Context, y_pred: Tensor, batch: Batch) -> np.ndarray:
+def _batch_losses(ctx: Context, loss: str, y_pred: Tensor, batch: Batch) -> np.ndarray:
     """Return a batch's summed loss; for a classifier, at each of `INVERSE_TEMPERATURES`."""
     if ctx.task == "regression":
-        losses = [(y_pred - batch.y.reshape(y_pred.shape)).square()]
+        losses = [_regression_losses(loss, y_pred, batch.y.reshape(y_pred.shape))]
     else:
         criterion: Callable[..., Tensor] = F.cross_entropy
         if ctx.classes is None:  # multilabel
@@ -235,3 +292,9 @@ def _batch_losses(ctx: Context, y_pred: Tensor, batch: Batch) -> np.ndarray:
     if batch.weight is not None:
         by_row = by_row * batch.weight
     return by_row.sum(1).cpu().numpy()
+
+
+def _regression_losses(loss: str, y_pred: Tensor, y: Tensor) -> Tensor:
+    if loss == "poisson":  # the deviance, which is 0 for a perfect prediction as the others are
+        return y_pred.exp() - y - y * y_pred + torch.xlogy(y, y)
+    return (y_pred - y).abs() if loss == "absolute_error" else (y_pred - y).square()

@@ -6,8 +6,8 @@ import torch
 from sklearn.metrics import log_loss
 from torch import nn
 
-from netwrap import NeuralNetClassifier, NeuralNetRegressor
-from netwrap._ensembles.tabular_recipe import (
+from netwrap import NeuralNetClassifier, TabularRegressor
+from netwrap._ensembles.tables.recipe import (
     INVERSE_TEMPERATURES,
     Candidates,
     EpochSelection,
@@ -16,7 +16,7 @@ from netwrap._ensembles.tabular_recipe import (
 
 
 def selection_of(*curves):
-    selection = EpochSelection(lambda: None)
+    selection = EpochSelection("squared_error", lambda: None)
     selection.by_seed = {
         i: Candidates(losses=[np.atleast_1d(x) for x in c]) for i, c in enumerate(curves)
     }
@@ -47,14 +47,10 @@ def test_the_schedule_with_ema_is_that_of_a_plain_loop(blobs):
     np.testing.assert_allclose(candidates.losses[-1], expected)
 
 
-@pytest.mark.parametrize(("n_targets", "eps"), [(1, 0.01), (4, 0.005)])
+@pytest.mark.parametrize(("n_targets", "eps"), [(1, 0.003), (4, 0.0015)])
 def test_more_targets_get_a_smaller_eps(blobs, n_targets, eps):
-    X, y = blobs[0], blobs[0][:, :n_targets]
-    net = NeuralNetRegressor(
-        optimizer__eps=0.01, max_epochs=1, callbacks=[ScheduleWithEMA(selection_of())]
-    )
-    net.fit(X, y, X_val=X, y_val=y)
-    assert net.optimizer_.param_groups[0]["eps"] == eps
+    model = TabularRegressor(n_members=2, max_epochs=1).fit(blobs[0], blobs[0][:, :n_targets])
+    assert model.estimators_[0].get_params()["optimizer__eps"] == eps
 
 
 def test_all_folds_decide():
@@ -72,7 +68,7 @@ def test_overconfident_members_are_tempered():
 
 
 def test_members_that_train_later_stop_where_the_first_did():
-    selection = selection_of([2, 1, 2, 3, 4])
+    selection = selection_of([3, 2, 1, 2, 3])
     assert [selection.should_stop(count) for count in range(6)] == [False] * 5 + [True]
     selection.by_seed[1] = Candidates(losses=[np.array([x]) for x in (50, 40, 30, 20, 10)])
     assert selection.should_stop(5) and selection.select(10**6)[0] == 4
