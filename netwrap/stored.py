@@ -9,8 +9,10 @@ from collections.abc import Callable
 
 from netwrap._model import half
 from netwrap._model.batched_muon import BatchedMuon
+from netwrap._model.combined import CombinedOptimizer
 from netwrap._modules.tabular import _Categories, _Numbers
 from netwrap._storage import plain
+from netwrap._tasks.likelihood import NegativeLogLikelihood
 from netwrap._utils.accumulators import Collector, _Kept
 from netwrap.callbacks._metric import _Function, _never, _Stateful
 from netwrap.callbacks._monitor import Monitor
@@ -33,9 +35,13 @@ register(LAYERS)
 # Like torch's layers, these need no entry in skops' list of trusted types.
 plain.register({f"stored.{name}": layer for name, layer in LAYERS.items()})
 
-# The optimizer in the parameters of a table regressor's members.
-register({"BatchedMuon": BatchedMuon})
-plain.register({"stored.BatchedMuon": BatchedMuon})
+# netwrap's optimizers, of which the first is a parameter of a table regressor's members.
+register({"BatchedMuon": BatchedMuon, "CombinedOptimizer": CombinedOptimizer})
+plain.register({"stored.BatchedMuon": BatchedMuon, "stored.CombinedOptimizer": CombinedOptimizer})
+
+# The default criterion of a module that returns a distribution.
+register({"NegativeLogLikelihood": NegativeLogLikelihood})
+plain.register({"stored.NegativeLogLikelihood": NegativeLogLikelihood})
 
 # The hooks of a module whose frozen weights stay in half precision.
 register(

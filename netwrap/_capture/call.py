@@ -76,7 +76,11 @@ class Call:
         if kind is Batch:
             X = self._describe(value.X, depth)
             y = self._describe(value.y, depth)
-            return kind, value.n_rows, X, y, self._describe(value.weight, depth)
+            weight = self._describe(value.weight, depth)
+            if value.groups is value.index is None:
+                return kind, value.n_rows, X, y, weight
+            codes = self._describe((value.groups, value.index), depth)
+            return kind, value.n_rows, X, y, weight, codes
         if isinstance(value, dict | list | tuple) and depth < _MAX_DEPTH:
             has_attributes = bool(getattr(value, "__dict__", None))
             if not has_attributes and len(value) <= _MAX_LENGTH:

@@ -178,16 +178,21 @@ class CapturedStep:
         return self._verify(capture, call, python_step, parameters, was_trusted)
 
     def open_run(
-        self, batch: Batch, make_update: Callable[[list[Tensor]], GradientStep]
+        self,
+        batch: Batch,
+        make_update: Callable[[list[Tensor]], GradientStep],
+        check_loss: Callable[..., None],
     ) -> Run | None:
         """Return what repeats the last step on the next batches, if that ran from its tape."""
         if self._last_run is None:
             return None
         recording, call = self._last_run
         self._last_run = None
-        if not are_same(call.tensors, leaves((batch.X, batch.y, batch.weight))):
+        if not are_same(
+            call.tensors, leaves((batch.X, batch.y, batch.weight, batch.groups, batch.index))
+        ):
             return None  # a run knows only the tensors of the batch, in their order
-        return Run(recording, call, make_update, self._count_repeats)
+        return Run(recording, call, make_update, check_loss, self._count_repeats)
 
     def _count_repeats(self, batch: Batch, n_steps: int) -> None:
         self._n_runs += n_steps

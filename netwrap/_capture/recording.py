@@ -157,11 +157,13 @@ class Run:
         recording: Recording,
         call: Call,
         make_update: Callable[[list[Tensor]], GradientStep],
+        check_loss: Callable[..., None],
         on_close: Callable[[Batch, int], None],
     ) -> None:
-        """`on_close` gets the first batch, and the number of steps."""
+        """`check_loss` may raise. `on_close` gets the first batch, and the number of steps."""
         self._recording = recording
         self._call = call
+        self._check_loss = check_loss
         self._on_close = on_close
         self._n_steps = 0
         self._make_update = make_update
@@ -175,11 +177,10 @@ class Run:
             return None
         if self._results is None:
             self._prepare()
-        fields = (batch.X, batch.y, batch.weight)
+        fields = (batch.X, batch.y, batch.weight, batch.groups, batch.index)
+        is_flat = type(batch.X) is type(batch.y) is Tensor and batch.groups is batch.index is None
         # The walk over nested data would take a twentieth of a small step.
-        tensors: Sequence[Nested] = (
-            fields if type(batch.X) is type(batch.y) is Tensor else leaves(fields)
-        )
+        tensors: Sequence[Nested] = fields if is_flat else leaves(fields)
         inputs = self._inputs.copy()
         for index, position in recording.from_call.items():
             inputs[index] = tensors[position]
@@ -191,10 +192,12 @@ class Run:
             return None  # the ordinary step raises the error that the user expects
         recording.steps_left -= 1
         self._n_steps += 1
+        output = {name: _filled(value, results) for name, value in self._entries}
+        self._check_loss(output["loss"], batch=batch, is_updated=self._update is None)
         if self._update is not None:
             self._update(results[len(recording.tape.outputs) :])
         self._results = results
-        return {name: _filled(value, results) for name, value in self._entries}
+        return output
 
     def _prepare(self) -> None:
         """Do what only pays once a second step follows."""

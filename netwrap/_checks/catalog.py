@@ -52,8 +52,9 @@ OF_TRAINING: list[Check] = [
 # docs/promises.md describes each.
 NAMES = (
     *(check.__name__ for check in OF_OUTPUT + OF_TRAINING),
-    # When a raw table is read: `totals.py`.
+    # When a raw table or a graph is read: `totals.py` and `nodes.py`.
     "totals_row",
+    "node_mask",
     # When rows are held out: `leaks.py` and `pipelines.py`.
     "time_order",
     "oversampling",

@@ -243,6 +243,8 @@ class DryRun:
 
 def spread_rows(source: Source, count: int) -> np.ndarray:
     """Pick rows from all over the data, as the first ones of a sorted table are alike."""
+    if source.groups is not None:  # a loss may need several rows of one group
+        return np.concatenate(source.rows_by_group()[:count])[:count]
     rows = source.rows()
     count = min(count, len(rows))
     return rows[np.arange(count) * (len(rows) // count)]

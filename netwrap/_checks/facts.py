@@ -8,17 +8,21 @@ import re
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from netwrap._checks.dry_run import DryRun, Head, LossSteps, WatchCalls, spread_rows
 from netwrap._data.batch import Batch, Casts, are_whole, fields, tensors
+from netwrap._data.inputs import Stream
+from netwrap._data.padding import JOINED, LISTED, PADDED, collate_of, row_lengths
+from netwrap._data.sequences import length_of
 from netwrap._model.inference import call, with_gradients_if_needed
 from netwrap._model.means import as_output
 from netwrap._model.module_loss import ModuleLoss
 from netwrap._model.perturbation import on_cpu, perturbed, weights_to_perturb
 from netwrap._tasks.general import Task
 from netwrap._tasks.heads import Heads
-from netwrap._tasks.loss import Loss, main_output
+from netwrap._tasks.loss import Loss, main_distribution, main_output
 from netwrap._utils.nested import PerRow, leaves, map_tensors, to_device
 from netwrap._utils.types import Nested
 
@@ -43,6 +47,7 @@ def infer(run: DryRun) -> None:
     if not (model.task.kind == "general" and has_other_call):
         run.look()
         _infer_output(run)
+        model.schema.ragged_outputs = _layout_of_ragged_output(run)
         _infer_chunks(run)
     model.schema.is_probed = True
 
@@ -178,6 +183,8 @@ def _infer_output(run: DryRun) -> None:
     model = run.model
     task = model.task
     default_criterion = task.default_criterion()
+    if main_distribution(run.output) is not None and task.take_distribution(model.config.params):
+        run.encode_again()
     y = run.batch.y
     if isinstance(task, Heads):
         task.inspect_heads(functools.partial(_inspect_head, run), run.output, y, model.loss)
@@ -188,6 +195,30 @@ def _infer_output(run: DryRun) -> None:
     if recipe.spec is None and task.default_criterion() is not default_criterion:
         model.replace("criterion", task.default_criterion()(**recipe.settings))
         run.heads[0].loss = model.loss
+
+
+def _layout_of_ragged_output(run: DryRun) -> str | None:
+    """Tell whether the output has an entry for each entry of rows that differ in length."""
+    inputs = run.source.inputs
+    output = run.output
+    is_of_its_task = run.model.task.ragged or run.model.task.listed
+    if is_of_its_task or collate_of(inputs) is None or isinstance(inputs, Stream):
+        return None
+    n_rows = run.rows.n_rows
+    lengths = row_lengths(inputs, np.arange(n_rows))
+    if lengths is None:
+        return None
+    if isinstance(output, list):
+        is_by_row = [getattr(x, "shape", ())[:1] for x in output] == [(n,) for n in lengths]
+        return LISTED if is_by_row and set(lengths) != {n_rows} else None
+    if not isinstance(output, torch.Tensor):
+        return None
+    if output.shape[:1] == (sum(lengths),) != (n_rows,):
+        return JOINED
+    has_ragged_targets = (
+        isinstance(run.rows.y, PerRow) and [length_of(row) for row in run.rows.y] == lengths
+    )
+    return PADDED if has_ragged_targets and output.shape[1:2] == (max(lengths),) else None
 
 
 def _inspect_head(
@@ -250,7 +281,7 @@ def _infer_chunks(run: DryRun) -> None:
     outputs_agree, losses_agree = _compare_chunks(run)
     has_stock_steps = not model.config.overrides("compute_loss", "valid_step")
     model.schema.row_wise_outputs = outputs_agree
-    model.schema.row_wise_loss = losses_agree and has_stock_steps
+    model.schema.row_wise_loss = losses_agree and has_stock_steps and run.rows.groups is None
 
 
 def _compare_chunks(run: DryRun) -> tuple[bool, bool]:
@@ -288,7 +319,7 @@ def _compare_chunks(run: DryRun) -> tuple[bool, bool]:
         if outputs_agree and run.has_stock_loss:
             losses_agree = True
         elif outputs_agree and run.steps:
-            batch = Batch(X, batch.y, batch.weight, n_rows)
+            batch = dataclasses.replace(batch, X=X)
             losses_agree = _is_mean_over_rows(run.steps, whole, batch)
     return outputs_agree, losses_agree
 
@@ -298,9 +329,9 @@ def _is_mean_over_rows(steps: LossSteps, output: Nested, batch: Batch) -> bool:
 
     def loss_and_weight(start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor | int]:
         rows = slice(start, stop)
-        X, y, weight = _copy_rows((batch.X, batch.y, batch.weight), rows)
-        result = steps.get_loss(_copy_rows(output, rows), Batch(X, y, weight, stop - start))
-        total_weight = stop - start if weight is None else weight.sum()
+        part = dataclasses.replace(_copy_rows(batch, rows), n_rows=stop - start)
+        result = steps.get_loss(_copy_rows(output, rows), part)
+        total_weight = stop - start if part.weight is None else part.weight.sum()
         return as_output(result)["loss"], total_weight
 
     third = (batch.n_rows + 1) // 3

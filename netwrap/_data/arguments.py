@@ -17,6 +17,11 @@ _FEWEST_ROWS = 20  # among fewer, most rows may well have a class of their own
 _TINY_WEIGHT = 1e-9
 _HUGE_WEIGHT = 1e18
 
+PASS_GROUPS = (
+    "scikit-learn's cross-validation gives its groups to the splitter alone: add "
+    "params={'groups': groups}, or enable metadata routing."
+)
+
 
 def check_arguments(X: UserData, y: UserData) -> None:
     """Refuse a column's name as `y`, and several inputs in a list."""
@@ -76,6 +81,14 @@ def as_groups(groups: UserData) -> np.ndarray:
         is_text = [isinstance(value, str) for value in array.flat]
         if any(is_text) and not all(is_text):
             return array.astype(str)  # texts and numbers have no common order
+    return array
+
+
+def checked_groups(groups: UserData, n_rows: int) -> np.ndarray:
+    """Convert `groups`, which must have an entry for each row."""
+    array = as_groups(groups)
+    if len(array) != n_rows:
+        raise ValueError(f"groups has {len(array)} entries for {n_rows} rows.")
     return array
 
 

@@ -28,12 +28,19 @@ class Batch:
     n_rows : int
         The rows that count. It is 0 only in a distributed fit, on workers that run a batch too
         small to share just to keep in step with the main worker.
+    groups : tensor of shape (n_rows,) or None
+        With ``batch_groups=True``, each row's position among the sorted ``groups``. The rows of a
+        group are next to each other.
+    index : tensor of shape (n_rows,) or None
+        The third entry of a dataset's items ``(x, y, index)``.
     """
 
     X: Nested
     y: Nested
     weight: torch.Tensor | None
     n_rows: int
+    groups: torch.Tensor | None = None
+    index: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)

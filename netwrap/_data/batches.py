@@ -48,6 +48,8 @@ class Batching:
     shuffle: bool
     limit: int | None  # batches in an epoch
     join_lone_row: bool  # BatchNorm cannot train on one row
+    # The samplers that the user's functions have made. They draw positions among the training rows.
+    made: Params = dataclasses.field(default_factory=dict)
 
     def epoch(
         self,
@@ -61,7 +63,7 @@ class Batching:
         inputs = source.inputs
 
         def set_epoch() -> None:
-            if number is not None and (options := loader_options(inputs)):
+            if number is not None and (options := {**loader_options(inputs), **self.made}):
                 source.sampler_epochs.set(options, number)
 
         if not isinstance(inputs, Stream):
@@ -77,19 +79,22 @@ class Batching:
     def batch_indices(self, source: Source, rng: np.random.Generator) -> list[np.ndarray]:
         """List the rows of each batch of one epoch."""
         rows = source.rows()
-        options = source.inputs.reader.loader
+        options = {**source.inputs.reader.loader, **self.made}
+        if source.groups is not None:
+            return self._batches_of_groups(source, rng)[: self.limit]
+        as_rows = _among_rows_of if self.made else _only_rows_of
         batch_sampler = options.get("batch_sampler")
         if batch_sampler is not None:
             # Each is copied, as a sampler may fill one list again and again.
             drawn = [list(batch) for batch in itertools.islice(batch_sampler, self.limit)]
-            return [batch for batch in _only_rows_of(source, drawn) if len(batch)]
+            return [batch for batch in as_rows(source, drawn) if len(batch)]
 
         sampler = options.get("sampler")
         if sampler is not None:
             if getattr(sampler, "generator", None) is not None:  # the fit's seed rules instead
                 sampler = copy.copy(sampler)
                 sampler.generator = None
-            (rows,) = _only_rows_of(source, [sampler])
+            (rows,) = as_rows(source, [sampler])
         elif self.shuffle:
             rows = rng.permutation(rows)
 
@@ -101,6 +106,16 @@ class Batching:
             indices.pop()
             indices[-1] = rows[-(size + 1) :]
         return indices[: self.limit]
+
+    def _batches_of_groups(self, source: Source, rng: np.random.Generator) -> list[np.ndarray]:
+        groups = source.rows_by_group()
+        if self.shuffle:
+            groups = [groups[position] for position in rng.permutation(len(groups))]
+        drops_last = bool(source.inputs.reader.loader.get("drop_last"))
+        indices = _cut_groups(groups, self.size, drops_last)
+        if self.join_lone_row and len(indices) > 1 and len(indices[-1]) == 1:
+            indices[-2:] = [np.concatenate(indices[-2:])]
+        return indices
 
     def count(self, source: Source) -> int | None:
         """Count the batches of an epoch, if that is known."""
@@ -123,7 +138,7 @@ class Batching:
             # Without a batch sampler, the loader's sampler may hand the dataset whole batches.
             batcher = given.sampler if given.batch_sampler is None else given.batch_sampler
         elif options.get("batch_sampler") is not None:
-            batcher = options["batch_sampler"]
+            batcher = self.made.get("batch_sampler", options["batch_sampler"])
         else:
             return []
         if self.size not in (DEFAULT_BATCH_SIZE, getattr(batcher, "batch_size", None)):
@@ -139,6 +154,8 @@ def in_order(
         # Rows that come with their targets are measured in any order.
         batches = source.inputs.in_order(size, any_order=source.encoder is not None)
         return _share_stream(map(source.encode, batches), place, workers)
+    if source.groups is not None:
+        return _load(source, _cut_groups(source.rows_by_group(), size), place, workers)
     rows = source.rows()
     if not size:
         size = max(len(rows), 1)
@@ -150,6 +167,28 @@ def cut(rows: np.ndarray, size: int) -> list[np.ndarray]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
+def _cut_groups(
+    groups: list[np.ndarray], size: int | None, drop_last: bool = False
+) -> list[np.ndarray]:
+    """Join as many whole groups as have `size` rows on average, so that epochs are equally long."""
+    mean_size = sum(map(len, groups)) / len(groups)
+    count = max(1, int(size / mean_size)) if size else len(groups)
+    stop = len(groups) - len(groups) % count if drop_last else len(groups)
+    return [np.concatenate(groups[start : start + count]) for start in range(0, stop, count)]
+
+
+def _among_rows_of(source: Source, draws: Iterable[Iterable[int]]) -> list[np.ndarray]:
+    """Turn positions among the source's rows into positions in X."""
+    rows = source.rows()
+    drawn = [np.fromiter(draw, np.int64) for draw in draws]
+    if any(positions.max(initial=0) >= len(rows) for positions in drawn):
+        raise ValueError(
+            f"The sampler draws rows beyond the {len(rows)} that train. Let its function take "
+            "their number from its argument `dataset`, `y` or `groups`."
+        )
+    return [rows[positions] for positions in drawn]
+
+
 def _only_rows_of(source: Source, draws: Iterable[Iterable[int]]) -> list[np.ndarray]:
     """Drop from each draw the rows that are held out: a sampler draws from all of X."""
     n_all = source.n_all()
@@ -159,7 +198,8 @@ def _only_rows_of(source: Source, draws: Iterable[Iterable[int]]) -> list[np.nda
     if any(rows.max(initial=0) >= n_all for rows in drawn):
         raise ValueError(
             f"The sampler draws rows beyond the {n_all} of X, so it was made for other data. "
-            "A sampler does not follow the rows into cross-validation folds; sample_weight does."
+            "To follow the rows into cross-validation folds, pass a function that makes the "
+            "sampler from any of the arguments `dataset`, `y` and `groups`."
         )
     return [rows[is_in_source[rows]] for rows in drawn]
 
@@ -208,9 +248,9 @@ def _join_lone_rows(batches: Iterator[Batch]) -> Iterator[Batch]:
     for batch in batches:
         has_lone_row = min(batch.n_rows, previous.n_rows) == 1
         if has_lone_row and _row_shapes(batch) == _row_shapes(previous):
-            parts = [(part.X, part.y, part.weight) for part in (previous, batch)]
-            X, y, weight = concatenate(parts)
-            previous = Batch(X, y, weight, previous.n_rows + batch.n_rows)
+            parts = [(part.X, part.y, part.weight, part.index) for part in (previous, batch)]
+            X, y, weight, index = concatenate(parts)
+            previous = Batch(X, y, weight, previous.n_rows + batch.n_rows, index=index)
         else:
             yield previous
             previous = batch
@@ -259,7 +299,9 @@ def _load_blocks(
         inputs = _split(block.X, sizes)
         targets = _split(block.y, sizes)
         weights = _split(block.weight, sizes)
-        yield from map(Batch, inputs, targets, weights, counts[span])
+        groups = _split(block.groups, sizes)
+        index = _split(block.index, sizes)
+        yield from map(Batch, inputs, targets, weights, counts[span], groups, index)
 
 
 def _split(data: Nested, sizes: list[int]) -> Iterable[Nested]:

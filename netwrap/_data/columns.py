@@ -105,6 +105,9 @@ def as_column(value: UserData, name: str, *, collated: bool = False) -> Column:
         column = _from_tensor(value.detach())
     elif sp.issparse(value):
         column = value.tocsr()
+    elif collated and is_frame(value) and _has_text(value):
+        texts = value.to_numpy().tolist()  # a tokenizer takes a text, or a tuple of two
+        return objects(row[0] if len(row) == 1 else tuple(row) for row in texts)
     elif is_frame(value):
         column = _from_frame(without_index(value), name)
     elif _is_arrow(value):
@@ -143,6 +146,10 @@ def to_numpy(value: UserData) -> np.ndarray:
 def on_host(columns: UserData) -> UserData:
     """Turn the tensors among targets or weights into arrays, as scikit-learn takes them."""
     return map_fields(lambda x: to_numpy(x) if isinstance(x, torch.Tensor) else x, columns)
+
+
+def _has_text(frame: UserData) -> bool:
+    return any(isinstance(cell, str) for cell in frame[:1].to_numpy().flat)
 
 
 def _holds_objects(value: object) -> bool:

@@ -32,6 +32,13 @@ from netwrap._utils.types import Nested, Params, UserData
 # The `loader__` settings that choose, order or collate rows, which netwrap applies itself.
 _ROW_OPTIONS = ("collate_fn", "sampler", "batch_sampler", "drop_last", "generator", "in_order")
 
+_FORMS_OF_ITEMS = (
+    "A dataset's item must be x, (x, y), (x, y, weight) with a float weight, (x, y, index), or a "
+    "dict."
+)
+_NEST = "Nest several inputs: ((a, b), y)."
+_ROWS_FOR_INDEX = 32  # that tell an index from labels and whole-number weights
+
 
 @dataclass(frozen=True)
 class Reader:
@@ -45,6 +52,8 @@ class Reader:
     marks_padding: bool = False  # whether the loss skips the label `IGNORED`
     lists_records: bool = False  # whether items with a dict of arrays as target are left unstacked
     lists_inputs: bool = False  # whether a list of arrays reaches the module as one
+    rows_are_nodes: bool = False  # of graphs
+    shuffles: bool = True  # the graphs of such rows
 
     @property
     def worker_options(self) -> Params:
@@ -59,6 +68,8 @@ class Reader:
             X = X.data
         if isinstance(X, DataLoader | IterableDataset):
             return Stream(X, self)
+        if self.rows_are_nodes:  # a graph's nodes cannot be taken one by one
+            return Stream(X if is_dataset(X) else as_graphs(X), self)
         if is_dataset(X):
             return Items(X, self)
         if graphs := as_graphs(X):
@@ -94,20 +105,23 @@ class Reader:
         X = collated
         y: Nested = None
         weight = None
+        index = None
         if is_graph(collated):
             y = getattr(collated, "y", None)
-            n_rows = getattr(collated, "num_graphs", 1)
+            n_rows = (
+                collated.num_nodes if self.rows_are_nodes else getattr(collated, "num_graphs", 1)
+            )
         elif isinstance(collated, Mapping):
             target_key = next((key for key in TARGET_KEYS if key in collated), None)
             X = {key: value for key, value in collated.items() if key != target_key}
             y = collated.get(target_key)
         elif isinstance(collated, list | tuple) and not isinstance(collated, PackedSequence):
             X, y, weight = (*collated, None, None)[:3]  # the last two are optional
+            if _could_be_index(weight):
+                index = weight
+                weight = None
             if len(collated) > 3 or not (weight is None or _could_be_weights(weight)):
-                raise ValueError(
-                    "A dataset's item must be x, (x, y), (x, y, weight) with a float weight, or a "
-                    f"dict; this one has {len(collated)} entries. Nest several inputs: ((a, b), y)."
-                )
+                raise ValueError(f"{_FORMS_OF_ITEMS} This one has {len(collated)} entries. {_NEST}")
             if self.lists_records and are_records(y):
                 y = PerRow(y)
                 if isinstance(X, list | tuple):
@@ -115,7 +129,7 @@ class Reader:
         X = self.clean(X)
         if not n_rows:
             n_rows = _count_rows(X, y)
-        return Batch(X, X if self.inputs_are_targets else y, weight, n_rows)
+        return Batch(X, X if self.inputs_are_targets else y, weight, n_rows, index=index)
 
     def _with_marked_padding(self, collated: Nested) -> Nested:
         if not isinstance(collated, Padded):
@@ -342,6 +356,13 @@ class Stream:
     def _loader(self, batch_size: int | None) -> Loader:
         if isinstance(self.original, DataLoader):
             return self.original
+        if self.reader.rows_are_nodes and not isinstance(self.original, IterableDataset):
+            graphs = self.original
+            if graphs is None:
+                raise ValueError("The net was fitted on the nodes of graphs, but X is no graph.")
+            options = {"collate_fn": graph_collater(graphs[0]), **self.reader.loader}
+            shuffle = self.reader.shuffles and "sampler" not in options
+            return DataLoader(graphs, batch_size or len(graphs), shuffle, **options)
         if batch_size is None:
             raise ValueError(
                 "batch_size=None means all rows, which a stream cannot give. If the dataset "
@@ -373,6 +394,28 @@ def _frame_columns(data: UserData, path: str) -> Iterator[tuple[str, list[str]]]
         fields = data.items() if isinstance(data, Mapping) else enumerate(data)
         for key, value in fields:
             yield from _frame_columns(value, f"{path}[{key!r}]")
+
+
+def check_index(inputs: Inputs, first: Batch) -> None:
+    """Refuse a third entry of whole numbers that repeats itself, as no index does."""
+    index = first.index
+    if index is None:
+        return
+    fewest = len(index) / 2  # a loader may draw a row twice
+    if isinstance(inputs, Items):
+        rows = np.unique(np.linspace(0, len(inputs) - 1, _ROWS_FOR_INDEX, dtype=int))
+        index = inputs.take(rows).index
+        fewest = 0.9 * len(rows)  # so may an oversampler
+    assert index is not None
+    if len(index.unique()) < fewest:
+        raise ValueError(
+            f"{_FORMS_OF_ITEMS} This one has 3 entries, of which the last are whole numbers that "
+            f"repeat, as no index does. Make weights floats. {_NEST}"
+        )
+
+
+def _could_be_index(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim == 1 and value.dtype == torch.int64
 
 
 def _could_be_weights(value: object) -> bool:

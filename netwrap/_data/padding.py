@@ -17,6 +17,11 @@ from netwrap._utils.types import Nested, UserData
 
 _SEARCHED_ROWS = 256  # for two of unequal length
 
+# How a module returns a value for each entry of rows that differ in length. The words are stored.
+PADDED = "padded"
+JOINED = "joined"  # row after row, along the first axis
+LISTED = "listed"
+
 
 # Rows before they are collated
 

@@ -32,6 +32,8 @@ class Schema:
     row_wise_outputs: bool = False  # whether a row's output is known not to depend on its chunk
     row_wise_loss: bool = False  # the same of its loss
     table: State | None = None  # the state of a raw table's encoding
+    ragged_outputs: str | None = None  # their layout, as `padding.py` names it
+    rows_are_nodes: bool = False  # whether each node of a graph has a target
 
     @classmethod
     def of(cls, inputs: Inputs, first: Batch | None) -> Self:
@@ -40,7 +42,7 @@ class Schema:
         row_shape = None if tensor is None else tuple(tensor.shape[1:])
         has_floats = tensor is not None and tensor.is_floating_point()
         if not isinstance(inputs, Arrays):
-            return cls(row_shape, {}, has_floats)
+            return cls(row_shape, {}, has_floats, rows_are_nodes=inputs.reader.rows_are_nodes)
         table = inputs.reader.table.state() if inputs.reader.table else None
         return cls(row_shape, inputs.frame_columns, has_floats, inputs.row_shapes, table=table)
 
@@ -57,6 +59,8 @@ class Schema:
             "row_wise_outputs": self.row_wise_outputs,
             "row_wise_loss": self.row_wise_loss,
             "table": self.table,
+            "ragged_outputs": self.ragged_outputs,
+            "rows_are_nodes": self.rows_are_nodes,
         }
 
     @classmethod
@@ -73,6 +77,8 @@ class Schema:
             row_wise_outputs=entry(state, "row_wise_outputs", bool),
             row_wise_loss=entry(state, "row_wise_loss", bool),
             table=entry(state, "table", dict | None),
+            ragged_outputs=entry(state, "ragged_outputs", str | None),
+            rows_are_nodes=entry(state, "rows_are_nodes", bool),
         )
         if schema.row_shape is not None:
             check_counts(*schema.row_shape)

@@ -9,7 +9,7 @@ from typing import Protocol, Self
 import numpy as np
 import torch
 
-from netwrap._data.arguments import as_weights
+from netwrap._data.arguments import as_weights, checked_groups
 from netwrap._data.batch import Batch
 from netwrap._data.columns import check_finite, is_dense, put_on, take
 from netwrap._data.inputs import Arrays, Inputs, Items, Stream
@@ -57,6 +57,7 @@ class Source:
         self.scanned: tuple[Nested, np.ndarray | None] = (None, None)
         self.scanned_y: Nested = None
 
+        self.groups: np.ndarray | None = None  # each row's code, if a group shares a batch
         self.loaders: dict[Hashable, Loader] = {}  # whose workers persist between passes
         self.sampler_epochs = SamplerEpochs()
         self._rows: np.ndarray | None = None  # positions in `inputs`; `None` for all
@@ -83,6 +84,28 @@ class Source:
         remaining = self._rows[self._rows < n_all]
         gained = np.arange(self._grown_from, n_all)
         return np.concatenate([remaining, gained])
+
+    def batch_by(self, groups: UserData) -> None:
+        """Let the rows of each of the user's `groups` share a batch."""
+        options = self.inputs.reader.loader
+        has_sampler = any(options.get(name) is not None for name in ("sampler", "batch_sampler"))
+        if isinstance(self.inputs, Stream) or has_sampler:
+            raise ValueError(
+                "batch_groups=True makes the batches, and so does a stream, a DataLoader or a "
+                "sampler. Use only one of them."
+            )
+        _, self.groups = np.unique(checked_groups(groups, self.n_all()), return_inverse=True)
+
+    def rows_by_group(self) -> list[np.ndarray]:
+        """List this source's rows for each of its `groups`, in the order of their codes."""
+        assert self.groups is not None
+        rows = self.rows()
+        rows = rows[np.argsort(self.groups[rows], kind="stable")]
+        return np.split(rows, 1 + np.flatnonzero(np.diff(self.groups[rows])))
+
+    def in_order_of_groups(self) -> Self:
+        """List the rows as they are batched, so that scorers can pair them with their outputs."""
+        return self if self.groups is None else self.subset(np.concatenate(self.rows_by_group()))
 
     def subset(self, rows: np.ndarray, *, grows: bool = False) -> Self:
         """Keep some rows, without copying them; with `grows`, also those a dataset gains."""
@@ -171,7 +194,9 @@ class Source:
             batch = self.encode(batch)
         else:
             y = self._without_padding(batch.X, self.take_from(self.y, rows))
-            batch = Batch(batch.X, y, batch.weight, batch.n_rows)
+            batch = Batch(batch.X, y, batch.weight, batch.n_rows, index=batch.index)
+        if self.groups is not None:
+            batch = dataclasses.replace(batch, groups=torch.from_numpy(self.groups[rows]))
         if self.weight is None:
             return batch
         weight = self.take_from(self.weight, rows)
@@ -196,7 +221,7 @@ class Source:
         all_rows = slice(None)
         batch_weight = self.take_from(self._weigh(y, weight), all_rows)
         batch_y = self._without_padding(batch.X, self.take_from(y, all_rows))
-        return Batch(batch.X, batch_y, batch_weight, batch.n_rows)
+        return Batch(batch.X, batch_y, batch_weight, batch.n_rows, index=batch.index)
 
     def _without_padding(self, X: Nested, y: Nested) -> Nested:
         if self.encoder is None or not isinstance(X, Mapping):  # only a dict has a mask
@@ -264,6 +289,8 @@ class Joined(Source):
     """
 
     def __init__(self, first: Source, second: Source) -> None:
+        if first.groups is not None:
+            raise ValueError("Further rows belong to no group. Set batch_groups=False.")
         vars(self).update(vars(first))  # in all but its rows, it stands in for `first`
         self.first = first
         self.second = second

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import scipy.sparse as sp
 
-from netwrap._data.arguments import as_groups
+from netwrap._data.arguments import checked_groups
 from netwrap._data.batch import DEFAULT_BATCH_SIZE
 from netwrap._data.batches import cut
 from netwrap._data.columns import on_host, to_numpy
@@ -82,9 +82,7 @@ def hold_out(
         raise ValueError("A stream or DataLoader cannot be split for validation. Pass X_val.")
     n_rows = len(source.inputs)
     if groups is not None:
-        groups = as_groups(groups)
-        if len(groups) != n_rows:
-            raise ValueError(f"groups has {len(groups)} entries for {n_rows} rows.")
+        groups = checked_groups(groups, n_rows)
     if dependence is None:
         dependence = RowDependence()
     classes = strata if strata is not None and strata.ndim == 1 else None

@@ -38,7 +38,6 @@ from netwrap._estimators.portable import (
 from netwrap._storage import file, form, plain
 from netwrap._storage.fingerprint import fingerprint
 from netwrap._tasks.classification import Classification
-from netwrap._tasks.distributions import Gaussian
 from netwrap._tasks.positions import PositionLabels
 from netwrap._utils.nested import map_leaves
 from netwrap._utils.types import Nested, Params, State, UserData
@@ -76,7 +75,7 @@ class BaseEnsemble(Portable, BaseEstimator):
         check_can_average(nets[0])
         if not return_std:
             return self._mean_prediction(X, (net.predict(X) for net in nets), weights)
-        if isinstance(nets[0]._fitted().task, Gaussian):
+        if nets[0]._fitted().task.knows_spread:
             return gaussian_mixture([net.predict(X, return_std=True) for net in nets], weights)
         self._check_spread()
         predictions = [net.predict(X) for net in nets]

@@ -19,6 +19,7 @@ from netwrap._checks.module import unsorted_classes
 from netwrap._data.batch import Batch
 from netwrap._data.columns import on_host
 from netwrap._data.features import FEATURES
+from netwrap._data.graphs import with_node_targets
 from netwrap._data.schema import Schema
 from netwrap._data.source import Source
 from netwrap._estimators import pickling
@@ -30,7 +31,7 @@ from netwrap._history.history import History
 from netwrap._model.components import Component, Recipe
 from netwrap._model.config import Config
 from netwrap._model.copying import copy_callback, copy_instance
-from netwrap._model.inference import Outputs
+from netwrap._model.inference import Outputs, join_any_lengths
 from netwrap._model.means import Output
 from netwrap._model.model import Model, Plan, Progress
 from netwrap._model.runtime import resolve_device
@@ -68,18 +69,23 @@ class BaseNet(Portable, BaseEstimator):
         By default cross-entropy for class labels, binary cross-entropy for multilabel targets,
         and the mean squared error for others.
     optimizer : class, default=torch.optim.Adam
-        Built with the ``optimizer__*`` parameters.
+        Built with the ``optimizer__*`` parameters. ``torch.optim.Muon`` leaves what is no matrix to
+        AdamW. One that needs a second pass, as SAM does, or a Hessian, gets it.
     lr : float, optional
         The learning rate; by default the optimizer's own.
     param_groups : list of (pattern, dict), optional
         Optimizer options by parameter name, as in ``[("*.bias", {"weight_decay": 0})]``. The
-        first pattern that matches counts.
+        first pattern that matches counts. With the option ``"optimizer"``, a group has its own, and
+        its other options are that optimizer's arguments.
     max_epochs : int or "auto", default="auto"
         ``"auto"`` is 20, or as many as give 200 steps.
     batch_size : int or None, default=128
         ``None`` is all rows.
     shuffle : bool, default=True
         Whether each epoch takes the rows in a new order.
+    batch_groups : bool, default=False
+        Whether the rows of each of ``fit``'s ``groups`` share a batch, as a ranking loss needs. A
+        criterion or a scorer with an argument ``groups`` gets their codes.
     predict_batch_size : int, None or "auto", default="auto"
         The rows per batch in validation and prediction. ``"auto"`` grows past ``batch_size``
         while the activations stay within a few megabytes, if no row's result depends on the others.
@@ -129,7 +135,8 @@ class BaseNet(Portable, BaseEstimator):
         1 prints a row per epoch; 2 adds a progress bar.
     **kwargs
         Prefixed parameters: ``module__*``, ``criterion__*``, ``optimizer__*``, ``loader__*``
-        (arguments of ``DataLoader``) and ``callbacks__<name>__*``.
+        (arguments of ``DataLoader``) and ``callbacks__<name>__*``. A sampler may be a function of
+        any of ``dataset``, ``y`` and ``groups``, which each fit calls for its training rows.
 
     Attributes
     ----------
@@ -276,8 +283,10 @@ class BaseNet(Portable, BaseEstimator):
         self._model = model
         return self
 
-    def forward(self, X: UserData, *, dropout: bool = False) -> Nested:
-        """Return the module's raw outputs for all rows.
+    def forward(
+        self, X: UserData, *, dropout: bool = False, method: str = "forward", **kwargs: object
+    ) -> Nested:
+        """Return the module's raw outputs for all rows, in eval mode.
 
         Parameters
         ----------
@@ -285,21 +294,36 @@ class BaseNet(Portable, BaseEstimator):
         dropout : bool, default=False
             Switch dropout on, and nothing else, so that each call draws another output.
             ``torch.manual_seed`` fixes the draws.
+        method : str, default="forward"
+            The method or submodule to call on each batch, such as ``"generate"`` or ``"encoder"``.
+        **kwargs
+            Further arguments of that method, the same for each batch.
 
         Returns
         -------
         tensor, or the module's tuple, dict or namedtuple of tensors
-            On the CPU, with one entry per row.
+            On the CPU, with one entry per row. Rows of unequal length come as a list. A
+            distribution is that of all rows, which run as one batch.
         """
-        return self._outputs(X, dropout).join()
+        if method != "forward" or kwargs:
+            return join_any_lengths(self._ready().method_outputs(X, method, kwargs, dropout))
+        if not self._fitted().task.gives_distribution:
+            return self._outputs(X, dropout).join()
+        whole = self._on(self._ready().view()).set_params(predict_batch_size=None)
+        distribution, *others = whole.forward_iter(X, dropout=dropout)
+        if others:
+            raise ValueError("The distributions of several batches have no join. Use forward_iter.")
+        return distribution
 
-    def forward_iter(self, X: UserData, *, dropout: bool = False) -> Iterator[Nested]:
+    def forward_iter(
+        self, X: UserData, *, dropout: bool = False, method: str = "forward", **kwargs: object
+    ) -> Iterator[Nested]:
         """Yield the module's raw outputs batch by batch, in the order of the rows.
 
         Parameters
         ----------
         X : array-like, sparse matrix, frame, dict, tuple, Dataset or DataLoader
-        dropout : bool, default=False
+        dropout, method, **kwargs
             As for `forward`.
 
         Returns
@@ -307,24 +331,33 @@ class BaseNet(Portable, BaseEstimator):
         iterator
             What the module returns for each batch, on the CPU.
         """
-        return (output for output, _ in self._outputs(X, dropout).chunks)
+        if method != "forward" or kwargs:
+            chunks = self._ready().method_outputs(X, method, kwargs, dropout)
+        else:
+            chunks = self._outputs(X, dropout).chunks
+        return (output for output, _ in chunks)
 
     def evaluate(
-        self, X: UserData, y: UserData = None, sample_weight: UserData = None
+        self,
+        X: UserData,
+        y: UserData = None,
+        sample_weight: UserData = None,
+        *,
+        groups: UserData = None,
     ) -> dict[str, float]:
         """Measure the loss and the ``scoring`` scores in one pass.
 
         Parameters
         ----------
-        X, y, sample_weight
-            As for `fit`.
+        X, y, sample_weight, groups
+            As for `fit`. ``groups`` count only with ``batch_groups=True``.
 
         Returns
         -------
         dict
             ``"loss"``, the other entries of `get_loss`, and each score by its name.
         """
-        return self._evaluate(X, y, sample_weight, build_scorers(self.scoring))
+        return self._evaluate(X, y, sample_weight, build_scorers(self.scoring), groups)
 
     @property
     def n_iter_(self) -> int:
@@ -547,6 +580,9 @@ class BaseNet(Portable, BaseEstimator):
         """Set up a fit, and yield the trainer that runs it."""
         with no_filters_left_behind():
             config = self._configure()
+            X, y = with_node_targets(data.X, data.y)
+            X_val, y_val = with_node_targets(data.X_val, data.y_val)
+            data = replace(data, X=X, y=y, X_val=X_val, y_val=y_val)
             earlier = self._model if continued else None
             pickling.check_lost_hooks(self, config, earlier)
             if earlier is not None:
@@ -659,10 +695,23 @@ class BaseNet(Portable, BaseEstimator):
         return self._outputs(X).join(self._fitted().task.predictions)
 
     def _evaluate(
-        self, X: UserData, y: UserData, sample_weight: UserData, scorers: Scorers
+        self,
+        X: UserData,
+        y: UserData,
+        sample_weight: UserData,
+        scorers: Scorers,
+        groups: UserData = None,
     ) -> dict[str, float]:
         model = self._ready()
-        source = model.source(X, y, sample_weight)
+        source = model.source(*with_node_targets(X, y), sample_weight)
+        if model.config.batch_groups:
+            if groups is None:
+                raise ValueError(
+                    "With batch_groups=True, the loss needs groups: call evaluate(X, y, "
+                    "groups=...). In cross-validation, set scoring."
+                )
+            source.batch_by(groups)
+            source = source.in_order_of_groups()
         before_evaluating(model, source)
         validation = validation_for(model.task, source, scorers)
         with ALONE.active():  # a callback of one worker may call this

@@ -55,7 +55,8 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         All labels. By default they are read from ``y``, which for a dataset costs one pass. The
         module's columns stand for the sorted labels.
     ignore_label : int or str, optional
-        Marks the tokens or pixels that are neither trained nor scored, as -100 always does.
+        Marks the rows, nodes, tokens or pixels that are neither trained nor scored. For tokens and
+        pixels, -100 always does.
     class_axis : {"auto", 1, -1}, default="auto"
         Where the output for tokens or pixels has its classes. Where the sizes leave that open,
         ``"auto"`` tries the module on a longer input.
@@ -94,6 +95,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
         max_epochs: int | str = "auto",
         batch_size: int | None = 128,
         shuffle: bool = True,
+        batch_groups: bool = False,
         predict_batch_size: int | str | None = "auto",
         max_batches_per_epoch: int | None = None,
         valid_split: float | str | Splitter | None = "auto",

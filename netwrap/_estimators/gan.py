@@ -143,7 +143,7 @@ class NeuralNetGAN(AdversarialNet):
         """
         return super().initialize(X, _targets(X))
 
-    def evaluate(
+    def evaluate(  # type: ignore[override]
         self, X: UserData, y: UserData = None, sample_weight: UserData = None
     ) -> dict[str, float]:
         """Measure the losses, the critic's distance and the ``scoring`` scores, on fixed noise.

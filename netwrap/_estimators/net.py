@@ -63,6 +63,7 @@ class NeuralNet(AdversarialNet):
         max_epochs: int | str = "auto",
         batch_size: int | None = 128,
         shuffle: bool = True,
+        batch_groups: bool = False,
         predict_batch_size: int | str | None = "auto",
         max_batches_per_epoch: int | None = None,
         valid_split: float | str | Splitter | None = "auto",

@@ -36,7 +36,8 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
         By default the mean squared error. With ``nn.GaussianNLLLoss`` the module gives all
         targets' means and then their spreads, as one tensor or as a pair. A spread that is
         positive whatever the weights are is the variance; the softplus of any other is the
-        standard deviation.
+        standard deviation. For a module that returns a distribution, the default is the negative
+        log-likelihood.
     quantiles : list of float, optional
         Learn these quantiles, and the median, by the pinball loss. The module gives one output
         for each of them, per target. Held-out rows calibrate them, as they do a Gaussian spread.
@@ -75,6 +76,7 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
         max_epochs: int | str = "auto",
         batch_size: int | None = 128,
         shuffle: bool = True,
+        batch_groups: bool = False,
         predict_batch_size: int | str | None = "auto",
         max_batches_per_epoch: int | None = None,
         valid_split: float | str | Splitter | None = "auto",
@@ -108,7 +110,8 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
         ----------
         X : array-like, sparse matrix, frame, dict, tuple, Dataset or DataLoader
         return_std : bool, default=False
-            Also return the standard deviations, which needs ``criterion=nn.GaussianNLLLoss``.
+            Also return the standard deviations, which needs ``criterion=nn.GaussianNLLLoss``, or a
+            module that returns a ``torch.distributions.Distribution``.
 
         Returns
         -------
@@ -119,11 +122,12 @@ class NeuralNetRegressor(RegressorMixin, BaseNet):
         """
         if not return_std:
             return self._predictions(X)
-        task = self._fitted().task
-        if not isinstance(task, Gaussian):
+        task = cast(Regression, self._fitted().task)
+        if not task.knows_spread:
             raise ValueError(
                 "return_std needs a net that has learned its spread. Fit with "
-                "criterion=torch.nn.GaussianNLLLoss, or use a NeuralNetEnsemble."
+                "criterion=torch.nn.GaussianNLLLoss, let the module return a distribution, or use "
+                "a NeuralNetEnsemble."
             )
         return self._outputs(X).join(task.mean_and_std)
 

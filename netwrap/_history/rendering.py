@@ -30,11 +30,15 @@ def columns(rows: Sequence[Row]) -> list[str]:
 def _column_rank(name: str) -> int:
     if name == "epoch":
         return 0
-    if name == "lr":
+    if _is_rate(name):
         return 2
     if _is_seconds(name):
         return 3
     return 1
+
+
+def _is_rate(name: str) -> bool:
+    return name.partition("_")[0] == "lr"
 
 
 def _is_seconds(name: str) -> bool:
@@ -49,7 +53,7 @@ def numbers(row: Row) -> dict[str, float]:
 def cell(name: str, value: object) -> str:
     """Format one value for one line."""
     if isinstance(value, float):
-        if name == "lr":
+        if _is_rate(name):
             return f"{value:.3g}"
         is_moderate = value == 0 or _SMALLEST_FIXED_POINT <= abs(value) < _LARGEST_FIXED_POINT
         if is_moderate or _is_seconds(name):

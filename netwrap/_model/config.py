@@ -52,6 +52,7 @@ class Config:
     random_state: int | np.random.RandomState | None
 
     # Only some estimators have these.
+    batch_groups: bool = False
     class_weight: Mapping[object, float] | str | None = None
     loss_weights: Mapping[str, float] | None = None
     categorical_features: Sequence[str | int] | np.ndarray | None = None

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
@@ -16,12 +17,13 @@ from netwrap._data.batch import Batch
 from netwrap._data.batches import in_order
 from netwrap._data.graphs import call_on_graph, is_graph
 from netwrap._data.inputs import Arrays, Inputs, Stream
-from netwrap._data.padding import Padding, row_shapes
+from netwrap._data.padding import JOINED, PADDED, Padding, row_shapes
 from netwrap._data.source import Source
 from netwrap._model.modes import IN_PREDICTION, EvalMode, ModeLock
 from netwrap._model.runtime import Runtime
 from netwrap._tasks.outputs import with_row_axis
-from netwrap._utils.nested import PerRow, map_leaves, map_tensors, to_device
+from netwrap._utils.errors import did_you_mean
+from netwrap._utils.nested import PerRow, concatenate, map_leaves, map_tensors, to_device
 from netwrap._utils.types import Nested, Params
 
 _FIRST_ROWS = 8  # enough to size a module and to show what it does, and cheap to run often
@@ -101,16 +103,17 @@ class Outputs(NamedTuple):
     total: int | None  # of the rows, if known
     lengths: Callable[[], list[int] | None] | None = None  # of rows whose padding is cut off
     listed: bool = False  # whether a list is the module's entry for each row
+    layout: str = PADDED  # of an output whose rows have `lengths`
     padding: Padding | None = None  # where the chunks' inputs may differ in shape
 
     def join(self, convert: Callable[[Nested], Nested] | None = None) -> Nested:
         """Convert each chunk's output, and join them row-wise; uneven rows in a list."""
-        lengths = self.lengths() if convert and self.lengths else None
-        chunks = self._converted(convert)
+        keeps_padding = convert is None and self.layout == PADDED
+        lengths = self.lengths() if self.lengths and not keeps_padding else None
         if lengths is not None:
-            rows = (row for output, _ in chunks for row in output)
-            return [row[:length].copy() for row, length in zip(rows, lengths, strict=True)]
+            return self._ragged_rows(convert, lengths)
 
+        chunks = self._converted(convert)
         first = next(chunks, None) if self.listed else None
         if first is not None:
             chunks = itertools.chain([first], chunks)
@@ -118,6 +121,20 @@ class Outputs(NamedTuple):
             if isinstance(first_output, list) and len(first_output) == n_rows:
                 return [row for output, _ in chunks for row in output]
         return _stack(chunks, self.total, self.padding)
+
+    def _ragged_rows(
+        self, convert: Callable[[Nested], Nested] | None, lengths: list[int]
+    ) -> Nested:
+        chunks = self._converted(convert) if self.layout == PADDED else self.chunks
+        rows: list[Nested] = []
+        for output, n_rows in chunks:
+            of_chunk = lengths[len(rows) : len(rows) + n_rows]
+            if self.layout == PADDED:
+                rows += [row[:n].copy() for row, n in zip(output, of_chunk, strict=True)]
+                continue
+            parts = output.split(of_chunk) if self.layout == JOINED else output
+            rows += map(convert, parts) if convert else parts
+        return rows
 
     def _converted(self, convert: Callable[[Nested], Nested] | None) -> Iterator[Chunk]:
         for output, n_rows in self.chunks:
@@ -170,6 +187,42 @@ def outputs(
     else:
         total = len(data)
     return Outputs(run(), total, padding=padding)
+
+
+class Method(nn.Module):
+    """Calls another method of a module than `forward`, with some fixed arguments."""
+
+    def __init__(self, module: nn.Module, name: str, arguments: Params) -> None:
+        super().__init__()
+        self.module = module
+        self.training = False
+        self._name = name
+        self._arguments = arguments
+        try:
+            is_callable = callable(operator.attrgetter(name)(module))
+        except AttributeError:
+            is_callable = False
+        if not is_callable:
+            hint = did_you_mean(name, dir(module))
+            raise ValueError(f"{type(module).__name__} has no method {name!r}.{hint}")
+
+    def forward(self, *args: Nested, **kwargs: Nested) -> Nested:
+        is_forward = self._name == "forward"  # which a call of the module wraps in its hooks
+        method = self.module if is_forward else operator.attrgetter(self._name)(self.module)
+        if len(args) == 1 and is_graph(args[0]):
+            return call_on_graph(method, args[0], self._arguments)
+        return method(*args, **kwargs, **self._arguments)
+
+
+def join_any_lengths(chunks: Iterable[Chunk]) -> Nested:
+    """Join the outputs of a `Method`: a list with an entry per row, or tensors of any lengths."""
+    outputs, counts = zip(*chunks, strict=True)
+    pairs = list(zip(outputs, counts, strict=True))
+    if all(isinstance(output, list) and len(output) == n_rows for output, n_rows in pairs):
+        return [row for output in outputs for row in output]
+    checked = [map_leaves(functools.partial(_one_per_row, n_rows=n), x) for x, n in pairs]
+    joined = concatenate(checked, uneven=True)
+    return list(joined) if isinstance(joined, PerRow) else joined
 
 
 def _input_chunks(data: Inputs | Source, size: int | None, runtime: Runtime) -> Iterator[Chunk]:

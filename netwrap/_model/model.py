@@ -15,15 +15,17 @@ from torch.optim import Adam, Optimizer
 
 from netwrap._data.arguments import as_weights
 from netwrap._data.batch import Batch, Casts
+from netwrap._data.columns import column_names
 from netwrap._data.features import Features
 from netwrap._data.inputs import Arrays, Inputs, Items, Reader
-from netwrap._data.padding import labels_follow_rows, row_lengths
+from netwrap._data.padding import PADDED, labels_follow_rows, row_lengths
 from netwrap._data.schema import Schema
 from netwrap._data.sequences import Labels
 from netwrap._data.source import Source
 from netwrap._data.tables.encoding import TableEncoding
 from netwrap._history.history import History
 from netwrap._model import attributes, inference
+from netwrap._model.combined import parts_of
 from netwrap._model.components import build_all
 from netwrap._model.config import Config, differences
 from netwrap._model.copying import copy_instance
@@ -40,9 +42,9 @@ from netwrap._model.modes import (
     set_modes,
 )
 from netwrap._model.module_loss import ModuleLoss
+from netwrap._model.optimizer_building import Group, build_optimizer
 from netwrap._model.optimizers import (
     add_thawed_parameters,
-    build_optimizer,
     exchange_parameters,
     has_modes,
     match_parameters,
@@ -54,8 +56,9 @@ from netwrap._model.snapshot import preserved_weights
 from netwrap._model.validation import Validation, current_observers
 from netwrap._tasks.general import Task, scan_targets
 from netwrap._tasks.heads import HeadLosses, are_heads
+from netwrap._tasks.likelihood import mean_as_y_pred
 from netwrap._tasks.loss import Loss
-from netwrap._utils.nested import map_tensors
+from netwrap._utils.nested import map_tensors, to_device
 from netwrap._utils.params import with_prefix
 from netwrap._utils.types import Nested, Params, State, UserData
 
@@ -185,7 +188,7 @@ class Model:
             if optimizer is None:
                 module.requires_grad_(False)
             elif optimizer not in self.optimizers:
-                self.optimizers[optimizer] = self._new_optimizer(optimizer, self.config)
+                self.optimizers[optimizer] = self.new_optimizer(optimizer, self.config)
                 self._note_parameters(optimizer)
 
     def follow_modules(self, *, may_drop: bool = False) -> None:
@@ -203,7 +206,7 @@ class Model:
             for key, module in self.trained_by(name).items():
                 self.runtime.adopt(key, module)
             try:
-                fresh = self._new_optimizer(name, self.config)
+                fresh = self.new_optimizer(name, self.config)
                 exchange_parameters(optimizer, fresh, before - now, now - before)
             except ValueError:
                 if not may_drop:
@@ -224,7 +227,7 @@ class Model:
         held = set(parameters_of(optimizer))
         if offered - held:
             with requiring_gradients(held | offered):
-                fresh = self._new_optimizer(name, self.config)
+                fresh = self.new_optimizer(name, self.config)
             add_thawed_parameters(optimizer, fresh, offered - held)
         self._left_frozen[name] = [p for p in self._left_frozen[name] if p not in offered]
 
@@ -234,7 +237,7 @@ class Model:
         if not changed:
             return
         # A new optimizer checks the values, and knows the defaults of those that were unset.
-        fresh = self._new_optimizer(name, config)
+        fresh = self.new_optimizer(name, config)
         optimizer = self.optimizers[name]
         for group, wanted in zip(optimizer.param_groups, fresh.param_groups, strict=False):
             group.update({key: wanted[key] for key in changed if key in wanted})
@@ -258,6 +261,7 @@ class Model:
             self.task.forget_output(self.config.params)
             self.schema.row_wise_outputs = False
             self.schema.casts = None
+            self.schema.ragged_outputs = None
         self._apply_settings(self.config, self.runtime)
         layers = set(layers_of(self.modules.values()))
         self.chosen_modes = {x: mode for x, mode in self.chosen_modes.items() if x in layers}
@@ -269,7 +273,9 @@ class Model:
 
     def continue_with(self, config: Config, runtime: Runtime) -> None:
         """Take over the changed parameters that a continued fit can, and refuse the others."""
-        refused = config.refused_changes(self.config)
+        names = {recipe.optimizer for recipe in config.recipes.values() if recipe.optimizer}
+        changed = config.refused_changes(self.config)
+        refused = [name for name in changed if name not in (*names, "param_groups")]
         if runtime.dtype != self.runtime.dtype:
             refused.append("precision")
         if refused:
@@ -277,10 +283,18 @@ class Model:
                 f"{', '.join(refused)} changed since the last fit, which a continued fit cannot "
                 "take over. Call fit with warm_start=False to start again."
             )
+        # Another optimizer, or other groups, start afresh on the present weights.
+        replaced = names if "param_groups" in changed else names.intersection(changed)
+        fresh = {
+            name: self.new_optimizer(name, config) for name in replaced if self.trained_by(name)
+        }
         self.follow_modules()
         self.add_optimizers()
-        for name in self.optimizers:
+        for name in self.optimizers.keys() - fresh.keys():
             self.retune(name, self.config.optimizer_settings(name), config)
+        for name, optimizer in fresh.items():
+            self.optimizers[name] = optimizer
+            self._note_parameters(name)
         self.move(runtime.device)
         self._apply_settings(config, runtime)
         self.task.read_criterion(self.loss)
@@ -314,7 +328,9 @@ class Model:
     def _apply_settings(self, config: Config, runtime: Runtime) -> None:
         self.config = config
         self.loss = self._new_loss()
-        self.reader = reader_for(config, runtime, self.task, self.schema.encoding)
+        self.reader = reader_for(
+            config, runtime, self.task, self.schema.encoding, self.schema.rows_are_nodes
+        )
         casts = _casts_for(self.components["module"], config.input_dtype, self.schema)
         self.runtime = dataclasses.replace(runtime, casts=casts)
 
@@ -331,15 +347,17 @@ class Model:
             return HeadLosses(criterion, self.config.loss_weights, is_stock)
         return Loss(criterion)
 
-    def _new_optimizer(self, name: str, config: Config) -> Optimizer:
+    def new_optimizer(self, name: str, config: Config) -> Optimizer:
+        """Build an optimizer for the present modules, without keeping it."""
         trained = self.trained_by()
         groups = [
-            (match_parameters(trained, pattern), options)
+            Group(match_parameters(trained, pattern), options)
             for pattern, options in config.param_groups or ()
         ]
         spec = config.params.get(name, Adam)
         modules = list(self.trained_by(name).values())
-        return build_optimizer(name, spec, config.optimizer_settings(name), modules, groups)
+        settings = config.optimizer_settings(name)
+        return build_optimizer(name, spec, settings, modules, groups, config.lr)
 
     # Modes
 
@@ -388,7 +406,8 @@ class Model:
 
     def optimizers_with_modes(self) -> list[Any]:
         """List the optimizers whose `train` and `eval` move the weights."""
-        return [optimizer for optimizer in self.optimizers.values() if has_modes(optimizer)]
+        parts = (part for optimizer in self.optimizers.values() for part in parts_of(optimizer))
+        return list(filter(has_modes, parts))
 
     def train_optimizers(self) -> None:
         """Move to the weights that the optimizers step at. Predicting still uses the others."""
@@ -437,15 +456,33 @@ class Model:
         if self.task.is_in_module:
             chunks = ((_without_losses(output), n_rows) for output, n_rows in outputs.chunks)
             outputs = outputs._replace(chunks=chunks)
-        if self.task.ragged:
+        if self.task.ragged or self.schema.ragged_outputs:
             if isinstance(data, Source):
                 lengths = functools.partial(row_lengths, data.inputs, data.rows())
             else:
                 lengths = functools.partial(row_lengths, data, None)
-            outputs = outputs._replace(lengths=lengths)
+            outputs = outputs._replace(lengths=lengths, layout=self.schema.ragged_outputs or PADDED)
         if self.task.listed:
             outputs = outputs._replace(listed=True)
         return outputs
+
+    def method_outputs(
+        self, X: UserData, method: str, arguments: Params, dropout: bool
+    ) -> Iterable[inference.Chunk]:
+        """Call any method of the module on `X`, which may be unlike the inputs of `forward`."""
+        inputs = self.read(X) if column_names(X) else self.reader.read(X)
+        runtime = self.runtime
+        if runtime.casts.rule_of(None, None) == "codes" and not self.schema.has_floats:
+            runtime = dataclasses.replace(runtime, casts=Casts("index"))  # a decoder takes floats
+        arguments = to_device(dict(arguments), runtime.device)
+        module: nn.Module = inference.Method(self.components["module"], method, arguments)
+        if dropout:
+            module = WithDropout(module)
+        # The dry run has measured only the memory that `forward` needs.
+        size = self.schema.chunk_rows(None, self.config.predict_batch_size, self.config.batch_size)
+        return inference.outputs(
+            module, inputs, size, runtime, self.lock, self.config.params
+        ).chunks
 
     def predict(self, X: UserData) -> Nested:
         """Return what the task makes of the module's outputs."""
@@ -487,7 +524,8 @@ class Model:
         """Return the loss of the module's output."""
         if type(self.loss) is ModuleLoss:
             return self.loss.of(y_pred, batch)
-        return self.task.loss(self.loss, y_pred, batch)
+        loss = self.loss if batch.groups is None else self.loss.given_groups(batch.groups)
+        return self.task.loss(loss, y_pred, batch)
 
     def compute_loss(self, batch: Batch) -> Output:
         """Run the module and the criterion."""
@@ -499,6 +537,8 @@ class Model:
         entries = as_output(loss)
         if type(self.loss) is ModuleLoss:
             return {"y_pred": y_pred, **entries}
+        if self.task.gives_distribution:  # which is no tensor, and would hold on to its graph
+            return {**entries, **mean_as_y_pred(y_pred)}
         return {**entries, "y_pred": y_pred}
 
     def valid_epoch(
@@ -541,7 +581,9 @@ class Model:
             return means | validation.scores(lambda known: predictor(self.unlocked_view(known)))
 
 
-def reader_for(config: Config, runtime: Runtime, task: Task, table: TableEncoding | None) -> Reader:
+def reader_for(
+    config: Config, runtime: Runtime, task: Task, table: TableEncoding | None, rows_are_nodes: bool
+) -> Reader:
     """Return the settings under which data is read."""
     loader = with_prefix(config.params, "loader")
     is_generated = task.kind == "generation"
@@ -554,6 +596,8 @@ def reader_for(config: Config, runtime: Runtime, task: Task, table: TableEncodin
         task.skips_padding,
         task.is_in_module,
         task.listed,
+        rows_are_nodes,
+        config.shuffle,
     )
 
 

@@ -1,4 +1,4 @@
-"""Building optimizers, and keeping them in step with the modules."""
+"""Finding parameters by name, and keeping optimizers in step with the modules."""
 
 import contextlib
 import fnmatch
@@ -9,15 +9,7 @@ import torch
 from torch import nn
 from torch.optim import LBFGS, Optimizer
 
-from netwrap._model.optimizer_rules import RULES
-from netwrap._utils.params import check_keywords
-from netwrap._utils.types import Params
-
 _MOST_NAMES_SHOWN = 20  # in an error; a large module has hundreds
-# With any of these settings, the user has chosen how Adam computes.
-_IMPLEMENTATION_SETTINGS = {"fused", "foreach", "differentiable", "capturable"}
-
-Group = tuple[list[nn.Parameter], Params]  # an entry of `param_groups`: its matches and options
 
 
 def match_parameters(modules: Mapping[str, nn.Module], pattern: str) -> list[nn.Parameter]:
@@ -40,65 +32,6 @@ def match_parameters(modules: Mapping[str, nn.Module], pattern: str) -> list[nn.
     return list(found.values())
 
 
-def build_optimizer(
-    name: str,
-    spec: object,
-    settings: Params,
-    modules: Sequence[nn.Module],
-    groups: Sequence[Group],
-) -> Optimizer:
-    """Make the optimizer of `modules`. A parameter joins the first of `groups` that holds it."""
-    if not callable(spec):
-        raise ValueError(
-            f"{name} must be a class such as torch.optim.Adam, got {spec!r}. It is built in fit, "
-            f"from {name}__* parameters."
-        )
-    check_keywords(name, spec, settings)
-    by_id = {id(p): p for module in modules for p in module.parameters()}
-    parameters = list(by_id.values())
-    if not parameters:
-        raise ValueError(f"{name} has nothing to train: its modules have no parameters.")
-
-    arguments = dict(settings)
-    given = set(settings)
-    for _, options in groups:
-        given.update(options)
-    if _can_fuse(spec, parameters, given):
-        arguments["fused"] = True
-    if not groups:
-        return spec(parameters, **arguments)
-
-    param_groups = _param_groups(parameters, groups)
-    optimizer: Optimizer = spec(param_groups, **arguments)
-    # Not every wrapper of an optimizer has `defaults`, so they are read only where needed.
-    for key in {key for group in param_groups for key in group} - {"params"}:
-        if key not in optimizer.defaults:
-            known = list(optimizer.defaults)
-            raise ValueError(f"param_groups sets {key!r}; {name} has only {known}.")
-    return optimizer
-
-
-def _param_groups(parameters: list[nn.Parameter], groups: Sequence[Group]) -> list[Params]:
-    """Divide `parameters` as torch takes them: first those that no group holds, none empty."""
-    ungrouped = {id(p): p for p in parameters}
-    param_groups = []
-    for matches, options in groups:
-        members = [ungrouped.pop(id(p)) for p in matches if id(p) in ungrouped]
-        param_groups.append({"params": members, **options})
-    param_groups.insert(0, {"params": list(ungrouped.values())})
-    return [group for group in param_groups if group["params"]]
-
-
-def _can_fuse(spec: object, parameters: Iterable[nn.Parameter], settings: set[str]) -> bool:
-    """Tell whether the fused kernel is known to work. Adam never takes sparse gradients anyway."""
-    rule = RULES.get(spec) if isinstance(spec, type) else None
-    if rule is None or not rule.can_fuse() or settings & _IMPLEMENTATION_SETTINGS:
-        return False
-    return all(
-        p.is_floating_point() and (p.is_cpu or p.is_cuda) and p.is_contiguous() for p in parameters
-    )
-
-
 # Following changes of the modules. `fresh` is an optimizer that was just built for them.
 
 
@@ -108,18 +41,17 @@ def exchange_parameters(
     """Exchange parameters in place, as `fresh` groups them. The others keep their state."""
     for parameter in gone:
         optimizer.state.pop(parameter, None)
-    optimizer.state.update({p: fresh.state[p] for p in new if p in fresh.state})
 
     groups = optimizer.param_groups
     if len(groups) == len(fresh.param_groups):
         for group, wanted in zip(groups, fresh.param_groups, strict=True):
             group["params"][:] = wanted["params"]
-        return
-    # The user has added a group, so the groups stay. New parameters in none join the first.
-    for group in groups:
-        group["params"][:] = [p for p in group["params"] if p not in gone]
-    missing = new - set(parameters_of(optimizer))
-    groups[0]["params"] += [p for p in parameters_of(fresh) if p in missing]
+    else:  # the user has added a group, so the groups stay. New parameters in none join the first.
+        for group in groups:
+            group["params"][:] = [p for p in group["params"] if p not in gone]
+        missing = new - set(parameters_of(optimizer))
+        groups[0]["params"] += [p for p in parameters_of(fresh) if p in missing]
+    optimizer.state.update({p: fresh.state[p] for p in new if p in fresh.state})
 
 
 def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:

@@ -150,6 +150,7 @@ PARAMETERS: dict[str, Parameter] = {
     # Batches
     "batch_size": Parameter(COUNT.or_one_of(None), packs=True, may_change=True),
     "shuffle": Parameter(FLAG, packs=True, may_change=True),
+    "batch_groups": Parameter(FLAG, may_change=True, fuses_update=True),
     "predict_batch_size": Parameter(COUNT.or_one_of("auto", None), packs=True, may_change=True),
     "max_batches_per_epoch": Parameter(COUNT.or_one_of(None), packs=True, may_change=True),
     "loader__*": Parameter(may_change=True, fuses_update=True),

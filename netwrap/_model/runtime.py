@@ -98,7 +98,7 @@ class Runtime:
         X = self.place_inputs(batch.X)
         y = self._move(batch.y)
         weight = self._move(batch.weight)
-        return Batch(X, y, weight, batch.n_rows)
+        return Batch(X, y, weight, batch.n_rows, self._move(batch.groups), self._move(batch.index))
 
     def place_inputs(self, X: Nested) -> Nested:
         """Put a module's input on the device, and cast its integers."""

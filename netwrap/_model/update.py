@@ -43,9 +43,19 @@ def backward(loss: Tensor, inputs: list[Tensor] | None) -> None:
     )
 
 
+def backward_with_graph(loss: Tensor, parameters: list[Tensor]) -> None:
+    """Add gradients that can be differentiated again. `Tensor.backward` would warn of that."""
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
+    grads = torch.autograd.grad(loss, trained, create_graph=True, allow_unused=True)
+    for parameter, grad in zip(trained, grads, strict=True):
+        if grad is not None:
+            parameter.grad = grad if parameter.grad is None else parameter.grad + grad
+
+
 def clip_factor(norm: Tensor, limit: Tensor | float) -> Tensor:
     """Return what scales gradients of this `norm` down to `limit`."""
-    return (limit / (norm + _CLIP_EPSILON)).clamp(max=1.0)
+    # A NaN is not spread over all gradients, so that an error can say which layer it is from.
+    return (limit / (norm + _CLIP_EPSILON)).clamp(max=1.0).nan_to_num(1.0)
 
 
 def clip(parameters: Sequence[Tensor], limit: float) -> None:

@@ -233,6 +233,8 @@ class Validation:
 
     def _score(self, name: str, arguments: _ScorerArguments) -> float:
         scorer = self.scorers[name]
+        if self.source.groups is not None and "groups" in keywords(scorer)[0]:
+            scorer = functools.partial(scorer, groups=self.source.groups[self.source.rows()])
         estimator, X, y, weight = arguments
         if weight is None or name in self._unweighted:
             return scorer(estimator, X, y)
@@ -262,7 +264,9 @@ class Validation:
         source = self.source
         inputs = source.inputs
         y = None if source.raw_y is None else on_host(self.task.read(source.raw_y))
-        if isinstance(inputs, Stream) or len(source.rows()) == len(inputs):
+        if isinstance(inputs, Stream) or (
+            source.groups is None and len(source.rows()) == len(inputs)
+        ):
             return inputs.original, y, source.sample_weight
         rows = source.rows()
         is_in_memory = isinstance(inputs, Arrays) and not inputs.on_disk

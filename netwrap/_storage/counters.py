@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from netwrap._model import attributes
+from netwrap._model.combined import CombinedOptimizer
 from netwrap._model.model import Model
 from netwrap._storage.components import content_digest
 from netwrap._storage.fingerprint import stock_attribute_names
@@ -52,6 +53,8 @@ def of_callbacks(model: Model) -> State:
 
 def of_optimizer(optimizer: Optimizer, model: Model) -> State | None:
     """Describe what an optimizer keeps beside its settings and the state that torch stores."""
+    if isinstance(optimizer, CombinedOptimizer):
+        return {"parts": [of_optimizer(part, model) for part in optimizer.parts]}
     kind = type(optimizer)
     if kind.__module__.startswith("torch.") or kind.state_dict is not Optimizer.state_dict:
         return None
@@ -62,6 +65,9 @@ def of_optimizer(optimizer: Optimizer, model: Model) -> State | None:
 
 def restore(holder: object, stored: State | None, device: torch.device) -> list[str]:
     """Give back what was described. Name the objects for which `holder` has none to fill."""
+    if isinstance(holder, CombinedOptimizer) and stored is not None:
+        pairs = zip(holder.parts, stored["parts"], strict=True)
+        return [name for part, of_part in pairs for name in restore(part, of_part, device)]
     if stored is None or stored["class"] != type(holder).__name__:
         return []
     return attributes.load_values(vars(holder), stored["values"], device)

@@ -4,6 +4,7 @@ The keys here, and in the `to_state` of the tasks and the schema, are the format
 one, raise the format's version and add a step to `legacy.py`.
 """
 
+import contextlib
 import reprlib
 from collections.abc import Collection
 
@@ -15,13 +16,15 @@ from netwrap._checks.catalog import refuse
 from netwrap._data.features import Features
 from netwrap._data.schema import Schema
 from netwrap._history.history import History
+from netwrap._model.combined import parts_of
 from netwrap._model.config import Config, differences
 from netwrap._model.model import Model, Progress
 from netwrap._model.runtime import PRECISIONS, Runtime
+from netwrap._model.seeds import preserved_generators
 from netwrap._storage import components, counters, file, frozen, plain
 from netwrap._storage.file import File, PathLike
 from netwrap._tasks.general import Task
-from netwrap._tasks.positions import per_position
+from netwrap._tasks.positions import per_position, per_row
 from netwrap._utils.entries import check_counts, entry
 from netwrap._utils.nested import leaves
 from netwrap._utils.types import Params, State
@@ -113,6 +116,8 @@ def stored_task(state: State, task: Task) -> Task:
     """Return the kind of `task` that the stored fit's targets have called for."""
     if task.form == "classification" and state["task"]["kind"] == "positions":
         return per_position(task)
+    if task.form == "positions" and state["task"]["kind"] == "classification":
+        return per_row(task)
     return task
 
 
@@ -145,6 +150,10 @@ def for_pickle(model: Model) -> State:
         "history": model.history,
         "params": model.config.params,
         "is_main": model.is_main,
+        "optimizer_attributes": {
+            name: counters.of_optimizer(optimizer, model)
+            for name, optimizer in model.optimizers.items()
+        },
         "objects": {
             "components": model.components,
             "optimizers": model.optimizers,
@@ -165,7 +174,7 @@ def from_pickle(state: State, config: Config, task: Task) -> Model:
     for optimizer in objects["optimizers"].values():
         if type(optimizer) is torch.optim.LBFGS:
             _complete_lbfgs(optimizer)
-    return Model(
+    model = Model(
         config,
         runtime,
         task,
@@ -180,6 +189,25 @@ def from_pickle(state: State, config: Config, task: Task) -> Model:
         built=state["built"],
         is_main=state["is_main"],
     )
+    for name in model.optimizers:
+        _complete_optimizer(model, name, state.get("optimizer_attributes", {}).get(name))
+    return model
+
+
+def _complete_optimizer(model: Model, name: str, attributes: State | None) -> None:
+    """Build another package's optimizer again: torch's pickle has dropped its own attributes."""
+    pickled = model.optimizers[name]
+    if all(type(part).__module__.startswith("torch.optim.") for part in parts_of(pickled)):
+        return
+    # If that fails, the net still predicts.
+    with contextlib.suppress(Exception), preserved_generators(model.runtime.device):
+        fresh = model.new_optimizer(name, model.config)
+        pairs = list(zip(parts_of(fresh), parts_of(pickled), strict=True))
+        has_lost_some = any(vars(new).keys() - vars(old).keys() for new, old in pairs)
+        if has_lost_some and _kind_of(fresh) == _kind_of(pickled):
+            fresh.load_state_dict(pickled.state_dict())
+            counters.restore(fresh, attributes, model.runtime.device)
+            model.optimizers[name] = fresh
 
 
 def _complete_lbfgs(optimizer: torch.optim.LBFGS) -> None:
@@ -252,13 +280,17 @@ def _describe_components(model: Model, params: Params) -> tuple[State, State]:
 def _describe_optimizer(model: Model, name: str) -> State:
     optimizer = model.optimizers[name]
     return {
-        "kind": type(optimizer).__name__,
+        "kind": _kind_of(optimizer),
         "settings": _plain_settings(model.config.optimizer_settings(name)),
         "groups": _parameter_names(model, name),
         "group_settings": _group_settings(model.config),
         "state": optimizer.state_dict(),
         "attributes": counters.of_optimizer(optimizer, model),
     }
+
+
+def _kind_of(optimizer: torch.optim.Optimizer) -> str:
+    return " and ".join(type(part).__name__ for part in parts_of(optimizer))
 
 
 def _group_settings(config: Config) -> list[State]:
@@ -406,7 +438,7 @@ def _restore_callbacks(model: Model, state: State) -> None:
 
 
 def _restore_optimizers(model: Model, stored: State, path: PathLike) -> None:
-    kinds = {name: type(optimizer).__name__ for name, optimizer in model.optimizers.items()}
+    kinds = {name: _kind_of(optimizer) for name, optimizer in model.optimizers.items()}
     stored_kinds = {name: described["kind"] for name, described in stored.items()}
     if kinds != stored_kinds:
         raise mismatch(path, f"it was trained with {stored_kinds}, but this net has {kinds}")

@@ -385,6 +385,7 @@ def _from_2_to_3(state: State) -> State:
     # entries of its kind.
     task = {
         "listed": False,
+        "gives_distribution": False,
         "heads": {},
         "output": "auto",
         "target_names": None,
@@ -412,7 +413,12 @@ def _from_2_to_3(state: State) -> State:
         "netwrap_format": 3,
         "has_digests_of_2": True,
         "task": task,
-        "schema": {"table": None, **state["schema"]},
+        "schema": {
+            "table": None,
+            "ragged_outputs": None,
+            "rows_are_nodes": False,
+            **state["schema"],
+        },
         "progress": progress,
         "callback_attributes": {},
     }

@@ -17,6 +17,7 @@ from netwrap._data.columns import as_column, column_names, is_dense, to_numpy
 from netwrap._data.inputs import Inputs, Stream
 from netwrap._data.rows import Rows, map_fields
 from netwrap._data.sequences import IGNORED, Labels, are_records, objects, ragged_rows
+from netwrap._tasks.likelihood import NegativeLogLikelihood, as_means
 from netwrap._tasks.loss import Loss, in_shape_of, kind_of, main_output, setting_of
 from netwrap._tasks.outputs import (
     Traits,
@@ -60,6 +61,7 @@ class Task:
     reshaped: str | None = None  # "output" or "target", if the criterion needs their axes aligned
     ragged = False  # whether rows are sequences that get padded, with a label for each entry
     listed = False  # whether each row's target is a dict, and the module takes and gives lists
+    gives_distribution = False  # whether the module's output is one of torch's
     heads: Mapping[str, State] = {}  # what is known of each head of a module
     target_names: list[str] | None = None  # of the columns of the first fit's `y`
     # What the loss can take. These follow from the parameters.
@@ -97,12 +99,14 @@ class Task:
             "out_features": self.out_features,
             "output": self.output,
             "target_names": self.target_names,
+            "gives_distribution": self.gives_distribution,
         }
 
     def _from_common_state(self, state: State) -> None:
         self.out_features = entry(state, "out_features", int | None)
         self.output = entry(state, "output", str)
         self.target_names = entry(state, "target_names", list | None)
+        self.gives_distribution = entry(state, "gives_distribution", bool)
         if self.out_features is not None:
             check_counts(self.out_features)
 
@@ -138,12 +142,17 @@ class Task:
     def keeps_outputs(self, y: Nested) -> bool:
         """Tell whether validation keeps outputs for scorers; logits per token are too large."""
         is_per_token = self.class_targets and getattr(y, "ndim", 0) > 1 and y[:1].numel() > 1
-        return not (self.is_in_module or is_per_token)
+        return not (self.is_in_module or is_per_token or self.gives_distribution)
 
     @property
     def knows_output(self) -> bool:
         """Whether outputs can be interpreted without a call of `inspect_output`."""
         return True
+
+    @property
+    def knows_spread(self) -> bool:
+        """Whether a prediction comes with a standard deviation."""
+        return self.kind == "regression" and (self.gives_distribution or self.form == "gaussian")
 
     def read(self, y: UserData) -> Nested:
         """Turn the user's `y` into columns."""
@@ -250,11 +259,13 @@ class Task:
 
     def default_criterion(self) -> Any:
         """Return the class of the criterion for `criterion=None`, or `None` if there is none."""
+        if self.gives_distribution:
+            return NegativeLogLikelihood
         return nn.CrossEntropyLoss if self.class_targets else nn.MSELoss
 
     def constant_loss(self, encoded: Nested, weight: np.ndarray | None) -> float | None:
         """Return the default criterion's loss for the best constant prediction."""
-        if not (isinstance(encoded, np.ndarray) and is_dense(encoded)):
+        if self.gives_distribution or not (isinstance(encoded, np.ndarray) and is_dense(encoded)):
             return None
         if self.class_targets and encoded.ndim > 1:
             return None
@@ -270,11 +281,18 @@ class Task:
     def read_criterion(self, loss: Loss) -> None:
         """Note what the criterion of the coming fit says about the module's output."""
 
+    def take_distribution(self, params: Params) -> bool:
+        """Note that the module returns a distribution. Tell whether the targets' scale changes."""
+        self.gives_distribution = self.form in ("general", "regression")
+        return False
+
     def inspect_axes(self, output: Nested, y: Nested, resized: Iterator[torch.Size]) -> None:
         """Look at the shape of the first output, and at those for `resized` inputs."""
 
     def inspect_output(self, output: Nested, y: Nested, loss: Loss, trials: Trials) -> Traits:
         """Learn what the module's output means. Return its traits, as far as they were needed."""
+        if self.gives_distribution:  # it says what it means
+            return Traits()
         if loss.kind is None:
             self.reshaped = what_to_reshape(loss, loss.input(output), y)
             return Traits()
@@ -297,6 +315,7 @@ class Task:
 
     def forget_output(self, params: Params) -> None:
         """Expect the output of another module."""
+        self.gives_distribution = False
         self.output = "auto"
 
     def module_input(self, batch: Batch) -> Nested:
@@ -305,11 +324,11 @@ class Task:
 
     def predictions(self, output: Nested) -> Nested:
         """Turn a batch's output into what `predict` returns."""
-        return map_tensors(to_numpy, output)
+        return map_tensors(to_numpy, as_means(output))
 
     def head(self, output: Nested, method: str) -> Nested:
         """Return what the estimator's `method` would, as tensors: pure and differentiable."""
-        return output
+        return as_means(output)
 
     def in_target_units(self, output: Nested, target: Nested) -> tuple[Nested, Nested]:
         """Return a batch's output and targets as a metric takes them."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.distributions import Bernoulli, Categorical, Distribution, OneHotCategorical
 from torch.nn import functional as F
 
 from netwrap._data.batch import Batch
@@ -37,6 +38,8 @@ _KINDS: dict[object, str] = {
     nn.PoissonNLLLoss: "elementwise",
     F.poisson_nll_loss: "elementwise",
 }
+
+_OF_CLASSES = (Bernoulli, Categorical, OneHotCategorical)  # whose logits a classifier takes
 
 
 class Term(NamedTuple):
@@ -96,6 +99,19 @@ class Loss:
         self.takes_classes = self.kind in ("logits", "log_probabilities")
         self.is_torchs = str(getattr(self._function, "__module__", "")).startswith("torch.nn.")
         self.sums = self.option("reduction") == "sum"
+        self._groups: dict[str, torch.Tensor] = {}  # as an argument of the criterion
+        is_users = callable(criterion) and not self.is_torchs
+        self._takes_groups = (
+            is_users and "groups" in keywords(getattr(criterion, "forward", criterion))[0]
+        )
+
+    def given_groups(self, groups: torch.Tensor) -> "Loss":
+        """Return a loss whose criterion gets a batch's `groups`, if it has that argument."""
+        if not self._takes_groups:
+            return self
+        twin = copy.copy(self)
+        twin._groups = {"groups": groups}
+        return twin
 
     def __call__(self, output: Nested, target: Nested, weight: torch.Tensor | None) -> torch.Tensor:
         """Return the weighted mean over rows (their sum, if the criterion sums)."""
@@ -103,9 +119,9 @@ class Loss:
             with torch.autocast(output.device.type, enabled=False):  # CUDA's refuses this loss
                 return self(output.float(), target, weight)
         if weight is None:
-            value = _apply(self.criterion, output, target)
+            value = _apply(self.criterion, output, target, self._groups)
             return value.mean() if getattr(value, "ndim", 0) else value
-        each = _apply(self._unreduced(), output, target)
+        each = _apply(self._unreduced(), output, target, self._groups)
         if not isinstance(each, torch.Tensor) or each.shape[:1] != weight.shape:
             raise ValueError(
                 "The criterion cannot apply sample or class weights: it must return one loss per "
@@ -205,12 +221,14 @@ class Loss:
         return self.criterion
 
 
-def _apply(criterion: Callable[..., Nested], output: Nested, target: Nested) -> Nested:
+def _apply(
+    criterion: Callable[..., Nested], output: Nested, target: Nested, more: Params
+) -> Nested:
     """Call a criterion, and explain the two usual reasons why that fails."""
     if type(output) is Normal:
         return criterion(output.mean, target, output.variance)
     try:
-        return criterion(output, target)
+        return criterion(output, target, **more)
     except (TypeError, ValueError, RuntimeError, IndexError) as error:
         is_users_module = isinstance(criterion, nn.Module) and type(criterion) not in _KINDS
         if is_users_module and kind_of(criterion):
@@ -221,8 +239,10 @@ def _apply(criterion: Callable[..., Nested], output: Nested, target: Nested) -> 
         if not isinstance(error, TypeError):
             raise
         needed = _required(getattr(criterion, "forward", criterion))
-        if len(needed) <= 2:  # the output and y
+        if len(needed) <= 2 + len(more):  # the output and y
             raise
+        if needed[2:] == ["groups"]:
+            raise TypeError("The criterion takes groups. Set batch_groups=True.") from error
         raise TypeError(
             f"The criterion takes {', '.join(needed)}, but a criterion gets only the module's "
             "output and y. Override get_loss(self, y_pred, batch) to call it, as in "
@@ -244,7 +264,9 @@ def long_axes(shape: Sequence[int]) -> list[int]:
 def main_output(output: Nested) -> torch.Tensor:
     """Pick the tensor that predictions come from: `logits` if there is one, else the first."""
     while not isinstance(output, torch.Tensor):
-        if hasattr(output, "logits"):
+        if isinstance(output, Distribution) and not isinstance(output, _OF_CLASSES):
+            output = mean_of(output)
+        elif hasattr(output, "logits"):
             output = output.logits
         elif isinstance(output, Mapping) and output:
             output = output["logits"] if "logits" in output else next(iter(output.values()))
@@ -256,6 +278,24 @@ def main_output(output: Nested) -> torch.Tensor:
                 f"object with `logits`; got {type(output).__name__}."
             )
     return output
+
+
+def main_distribution(output: Nested) -> Distribution | None:
+    """Return the distribution that is the output, or its first entry."""
+    while isinstance(output, Mapping | list | tuple) and len(output):
+        output = next(iter(output.values() if isinstance(output, Mapping) else output))
+    return output if isinstance(output, Distribution) else None
+
+
+def mean_of(distribution: Distribution) -> torch.Tensor:
+    """Return what a distribution predicts: its mean; over classes, the likeliest."""
+    if isinstance(distribution, Categorical):
+        return distribution.mode
+    try:
+        return distribution.mean
+    except NotImplementedError:
+        name = type(distribution).__name__
+        raise ValueError(f"A {name} has no mean to predict. Sample from forward(X).") from None
 
 
 def in_shape_of(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:

@@ -23,6 +23,10 @@ _BLOCK_SIZE = 2**20  # labels that are read at once
 _MOST_NAMED = 10  # classes in a message
 
 
+class OneLabel(ValueError):
+    """`y` has one label per row, where a label per position was expected."""
+
+
 class PositionLabels(Classification):
     """Batches carry positions in `classes` in the shape of `y`, and `IGNORED` for the others."""
 
@@ -71,9 +75,10 @@ class PositionLabels(Classification):
         rows = ragged_rows(y)
         labels = to_numpy(y) if rows is None else rows
         if rows is None and labels.ndim < 2:
-            raise ValueError(
-                f"y has shape {labels.shape}, but ignore_label and class_axis are for a label per "
-                "token or pixel. With one label per row, drop the rows that have none."
+            error = OneLabel if self.class_axis == "auto" else ValueError
+            raise error(
+                f"y has shape {labels.shape}, but this net takes a label per token or pixel, as "
+                "class_axis or an earlier y has told it."
             )
         return labels
 
@@ -389,6 +394,12 @@ def per_position(task: Task) -> Task:
     """Return the twin of a classifier's task for a label per token or pixel."""
     assert isinstance(task, Classification)
     return PositionLabels(task.output, task.given_classes, task.ignore_label)
+
+
+def per_row(task: Task) -> Task:
+    """Return the twin of a classifier's task for one label per row or node."""
+    assert isinstance(task, Classification)
+    return Classification(task.output, task.given_classes, task.ignore_label)
 
 
 def _axis_of_fixed_length(shape: torch.Size, resized: Iterator[torch.Size]) -> int:

@@ -12,6 +12,7 @@ from netwrap._data.arguments import refuse_unscalable
 from netwrap._data.batch import Batch
 from netwrap._data.columns import as_column, check_finite, to_numpy
 from netwrap._tasks.general import Task, Trials, moments, without_nan
+from netwrap._tasks.likelihood import NegativeLogLikelihood, as_means, std_of
 from netwrap._tasks.loss import Loss, in_shape_of, long_axes, main_output
 from netwrap._tasks.outputs import Traits, for_criterion, paired, traits_of, with_row_axis
 from netwrap._utils.entries import entry
@@ -204,7 +205,7 @@ class Regression(Task):
 
     def centre(self, output: Nested) -> torch.Tensor:
         """Return the predictions, before any standardization is undone."""
-        values = main_output(output)
+        values = main_output(as_means(output))
         if self.log_rates:
             return values.exp()
         return values.sigmoid() if self.output == "logits" else values
@@ -217,9 +218,24 @@ class Regression(Task):
         return torch.as_tensor(predicted).to(target), torch.as_tensor(actual).to(target)
 
     def default_criterion(self) -> type[nn.Module] | None:
-        return nn.MSELoss
+        return NegativeLogLikelihood if self.gives_distribution else nn.MSELoss
+
+    def take_distribution(self, params: Params) -> bool:
+        super().take_distribution(params)
+        # Standardized targets would lie outside of most supports.
+        if not (self.gives_distribution and self.scaled and params["scale_target"] == "auto"):
+            return False
+        self.drop_scale()
+        return True
+
+    def mean_and_std(self, output: Nested) -> tuple[np.ndarray, np.ndarray]:
+        """Turn a batch's distribution into means and standard deviations, in the units of `y`."""
+        mean = self.predictions(output)
+        std = to_numpy(without_nan(std_of(output))).reshape(mean.shape)
+        return mean, std * self.scale * ~self.constant if self.scaled else std
 
     def forget_output(self, params: Params) -> None:
+        self.gives_distribution = False
         if self.output == "probabilities":
             self.output = "logits"
 
@@ -239,7 +255,7 @@ class Regression(Task):
     def inspect_output(self, output: Nested, y: Nested, loss: Loss, trials: Trials) -> Traits:
         if loss.kind is None and loss.criterion is not None:
             super().inspect_output(output, y, loss, trials)
-        with contextlib.suppress(TypeError):  # the user's loss may take any object
+        with contextlib.suppress(TypeError, ValueError):  # the user's loss may take any object
             shape = tuple(main_output(output).shape[1:])
             self.output_shape = shape if long_axes(shape) == long_axes(self.row_shape) else None
         if loss.kind == "binary_logits":
@@ -265,7 +281,7 @@ class Regression(Task):
 
     def predictions(self, output: Nested) -> np.ndarray:
         """Turn a batch's output into targets, in the shape and units of `y`."""
-        values = Regression.centre(self, without_nan(output, finite=True))
+        values = Regression.centre(self, without_nan(as_means(output), finite=True))
         if self.out_features is None:  # built by `initialize`, without targets
             return to_numpy(values)
         if self._is_resized(values.shape[1:], self.output_shape):

@@ -8,12 +8,13 @@ from torch.utils.data import DataLoader, Dataset
 
 from netwrap._checks.dry_run import DryRun
 from netwrap._checks.facts import infer_casts
+from netwrap._checks.nodes import check_node_masks
 from netwrap._checks.totals import check_totals
-from netwrap._data.arguments import as_weights
+from netwrap._data.arguments import PASS_GROUPS, as_weights
 from netwrap._data.batch import Batch, tensors
 from netwrap._data.features import Features
-from netwrap._data.graphs import is_graph
-from netwrap._data.inputs import Arrays, Inputs, Items, Stream
+from netwrap._data.graphs import first_graph, has_node_targets, is_graph
+from netwrap._data.inputs import Arrays, Inputs, Items, Stream, check_index
 from netwrap._data.padding import labels_follow_rows
 from netwrap._data.rows import is_record
 from netwrap._data.schema import Schema
@@ -29,7 +30,7 @@ from netwrap._model.snapshot import ignoring_errors
 from netwrap._tasks.classification import Classification, SeveralLabels
 from netwrap._tasks.general import Task, scan_targets
 from netwrap._tasks.loss import main_output
-from netwrap._tasks.positions import PositionLabels, per_position
+from netwrap._tasks.positions import OneLabel, PositionLabels, per_position, per_row
 from netwrap._training.state import FitCall
 from netwrap._utils.types import UserData
 
@@ -44,7 +45,12 @@ def new_model(
             "criterion='module', for a module that computes its loss, as a detector does."
         )
     task.listed = task.is_in_module and are_records(data.y)
-    reader = reader_for(config, runtime, task, _first_encoding(config, data.X, data.y))
+    graph = first_graph(data.X)
+    rows_are_nodes = data.y is None and has_node_targets(graph)
+    if rows_are_nodes and data.trains and config.has_stock_loss:
+        check_node_masks(config.params, task, graph)
+    table = _first_encoding(config, data.X, data.y)
+    reader = reader_for(config, runtime, task, table, rows_are_nodes)
     inputs = reader.read(data.X)
     is_mlp = config.params["module"] is None
     features = Features(config.estimator_type.__name__)
@@ -58,15 +64,17 @@ def new_model(
         model.features = features
         return model, source, first
 
-    if is_mlp:  # it has one output for each row
-        return build(task)
     # Whether a classifier has a label per token or pixel shows only while its targets are read,
     # or even only in the module's output. It then starts again with the task for such labels.
     try:
         model, source, first = build(task)
+    except OneLabel:
+        return build(per_row(task))
     except SeveralLabels:
+        if is_mlp:  # it has one output for each row
+            raise
         return build(per_position(task))
-    if _tags_zeros_and_ones(model, source, first):
+    if not is_mlp and _tags_zeros_and_ones(model, source, first):
         return build(per_position(task))
     return model, source, first
 
@@ -129,6 +137,7 @@ def learn_targets(
     first = None
     if is_new:
         first = first_rows(inputs, config.batch_size, scanned=y is not None)
+        check_index(inputs, first)
         _teach_task(config, task, data, first, y, weight)
     if isinstance(task, PositionLabels) or type(y) is Labels:
         given = None if data.y is None else y
@@ -145,11 +154,26 @@ def learn_targets(
     task.weigh_classes(config.class_weight, None if data.partial else y, weight)
 
     source = Source(inputs, task, data.y, sample_weight)
+    if config.batch_groups and (data.trains or data.groups is not None):
+        _check_batch_groups(config, data)
+        source.batch_by(data.groups)
     if source.y is None and y is not None and not isinstance(task, PositionLabels):
         source.scanned_y = task.encode(y)
         source.scanned = (y, weight)
         source.leave_out_ignored(y)
     return source, first
+
+
+def _check_batch_groups(config: Config, data: FitCall) -> None:
+    if data.groups is None:
+        raise ValueError(f"batch_groups=True needs fit(X, y, groups=...). {PASS_GROUPS}")
+    if data.X_val is not None:
+        raise ValueError(
+            "X_val has no groups to batch by. Use valid_split, which keeps each group on one side; "
+            "a PredefinedSplit names the rows."
+        )
+    if config.distributed:
+        raise ValueError("batch_groups=True cannot be distributed: workers would share a group.")
 
 
 def _needs_scan(task: Task, inputs: Inputs, is_new: bool) -> bool:
@@ -194,9 +218,9 @@ def _teach_task(
     graphs_have_targets = is_graph(first.X) and data.y is None and sample is not None
     if graphs_have_targets and len(first.y) not in (0, first.n_rows):
         raise ValueError(
-            f"Each graph is one row with one target, but {first.n_rows} graphs have a y of "
-            f"shape {tuple(first.y.shape)}. Give a graph's targets the shape (1, ...). Labels "
-            "per node or edge are not supported."
+            f"A graph has one target, or each node has, but {first.n_rows} such rows have a y of "
+            f"shape {tuple(first.y.shape)}. Give a graph's targets the shape (1, ...), or an entry "
+            "for each node. Labels per edge are not supported."
         )
     task.listed = task.is_in_module and are_records(sample)
 

@@ -12,6 +12,7 @@ from netwrap._capture.observer import is_traced
 from netwrap._capture.replay import Replay
 from netwrap._capture.tape import Tape
 from netwrap._data.batch import Batch
+from netwrap._model.combined import parts_of
 from netwrap._model.model import Plan
 from netwrap._model.parameters import setting_that_needs_plain_updates
 from netwrap._model.update import has_step_hooks
@@ -171,7 +172,7 @@ def allows_runs(fit: FitState, hooks: Hooks) -> bool:
         and not setting_that_needs_plain_updates(model.config.estimator_type, model.config.params)
         and not model.config.distributed
         and len(model.optimizers) == 1
-        and type(optimizer).__module__.startswith("torch.optim.")
+        and all(type(part).__module__.startswith("torch.optim.") for part in parts_of(optimizer))
         and not has_step_hooks(optimizer)
     )
 

@@ -14,9 +14,11 @@ from torch.optim import Optimizer
 from netwrap._data.batch import Batch
 from netwrap._history.history import History
 from netwrap._model.attributes import load_state
+from netwrap._model.combined import rates_of
 from netwrap._model.means import Output, batch_means
 from netwrap._model.module_loss import ModuleLoss
 from netwrap._model.optimizers import at_eval_weights
+from netwrap._model.snapshot import preserved_state, preserved_weights
 from netwrap._storage import form
 from netwrap._tasks.classification import Classification
 from netwrap._tasks.regression import Regression
@@ -24,6 +26,7 @@ from netwrap._training.calibration import calibrate
 from netwrap._training.extra_rows import ExtraRows
 from netwrap._training.probe import Probe
 from netwrap._training.state import STEPS, FitState
+from netwrap._utils.nested import map_tensors
 from netwrap._utils.types import Nested, Params, State, UserData
 
 _T = TypeVar("_T")
@@ -263,6 +266,21 @@ class Context:
         with self._predictor() as predictor:
             return predictor.forward(X)
 
+    def rehearse(self, batch: Batch) -> None:
+        """Run ``compute_loss`` on a batch in the present modes, as for hooks that watch layers.
+
+        It leaves no trace in the gradients, the buffers or the random numbers.
+
+        Parameters
+        ----------
+        batch : Batch
+        """
+        model = self._model
+        steps = self._fit.host.steps
+        restoring = preserved_state(model.modules.values(), model.runtime.device, steps)
+        with restoring, preserved_weights(model.modules.values()), model.runtime.autocast():
+            steps.compute_loss(map_tensors(torch.clone, batch))
+
     def predict_proba(self, X: UserData) -> np.ndarray:
         """Return a classifier's probabilities in eval mode, as its ``predict_proba`` does.
 
@@ -405,7 +423,7 @@ class Context:
             entries += [f"valid_{name}" for name in (*config.valid_entries, *validation.scorers)]
         for names in added:
             entries += names
-        return [*entries, "lr", "dur"]
+        return [*entries, *rates_of(self.optimizers["optimizer"]), "dur"]
 
     def mode_of(self, name: str) -> str | None:
         """Tell which way an entry of the history is better.

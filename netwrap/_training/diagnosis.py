@@ -1,4 +1,4 @@
-"""Saying why a fit has failed, and noticing one that has not given a useful model."""
+"""Saying why a fit on a GPU has failed, and noticing one that has not given a useful model."""
 
 import contextlib
 import itertools
@@ -10,7 +10,7 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 
 from netwrap._data.batch import Batch
-from netwrap._data.batches import cut, in_order
+from netwrap._data.batches import cut
 from netwrap._data.columns import to_numpy
 from netwrap._data.inputs import Stream
 from netwrap._model.inference import call
@@ -21,7 +21,7 @@ from netwrap._model.snapshot import ignoring_errors, preserved_state
 from netwrap._model.validation import Validation
 from netwrap._tasks.regression import Regression
 from netwrap._training.state import FitState
-from netwrap._utils.errors import NonFiniteLossError, warn
+from netwrap._utils.errors import warn
 from netwrap._utils.nested import leaves, map_tensors
 from netwrap._utils.types import Nested
 from netwrap._utils.workers import ALONE
@@ -62,41 +62,9 @@ def explaining_gpu_errors(model: Model) -> Iterator[None]:
         raise
 
 
-def remedy_for_nan(fit: FitState, usual: str) -> str:
-    """Name the NaN in the data as the cause of a NaN in training; if there is none, the `usual`."""
-    if not fit.model.config.allow_nan:
-        return usual
-    for source in fit.sources():
-        batches = in_order(source, fit.batching.size, lambda batch: batch)
-        limit = _MOST_BATCHES if isinstance(source.inputs, Stream) else None
-        with ignoring_errors():
-            for batch in itertools.islice(batches, limit):
-                if _has_nan(batch.X):
-                    return (
-                        "With allow_nan=True, NaN in X reached the module, which must replace it "
-                        "before its first layer; the built-in MLP does not. Impute it, as with "
-                        "SimpleImputer, or use a module that calls torch.nan_to_num."
-                    )
-                if _has_nan(batch.y):
-                    return (
-                        "With allow_nan=True, NaN in y reached the loss. Drop those rows, or use "
-                        "a criterion that selects the known targets before it computes with them."
-                    )
-    return usual
-
-
-def _has_nan(data: Nested) -> bool:
-    return any(isinstance(x, torch.Tensor) and bool(x.isnan().any()) for x in leaves(data))
-
-
 def check_result(fit: FitState) -> None:
-    """Refuse weights that the last step broke, and warn of a model that learned nothing."""
+    """Warn of a model that has learned nothing."""
     model = fit.model
-    parameters = (p for module in model.modules.values() for p in module.parameters())
-    if any(parameter.detach().sum().isnan() for parameter in parameters):
-        remedy = remedy_for_nan(fit, "Lower lr, or scale the data.")
-        raise NonFiniteLossError(f"The last step made the weights NaN. {remedy}")
-
     # A constant is a baseline only for a loss that compares one output with the targets.
     has_terms = len(model.config.train_entries) > 1 or isinstance(model.loss, ModuleLoss)
     if fit.data.partial or has_terms or model.config.overrides("compute_loss", "train_step"):

@@ -11,19 +11,20 @@ import numpy as np
 from netwrap._data.batch import Batch
 from netwrap._data.columns import to_numpy
 from netwrap._data.tables.encoding import Encoded
+from netwrap._model.combined import rates_of
 from netwrap._model.half import half_layers, widen_thawed
 from netwrap._model.means import EpochMeans, as_output
 from netwrap._model.seeds import enter_stream
 from netwrap._storage import counters
+from netwrap._training import non_finite
 from netwrap._training.calibration import calibrate
 from netwrap._training.callback import Callback, Hooks, overrides
 from netwrap._training.context import Context
-from netwrap._training.diagnosis import check_result, remedy_for_nan
+from netwrap._training.diagnosis import check_result
 from netwrap._training.overrides import OwnStepWatch, check_methods
 from netwrap._training.state import FitState, LossFunction, Parallel
 from netwrap._training.step import Stepper
 from netwrap._training.unknown_categories import center_unknown_categories
-from netwrap._utils.errors import NonFiniteLossError
 from netwrap._utils.origins import is_from_netwrap
 from netwrap._utils.types import Nested
 
@@ -168,8 +169,7 @@ class Trainer:
         widen_thawed(self._half_layers)
         if self._has_users_callback:  # it may have replaced layers
             model.follow_modules()
-        lr = model.optimizers["optimizer"].param_groups[0].get("lr")
-        self._lr = None if lr is None else float(lr)
+        self._rates = rates_of(model.optimizers["optimizer"])
         if epoch == self._first_epoch and model.config.overrides("train_step", "train_epoch"):
             self._own_step = OwnStepWatch(self.fit, self.hooks.callbacks)
         return rng
@@ -185,7 +185,7 @@ class Trainer:
             history.record(f"train_{name}", value)
         for name, value in self._validate().items():
             history.record(name, value)
-        history[-1].update(lr=self._lr, dur=time.perf_counter() - self._start_time)
+        history[-1].update(self._rates, dur=time.perf_counter() - self._start_time)
         self._epochs_done += 1
         for hook in self.hooks.epoch_end:
             hook()
@@ -278,15 +278,12 @@ class Trainer:
 
     def _require_finite(self, loss: float, kind: str) -> None:
         if not math.isfinite(loss):
-            usual = "Lower lr, scale the inputs and targets, or set clip_grad_norm."
-            remedy = remedy_for_nan(self.fit, usual)
-            raise NonFiniteLossError(
-                f"The {kind} loss is {loss} in epoch {self.ctx.epoch}. {remedy}"
-            )
+            raise non_finite.error_of_epoch(self.fit, kind, loss)
 
 
 def finish_fit(fit: FitState) -> None:
     """Judge the final weights, and give them what no step teaches."""
+    non_finite.check_weights(fit)
     check_result(fit)
     if fit.model.reader.table and not fit.continued:
         rows = fit.own_rows.take(fit.own_rows.rows()).X

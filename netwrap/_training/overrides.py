@@ -68,7 +68,7 @@ class OwnStepWatch:
         def watched_step(batch: Batch) -> StepResult:
             if batch.weight is None or self.ignores_weights is not None:
                 return train_step(batch)
-            watched = WatchedBatch(batch.X, batch.y, batch.weight, batch.n_rows)
+            watched = WatchedBatch.of(batch)
             output = train_step(watched)
             self.ignores_weights = not watched.weights_read
             return output

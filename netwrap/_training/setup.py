@@ -147,7 +147,7 @@ def _continue_model(
 ) -> tuple[Source, Batch | None]:
     """Read the new rows, and only then change the model, so that an error leaves it as it was."""
     table = model.reader.table and model.reader.table.widened(data.X)
-    reader = reader_for(config, runtime, model.task, table)
+    reader = reader_for(config, runtime, model.task, table, model.schema.rows_are_nodes)
     inputs = model.read(data.X, reader)
     source, first = learn_targets(config, model.task, inputs, data, is_new=False)
     callbacks = build_callbacks(config.params, model)

@@ -27,6 +27,7 @@ from netwrap._tasks.positions import PositionLabels
 from netwrap._tasks.regression import Regression
 from netwrap._training.calibration import share_to_calibrate, wants_held_out_rows
 from netwrap._training.callback import Callback
+from netwrap._training.sampling import make_samplers
 from netwrap._training.state import FitCall, FitState
 from netwrap._training.weights import mean_training_weight
 
@@ -61,7 +62,11 @@ def split_rows(
     layers = (layer for module in model.modules.values() for layer in module.modules())
     has_batch_norm = any(isinstance(layer, _BATCH_NORMS) for layer in layers)
     fit.batching = Batching(
-        config.batch_size, config.shuffle, config.max_batches_per_epoch, has_batch_norm
+        config.batch_size,
+        config.shuffle,
+        config.max_batches_per_epoch,
+        has_batch_norm,
+        make_samplers(fit, train),
     )
     _check_batching(train, fit.batching, config)
     fit.own_rows = _resident(train, model.runtime)
@@ -70,7 +75,7 @@ def split_rows(
 
     if valid is not None:
         if fit.data.X_val is None:
-            valid = valid.on_columns_of(fit.source)
+            valid = valid.on_columns_of(fit.source).in_order_of_groups()
         else:
             valid = _resident(valid, model.runtime)
         fit.validation = validation_for(model.task, valid, scorers, fit.workers)

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from netwrap._capture.call import Call
 from netwrap._capture.captured_step import CapturedStep
@@ -15,29 +14,37 @@ from netwrap._capture.guard import Unwatched
 from netwrap._capture.recording import Run
 from netwrap._data.batch import Batch
 from netwrap._model import update
+from netwrap._model.config import Config
 from netwrap._model.means import Output, Scalar, as_output
+from netwrap._model.model import Model
+from netwrap._model.optimizer_needs import Needs, needs_of
 from netwrap._model.optimizer_rules import GradientStep
-from netwrap._model.runtime import Runtime, rnns_on_cuda, with_backward
+from netwrap._model.runtime import rnns_on_cuda, with_backward
+from netwrap._model.snapshot import Snapshot
 from netwrap._training import capturing
 from netwrap._training.callback import Hooks
 from netwrap._training.kernels import Kernels, kernels_for
+from netwrap._training.non_finite import LossWatch
 from netwrap._training.state import FitState, LossFunction, Parallel
 from netwrap._training.weights import WatchedBatch, needs_rescaling, rescaled
 from netwrap._utils.accumulators import per_weight
 from netwrap._utils.errors import did_you_mean
 from netwrap._utils.nested import map_tensors
-from netwrap._utils.params import signature
 
 
 class Updater:
     """One optimizer, and what a fit keeps between its steps."""
 
-    def __init__(self, name: str, optimizer: Optimizer, runtime: Runtime) -> None:
+    def __init__(self, name: str, model: Model) -> None:
+        config = model.config
+        runtime = model.runtime
         self.name = name
-        self.optimizer = optimizer
-        self.update = update.fast_step(optimizer)
-        closure = signature(optimizer.step).parameters.get("closure")
-        self.needs_closure = closure is not None and closure.default is closure.empty  # as L-BFGS
+        self.optimizer = model.optimizers[name]
+        self.update = update.fast_step(self.optimizer)
+        self.needs = needs_of(
+            self.optimizer, config.params.get(name), config.optimizer_settings(name)
+        )
+        self.needs_closure = self.needs in (Needs.CLOSURE, Needs.SECOND_PASS)
         self.scaler = None
         if runtime.mixed_dtype == torch.float16:
             self.scaler = torch.amp.GradScaler(runtime.device.type)
@@ -64,16 +71,14 @@ class Stepper(Unwatched):
         self.model = model
         self.hooks = hooks
         self.parallel = parallel
-        self.updaters = {
-            name: Updater(name, optimizer, model.runtime)
-            for name, optimizer in model.optimizers.items()
-        }
+        self.updaters = {name: Updater(name, model) for name in model.optimizers}
         self.clip = config.clip_grad_norm
         # Whether one step combines the gradients of several batches, or of several workers.
         self.combines = config.accumulate_batches > 1 or fit.workers.count > 1
         self.in_loss: Updater | None = None  # whose training loss is being computed
         self._watched: WatchedBatch | None = None
         self._kernels = Kernels()
+        self._watch = LossWatch(fit)
         self._rnns = rnns_on_cuda(model.modules.values(), model.runtime.device)
         self._unit = config.batch_size or 1  # keeps scaled losses near their own size
         self._is_updated = False  # whether compiled code has clipped and updated in this step
@@ -81,21 +86,22 @@ class Stepper(Unwatched):
         self._run: Run | None = None
         self._end_of_run = math.inf  # the step before which the run is closed
         for updater in self.updaters.values():
-            if updater.needs_closure and (config.accumulate_batches > 1 or updater.scaler):
-                raise ValueError(
-                    f"{type(updater.optimizer).__name__} evaluates the loss several times a step, "
-                    "so it works with neither accumulate_batches nor precision='16-mixed'."
-                )
+            _check_needs(updater, config)
 
     def begin(self) -> None:
         """Run before training, once the rows are split and a checkpoint is resumed."""
-        self._kernels = kernels_for(self.fit)
+        # A recorded step, and the cheaper kernels, can be differentiated only once.
+        needs_graph = any(updater.needs is Needs.GRAPH for updater in self.updaters.values())
+        if not needs_graph:
+            self._kernels = kernels_for(self.fit)
         for name, updater in self.updaters.items():
             if updater.scaler is not None and name in self.model.progress.scalers:
                 updater.scaler.load_state_dict(self.model.progress.scalers[name])
         if self.parallel is not None:
             self.parallel.begin()
         for name, captures in capturing.captures_for(self.fit, self.hooks).items():
+            if self.updaters[name].needs is Needs.GRAPH:
+                captures = capturing.Captures(f"the optimizer {Needs.GRAPH.value}")
             self.updaters[name].captures = captures
 
     def end(self) -> None:
@@ -109,7 +115,7 @@ class Stepper(Unwatched):
         updater = self.updaters[name]
         if updater.rescales is None:
             # A line search needs the gradient of the very loss that it sees.
-            updater.rescales = not updater.needs_closure and needs_rescaling(
+            updater.rescales = updater.needs is not Needs.CLOSURE and needs_rescaling(
                 self.fit, loss_fn, batch
             )
 
@@ -119,6 +125,7 @@ class Stepper(Unwatched):
             self._is_updated = False
             forward_backward = self._way_to_gradients(updater, batch)
             output = forward_backward(updater, loss_fn, batch)
+            self._watch.check(output["loss"], loss_fn, batch, is_updated=self._is_updated)
             if self.fit.accumulating:
                 return output
             if not self._is_updated:
@@ -206,7 +213,9 @@ class Stepper(Unwatched):
     def _backward(self, updater: Updater, loss: Tensor) -> None:
         if updater.scaler is not None:
             loss = updater.scaler.scale(loss)
-        if len(self.updaters) == 1:
+        if updater.needs is Needs.GRAPH:
+            update.backward_with_graph(loss, updater.parameters())
+        elif len(self.updaters) == 1:
             update.backward(loss, None)
         else:
             # One optimizer's loss must leave no gradient on another's parameters.
@@ -243,7 +252,7 @@ class Stepper(Unwatched):
         """Return `batch` for the loss, so that ignoring its weights is noticed once."""
         if self.in_loss is None or self.in_loss.weights_checked or batch.weight is None:
             return batch
-        self._watched = WatchedBatch(batch.X, batch.y, batch.weight, batch.n_rows)
+        self._watched = WatchedBatch.of(batch)
         return self._watched
 
     def _gather_share(self, updater: Updater, batch: Batch) -> Scalar:
@@ -295,6 +304,8 @@ class Stepper(Unwatched):
             forward_backward = self._way_to_gradients(updater, batch)
             outputs.append(forward_backward(updater, loss_fn, batch))
             loss = outputs[-1]["loss"]
+            if len(outputs) == 1:  # a line search may try points at which it is not finite
+                self._watch.check(loss, loss_fn, batch)
             share = updater.gathered
             self._finish_gradients(updater)
             if not self.combines:
@@ -303,7 +314,13 @@ class Stepper(Unwatched):
             total = self._total_share(share)
             return torch.as_tensor(self.fit.workers.total(loss * share) / total)
 
-        updater.optimizer.step(closure)  # type: ignore[arg-type]
+        with Snapshot() as snapshot:
+            if updater.needs is Needs.SECOND_PASS:
+                closure()
+                # BatchNorm's statistics are those of the first pass, at the real weights.
+                modules = self.model.modules.values()
+                snapshot.keep_values(x for module in modules for x in module.buffers())
+            updater.optimizer.step(closure)  # type: ignore[arg-type]
         return outputs[0]
 
     # Runs: one check of a captured step serves all the like batches that follow it.
@@ -332,7 +349,8 @@ class Stepper(Unwatched):
         return output
 
     def _open_run(self, captured: CapturedStep, updater: Updater, batch: Batch) -> None:
-        self._run = captured.open_run(batch, self._step_for_run)
+        check = functools.partial(self._watch.check, loss_fn=self.fit.host.steps.compute_loss)
+        self._run = captured.open_run(batch, self._step_for_run, check)
         self._end_of_run = updater.captures.next_change()
 
     def _close_run(self) -> None:
@@ -355,6 +373,20 @@ class Stepper(Unwatched):
             self._update(updater)
 
         return step
+
+
+def _check_needs(updater: Updater, config: Config) -> None:
+    """Refuse settings under which an optimizer cannot get what it needs."""
+    settings = {"precision='16-mixed'": updater.scaler is not None}
+    if updater.needs_closure:
+        settings["accumulate_batches"] = config.accumulate_batches > 1
+    else:
+        settings["distributed"] = config.distributed
+    if updater.needs is not Needs.GRADIENTS and any(settings.values()):
+        raise ValueError(
+            f"{type(updater.optimizer).__name__} {updater.needs.value}, so it works with neither "
+            f"{' nor '.join(sorted(settings))}."
+        )
 
 
 def _add_gradients(parameters: list[Tensor], earlier: list[Tensor | None]) -> None:

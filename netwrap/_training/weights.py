@@ -84,6 +84,11 @@ class WatchedBatch(Batch):
 
     weights_read = False
 
+    @classmethod
+    def of(cls, batch: Batch) -> "WatchedBatch":
+        """Return a watched twin of `batch`."""
+        return cls(batch.X, batch.y, batch.weight, batch.n_rows, batch.groups, batch.index)
+
     def __getattribute__(self, name: str) -> object:
         if name == "weight":
             object.__setattr__(self, "weights_read", True)

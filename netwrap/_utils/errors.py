@@ -17,7 +17,21 @@ _LIBRARIES = ("netwrap", "torch", "sklearn", "imblearn", "joblib", "contextlib",
 
 
 class NonFiniteLossError(ArithmeticError):
-    """The training loss became NaN or infinite, so the model is of no use."""
+    """The training loss became NaN or infinite, so the model is of no use.
+
+    Attributes
+    ----------
+    step : int or None
+        The optimizer step, counted from 1, whose loss or gradient was the first not to be finite.
+    layer : str or None
+        The name of the first layer whose output or gradient was not. Both are known for a single
+        fit on the CPU; the layer, unless the step was compiled or the fault is in the loss.
+    """
+
+    def __init__(self, *args: object, step: int | None = None, layer: str | None = None) -> None:
+        super().__init__(*args)
+        self.step = step
+        self.layer = layer
 
 
 class NetwrapWarning(UserWarning):

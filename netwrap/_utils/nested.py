@@ -181,6 +181,8 @@ def _rebuild(node: Nested, keys: Sequence[Any], values: list[Nested]) -> Nested:
         return kind(*values) if is_namedtuple else kind(values)
     if isinstance(node, Mapping) and not isinstance(node, dict | UserDict):  # may be read-only
         return kind(dict(zip(keys, values, strict=True)))
+    if isinstance(node, dict) and hasattr(node, "shape"):  # skorch's `SliceDict` takes only rows
+        return dict(zip(keys, values, strict=True))
     # A copy keeps what else the object has, such as a defaultdict's factory.
     rebuilt = copy.copy(node)
     for key, value in zip(keys, values, strict=True):

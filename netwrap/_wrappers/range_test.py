@@ -15,7 +15,7 @@ from netwrap._model.means import Output
 from netwrap._model.seeds import preserved_generators
 from netwrap._training.callback import Callback, build_callbacks
 from netwrap._training.context import Context
-from netwrap._utils.errors import import_extra, warn
+from netwrap._utils.errors import NonFiniteLossError, import_extra, warn
 from netwrap._utils.types import UserData
 from netwrap.callbacks import Augment, Freeze, Mixup
 
@@ -111,7 +111,7 @@ class _Sweep(Callback):
         self._step_weight = 0.0
 
     def _record(self, loss: float, weight: float) -> None:
-        if not math.isfinite(loss):
+        if not math.isfinite(loss):  # on an accelerator, where `fit` does not look at each step
             if self.losses:
                 raise _Finished
             return  # at the first step the rate is not the cause, and `fit` names what is
@@ -188,6 +188,9 @@ def find_lr(
             cloned.fit(X, y, **fit_params)
     except _Finished:
         pass
+    except NonFiniteLossError:
+        if not sweep.losses:  # then the rate is not the cause
+            raise
     except (RuntimeError, ValueError) as error:  # a module or a loss may refuse NaN by itself
         if len(sweep.losses) < _MIN_STEPS:
             raise

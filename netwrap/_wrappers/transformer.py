@@ -42,9 +42,9 @@ class NeuralNetTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Ba
         It is cloned and trained. A fitted one inside scikit-learn's ``FrozenEstimator`` is used
         as it is.
     layer : str or int, optional
-        A name from the module's ``named_modules()``; by default the module itself. The layer must
-        run once in a forward pass. Of a tuple or dict, the logits or else the first tensor are
-        taken. Each row's output is flattened.
+        A name from the module's ``named_modules()``; by default the module itself. Of a tuple or
+        dict, the logits or else the first tensor are taken. Each row's output is flattened. A
+        siamese net's encoder runs once for each input, and its outputs come side by side.
     target : {"y", "X"}, default="y"
         ``"X"`` trains an autoencoder, and ignores ``y``.
     skip_checks : list of str or "all", optional
@@ -255,12 +255,16 @@ def _layer_outputs(net: BaseNet, X: UserData, name: str | int | None) -> Iterato
 
     def chunks() -> Iterator[tuple[np.ndarray, int]]:
         for _, n_rows in outputs.chunks:
-            if len(seen) != 1:
+            # An activation that serves several layers is no encoder, though its sizes may agree.
+            has_weights = any(True for _ in layer.parameters())
+            is_shared_encoder = has_weights and len({output.shape for output in seen}) == 1
+            if len(seen) != 1 and not is_shared_encoder:
                 raise ValueError(
                     f"The layer {name!r} is called {len(seen)} times in a forward pass. Name one "
-                    "that is called once; an nn.Identity() can mark any place in forward."
+                    "that is called once, or an encoder that is called once for each input; an "
+                    "nn.Identity() can mark any place in forward."
                 )
-            yield _matrix(seen[0], n_rows, f"The layer {name!r}"), n_rows
+            yield np.hstack([_matrix(x, n_rows, f"The layer {name!r}") for x in seen]), n_rows
 
     with (
         net.module_.register_forward_pre_hook(begin_pass),

@@ -5,6 +5,7 @@ from netwrap._training.context import Context
 from netwrap._utils.origins import export as _export
 from netwrap.callbacks._augment import Augment
 from netwrap.callbacks._checkpoint import Checkpoint
+from netwrap.callbacks._layer_stats import LayerStats
 from netwrap.callbacks._loggers import MLflow, TensorBoard, WandB
 from netwrap.callbacks._metric import BatchHistory, Metric, PhaseTimer
 from netwrap.callbacks._scheduling import LRScheduler
@@ -21,6 +22,7 @@ __all__ = [
     "EarlyStopping",
     "Freeze",
     "LRScheduler",
+    "LayerStats",
     "MLflow",
     "Metric",
     "Mixup",

@@ -1,5 +1,6 @@
 """Changing training batches at random, and checking what the function does to them."""
 
+import dataclasses
 import inspect
 import itertools
 import statistics
@@ -121,7 +122,7 @@ class Augment(Callback):
             if new_y.shape != y.shape:
                 raise ValueError("Augment can resize targets only with scale_target=False.")
             new_y = (new_y - mean) / scale
-        return Batch(new_X, new_y, batch.weight, batch.n_rows)
+        return dataclasses.replace(batch, X=new_X, y=new_y)
 
     def _select_field(self, X: Nested) -> Nested:
         if self.field is None:

@@ -314,6 +314,9 @@ class PhaseTimer(Callback):
     each phase, which slows training. If ``compute_loss`` is overridden, ``dur_forward`` includes
     the loss.
 
+    It times the plain path: its hooks run inside the step, so no step is replayed or compiled. The
+    same fit without the timer is usually faster, and ``plan_`` says how that ran.
+
     Examples
     --------
     >>> from sklearn.datasets import load_iris

@@ -1,6 +1,7 @@
 """Callbacks that change which rows the loss sees: by blending, dropping or adding rows."""
 
 import copy
+import dataclasses
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Self
@@ -108,7 +109,7 @@ class Mixup(Callback):
             X = {key: mix(field) if key in keys else field for key, field in X.items()}
         else:
             X = tuple(mix(field) if key in keys else field for key, field in enumerate(X))
-        return Batch(X, mix(y), batch.weight, batch.n_rows)
+        return dataclasses.replace(batch, X=X, y=mix(y))
 
     def _keys_to_mix(self, X: Nested) -> list[str | int] | None:
         """Return the keys or positions of the fields to mix; `None` for all of `X`."""
@@ -211,7 +212,7 @@ class SignalAnnealing(Callback):
         weight = (true_class_probability <= self._threshold).to(probabilities.dtype)
         if batch.weight is not None:
             weight = weight * batch.weight
-        return Batch(batch.X, batch.y, weight, batch.n_rows)
+        return dataclasses.replace(batch, weight=weight)
 
     def on_epoch_end(self, ctx: Context) -> None:
         ctx.history.record("annealing_threshold", self._threshold)

@@ -425,8 +425,8 @@ def test_labels_that_do_not_fit_are_refused():
         net(Segmenter()).fit(pixels, masks)
     with pytest.raises(ValueError, match="cannot occur"):
         net(Segmenter, ignore_label="255").fit(pixels, masks)
-    with pytest.raises(ValueError, match="one label per row, drop"):
-        net(Segmenter, ignore_label=255).fit(pixels, masks[:, 0, 0])
+    with pytest.raises(ValueError, match="takes a label per token or pixel"):
+        net(Segmenter, class_axis=1).fit(pixels, masks[:, 0, 0])
     with pytest.raises(ValueError, match=f"Row 59 of X has {len(X[59])} entries"):
         tagger().fit(X, [*y[:-1], [*y[-1], 0]])
     with pytest.raises(ValueError, match="Row 0 of X"):
