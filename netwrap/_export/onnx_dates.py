@@ -38,7 +38,9 @@ def seconds_of_dates(graph: Graph, text: Value, name: str, form: str, kind: str)
     is_west = graph.add("RegexFullMatch", text, pattern=r".*:\d\d(\.\d+)?-\d\d:\d\d")
     text = graph.add("Where", is_date, text, graph.text(""))
     for delimiter in f"{delimiters}:-+Z":
-        first, *others = graph.split(text, delimiter, _MOST_PIECES)
+        # A dot after those of the day is that of the seconds.
+        n_pieces = calendar_form.count(".") + 1 if delimiter == "." else _MOST_PIECES
+        first, *others = graph.split(text, delimiter, n_pieces)
         for other in others:
             first = graph.add(
                 "StringConcat", graph.add("StringConcat", first, graph.text(" ")), other

@@ -88,9 +88,16 @@ def _codes(graph: Graph, encoder: CategoryEncoder, raw: RawInput) -> Value | Non
             graph.look_up(graph.split(raw.name, "", 1)[0], table, encoder.other) if table else None
         )
 
-    by_number = {as_number(label): code for label, code in table.items()}
-    by_number = {number: code for number, code in by_number.items() if not math.isnan(number)}
-    codes = graph.look_up(raw.name, by_number or {0.0: encoder.other}, encoder.other)
+    # As for the estimator, fractions are equal if they are so in float32.
+    by_number = {}
+    for label, code in table.items():
+        number = as_number(label)
+        if not math.isnan(number):
+            by_number[number if number.is_integer() else float(np.float32(number))] = code
+    is_whole = graph.add("Equal", graph.add("Floor", raw.name), raw.name)
+    rounded = graph.cast(graph.cast(raw.name, np.float32), np.float64)
+    keys = graph.add("Where", is_whole, raw.name, rounded)
+    codes = graph.look_up(keys, by_number or {0.0: encoder.other}, encoder.other)
     return graph.add(
         "Where", graph.add("IsNaN", raw.name), table.get(MISSING, encoder.other), codes
     )

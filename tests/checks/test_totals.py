@@ -34,3 +34,11 @@ def test_a_row_of_totals_is_named(model, area, where):
 )
 def test_other_large_or_fitting_values_pass(column):
     check_totals({}, column[:, None], column)
+
+
+@pytest.mark.parametrize("end", [[SALES.sum().round()], [SALES.sum(), np.nan]])
+def test_totals_may_be_rounded_or_have_a_note_below(end):
+    column = pd.DataFrame({"sales": np.append(SALES, end)})
+    for X, y in (column, None), (column.isna(), column):
+        with pytest.raises(ValueError, match="Row 60 of X"):
+            check_totals({}, X, y)

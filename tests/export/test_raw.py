@@ -21,7 +21,7 @@ from netwrap._data.tables.encoding import TableEncoding
 from netwrap._export.onnx_dates import seconds_of_dates
 from netwrap._export.onnx_graph import Graph
 from tests.data.tables.test_dates import FORMS
-from tests.ensembles.tables.support import QUICK, X_NEW, X, Y, labels
+from tests.ensembles.tables.support import QUICK, X_NEW, X, Y, from_csv, labels
 
 
 def as_read(frame):
@@ -115,3 +115,25 @@ def test_what_no_file_can_hold_is_refused(tmp_path, blobs):
     with pytest.raises(ValueError, match="cannot read these dates as text.*to_datetime"):
         NeuralNetRegressor(TabularMLP, max_epochs=2).fit(worded, Y).export(path, worded, raw=True)
     assert not path.exists()
+
+
+def test_fractions_of_seconds_and_categories_of_float32(tmp_path):
+    path = tmp_path / "model.onnx"
+    moments = pd.Series(pd.date_range("2024-01-31", periods=600, freq="250ms"))
+    dose = np.float32([0.1, 0.2, 0.3])[np.arange(600) % 3]
+    frame = pd.DataFrame({"at": moments.dt.strftime("%d.%m.%Y %H:%M:%S.%f"), "dose": dose})
+    model = TabularRegressor(categorical_features=["dose"], **QUICK)
+    model.fit(frame, 10 * dose + np.arange(600) / 200).export(path, frame, raw=True)
+    for rows in frame, frame.assign(dose=dose.astype(float).round(1)):
+        np.testing.assert_allclose(served(path, rows), model.predict(frame), atol=1e-4)
+
+
+def test_the_linear_model_is_in_the_file(tmp_path):
+    path = tmp_path / "model.onnx"
+    meats = from_csv("modeldata", "meats")
+    frame = meats.filter(like="x_").iloc[:, ::5]
+    model = TabularRegressor(**QUICK).fit(frame, meats["fat"])
+    model.export(path, frame, raw=True)
+    frame.iloc[0, 3] = np.nan
+    assert model.linear_share_ > 0
+    np.testing.assert_allclose(served(path, frame), model.predict(frame), atol=1e-2)

@@ -70,6 +70,11 @@ class CategoryEncoder:
         codes = np.array(learned.codes_of(labels))[positions]
         return replace(learned, has_rare_values=not codes.all())
 
+    @property
+    def is_ignored(self) -> bool:
+        """Whether the column is never read."""
+        return not self.labels
+
     def describe(self) -> dict[str, object]:
         """Say what the column has become."""
         if self.is_ids:

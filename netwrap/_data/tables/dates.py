@@ -20,7 +20,8 @@ CLOCK = "time of day"
 
 _NUMERIC = ("%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y", "%Y/%m", "%m/%Y")
 _WITH_NAMES = ("%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y", "%b %Y", "%Y %b")
-_WITHOUT_YEAR = ("%b %d", "%d %b", "%m/%d", "%d/%m")
+_WITHOUT_YEAR = ("%b %d", "%d %b", "%m/%d", "%d/%m", "%m-%d", "%d.%m.")
+_RARE = ("%y/%m/%d", "%y.%m.%d", "%y %b %d")  # they read nearly all that is "%d/%m/%y", too
 _FORMATS = (
     CLOCK,
     *(form.replace("/", separator) for separator in "/.-" for form in _NUMERIC),
@@ -28,6 +29,7 @@ _FORMATS = (
     "%b %y",
     *_WITH_NAMES,
     *_WITHOUT_YEAR,
+    *_RARE,
 )
 
 _CALENDAR_AND_CLOCK = re.compile(r"(.*?)(?:(?:^|,?[t\s]+)(\d\d?:\d\d.*))?")
@@ -37,6 +39,7 @@ _WORDS_AND_NUMBERS = re.compile(r"q[1-4]|[a-z]+|\d+")
 _QUARTERS = {"q1": "jan", "q2": "apr", "q3": "jul", "q4": "oct"}
 _LEAP_YEAR = 2000  # in which every day without a year exists
 _LONGEST_SPAN = 70  # years; two-digit years that span more may lie on both sides of 1969
+_FEW_DAYS = 8  # so few distinct ones do not speak for a format
 _LONGEST = 50  # characters of a date
 _EPOCH = dt.datetime(1970, 1, 1)
 
@@ -70,7 +73,9 @@ def formats_that_read(values: list[str]) -> list[str]:
     """List the formats in which all `values` are dates."""
     if _first_unread(values, ISO) is None:
         return [ISO]
-    return [form for form in _FORMATS if _first_unread(values, form) is None]
+    formats = [form for form in _FORMATS if _first_unread(values, form) is None]
+    likely = [form for form in formats if form not in _RARE or _has_more_days(values, form)]
+    return likely or formats
 
 
 def read_dates(name: str | int, labels: list[str], form: str) -> tuple[str, np.ndarray]:
@@ -97,6 +102,13 @@ def read_dates(name: str | int, labels: list[str], form: str) -> tuple[str, np.n
     if len(kinds) > 1:
         raise mixed_kinds_error(name, kinds)
     return (kinds.pop() if kinds else NOTHING), seconds
+
+
+def _has_more_days(values: list[str], form: str) -> bool:
+    """Tell whether the dates fall on more days of the month than years, as most do."""
+    moments = [_parse(value, form) for value in values]
+    n_years = len({moment.year for moment in moments})
+    return len({moment.day for moment in moments}) > max(n_years, _FEW_DAYS)
 
 
 def _unreadable(values: list[str]) -> str:

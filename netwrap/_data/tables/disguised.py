@@ -26,7 +26,10 @@ _match_number = _matcher(rf"['=]?\"?{_SIGNED}\s?(?:%|{_CURRENCY})?[-)\"]?")
 # 12 kg, 30km/h and 20°C. The group is the unit.
 _match_measure = _matcher(rf"{_SIGNED}\s?([^\W\d][\w/]{{0,7}}|°[cf]?)")
 
-_MONTH = r"(?:jan|feb|m[aä]r|apr|ma[yi]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-z]{0,6}\.?"
+_MONTH = (  # in English or German
+    r"(?:jan(?:uary?)?|feb(?:ruary?)?|m[aä]r(?:ch|z)?|apr(?:il)?|ma[yi]|jun[ei]?|jul[yi]?"
+    r"|aug(?:ust)?|sep(?:t|tember)?|o[ck]t(?:ober)?|nov(?:ember)?|de[cz](?:ember)?)\.?"
+)
 _DAY = r"\d\d?(?:st|nd|rd|th|\.)?"
 _CLOCK = r"\d+:[0-5]\d(?::\d\d)?(?:[.,]\d+)?\s?(?:[ap]m)?\s?(?:[a-z]{1,4})?(?:[-+]\d\d:?\d*)?"
 _CALENDAR = (
@@ -36,15 +39,19 @@ _CALENDAR = (
 )
 _match_date = _matcher(
     rf"(?:[a-z]{{3,9}},?\s)?(?:{_CALENDAR})(?:,?[t\s]+{_CLOCK})?"  # perhaps with weekday and time
+    rf"|[a-z]{{3}}\s{_MONTH}\s+\d\d?\s{_CLOCK}\s\d{{4}}"  # as C's ctime writes it
     rf"|(?:-?\d+ days?,? \+?)?{_CLOCK}"  # a time of day, or a duration
 )
 _MONTH_OR_QUARTER = rf"(?:0?[1-9]|1[0-2]|{_MONTH}|q[1-4])"
 _match_period = _matcher(
     rf"[12]\d{{3}}[-\s/m]?{_MONTH_OR_QUARTER}|{_MONTH_OR_QUARTER}[-\s/][12]\d{{3}}"
+    r"|[12]\d{3}[-\s]?w[0-5]\d(?:-[1-7])?"  # a week
 )
 _match_named_month = _matcher(rf"[12]\d{{3}}[-\s/]{_MONTH}|{_MONTH},?[-\s/][12]\d{{3}}")
 # Mar 05, 5 March and 03/05; or Feb-18, where the number may be a year.
-_match_month_and_number = _matcher(rf"{_MONTH}[-\s/]{_DAY}|{_DAY}[-\s/]{_MONTH}|[0-3]\d/[0-3]\d")
+_match_month_and_number = _matcher(
+    rf"{_MONTH}[-\s/]{_DAY}|{_DAY}[-\s/]{_MONTH}|[0-3]\d/[0-3]\d|[01]\d-[0-3]\d|[0-3]\d\.[01]\d\."
+)
 
 # How people and spreadsheets write that a value is missing.
 means_missing = _matcher(

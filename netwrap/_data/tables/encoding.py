@@ -118,6 +118,11 @@ class TableEncoding:
                     plain.append(start + encoder.width - 1)
         return plain
 
+    @property
+    def is_clipped(self) -> np.ndarray:
+        """For each float in a row, whether it is a scaled value, whose outliers are drawn in."""
+        return np.isin(np.arange(self.in_features), self._number_block.starts)
+
     def feature_names(self) -> list[str]:
         """Name the outputs: first the `in_features` numbers, then the categories."""
         numbers = []
@@ -140,7 +145,7 @@ class TableEncoding:
 
     def transform(self, X: UserData, dtype: DTypeLike = np.float32) -> Encoded:
         """Return the numbers in `dtype` and the codes in int64, each with a row for each of `X`."""
-        columns = in_fitted_order(X, self.columns)
+        columns = in_fitted_order(X, self.columns, self._ignored)
         n_rows = len(columns[0].data)
         numbers = np.zeros((n_rows, self.in_features), dtype)
         categories = np.empty((n_rows, len(self.category_sources)), np.int64)
@@ -156,6 +161,11 @@ class TableEncoding:
                 start = self._starts[position]
                 numbers[:, start : start + encoder.width] = encoder.transform(column)
         return Encoded(numbers, categories)
+
+    @cached_property
+    def _ignored(self) -> set[str | int]:
+        """The names of the columns that no output depends on, and that new rows may lack."""
+        return {encoder.name for encoder in self.encoders if encoder.is_ignored}
 
     @cached_property
     def _starts(self) -> dict[int, int]:

@@ -2,7 +2,7 @@
 
 import sys
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -63,7 +63,9 @@ def read_columns(X: UserData, *, needs_types: bool = True) -> list[TableColumn]:
     return list(map(_from_pandas, names, [series for _, series in X.items()]))
 
 
-def in_fitted_order(X: UserData, fitted: list[Name]) -> list[TableColumn]:
+def in_fitted_order(
+    X: UserData, fitted: list[Name], optional: Collection[Name] = ()
+) -> list[TableColumn]:
     """Pick the `fitted` columns of `X`: by name, or by position if one side has no names."""
     columns = read_columns(X, needs_types=False)
     names = [column.name for column in columns]
@@ -73,7 +75,7 @@ def in_fitted_order(X: UserData, fitted: list[Name]) -> list[TableColumn]:
     is_array = not (is_frame(X) or _is_arrow(X) or _is_records(X))
     has_same_names = not is_array and set(names) == set(fitted)
     if has_same_names or (had_names and _are_names(names)):
-        return _by_name(columns, fitted)
+        return _by_name(columns, fitted, optional)
     if len(columns) != len(fitted):
         raise ValueError(
             f"X has {len(columns)} features, but netwrap is expecting {len(fitted)} features "
@@ -86,7 +88,9 @@ def in_fitted_order(X: UserData, fitted: list[Name]) -> list[TableColumn]:
     return columns
 
 
-def _by_name(columns: list[TableColumn], fitted: list[Name]) -> list[TableColumn]:
+def _by_name(
+    columns: list[TableColumn], fitted: list[Name], optional: Collection[Name]
+) -> list[TableColumn]:
     """Find each fitted column by its name, or else by that name in another case or padded."""
     found = {column.name: column for column in columns}
     lacking = [name for name in fitted if name not in found]
@@ -97,6 +101,8 @@ def _by_name(columns: list[TableColumn], fitted: list[Name]) -> list[TableColumn
             (given,) = candidates[spelling]
             found[names[0]] = found[given]
             unseen.remove(given)
+    for name in optional:
+        found.setdefault(name, TableColumn(name, np.full(len(columns[0].data), np.nan)))
     missing = [name for name in lacking if name not in found]
     if missing:
         raise ValueError(
@@ -152,7 +158,7 @@ def _from_records(X: UserData) -> list[TableColumn]:
             raise TypeError("X is a list of dicts, but some of its rows are no dicts.")
         keys = dict.fromkeys(key for row in X for key in row)
         _check_size(len(X), len(keys))
-        by_name = {key: [row.get(key) for row in X] for key in keys}
+        by_name = _columns_of_rows(X, list(keys))
     elif all(map(_is_column, dict(X).values())):
         by_name = dict(X)
     else:
@@ -161,6 +167,17 @@ def _from_records(X: UserData) -> list[TableColumn]:
     _check_size(n_rows, len(by_name))
     arrays = [np.fromiter(values, object, n_rows) for values in by_name.values()]
     return list(map(TableColumn, _distinct_names(by_name), arrays))
+
+
+def _columns_of_rows(rows: UserData, keys: list[Name]) -> dict[object, Sequence[object]]:
+    """Collect each key's values. Spellings of one key are one column, unless a row has several."""
+    columns: dict[object, list[object]] = {key: [row.get(key) for row in rows] for key in keys}
+    for first, *others in _by_spelling(keys).values():
+        if others and all(sum(key in row for key in (first, *others)) < 2 for row in rows):
+            for other in others:
+                pairs = zip(columns[first], columns.pop(other), strict=True)
+                columns[first] = [b if a is None else a for a, b in pairs]
+    return dict(columns)
 
 
 def _is_column(value: object) -> bool:

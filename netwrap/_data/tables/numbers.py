@@ -120,6 +120,11 @@ class NumberEncoder:
         """The number of outputs."""
         return 1 + 2 * len(self.cycles) + self.has_gaps
 
+    @property
+    def is_ignored(self) -> bool:
+        """Whether the column is never read."""
+        return self.kind == NOTHING
+
     def names(self) -> list[str]:
         """Name the outputs."""
         names = [str(self.name)]

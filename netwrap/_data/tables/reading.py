@@ -19,7 +19,7 @@ Value = TypeVar("Value", bound=Hashable)
 
 FEW_ROWS = 100  # which Python reads faster than pandas does
 MISSING = ""  # the label of a missing value, which sorts before all others
-PLAIN_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
+PLAIN_NUMBER = re.compile(r"[-+]?([0-9]+|[0-9]*\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 # The kinds of columns, in the words of messages. Stored encodings hold these words too.
 NUMBERS = "numbers"

@@ -18,6 +18,7 @@ MAX_CHARACTERS = 100_000  # of one cell
 MAX_TEXT_COLUMNS = 20
 
 _MOST_COVER = 0.8  # the share of rows whose whole text is frequent, in a column of free text
+_MANY_LABELS = 100  # beside which the most frequent one does not count
 _FEWEST_WORDS = 2  # on average; ids, codes and addresses on the web are one word
 _WORDS_OF_PROSE = 8  # shorter text is read by its letters, which also serves text without spaces
 _SAMPLE_SIZE = 300  # labels whose words are counted,
@@ -92,6 +93,11 @@ class TextEncoder:
             scale=float(spread / _SPREAD) or 1.0,
         )
 
+    @property
+    def is_ignored(self) -> bool:
+        """Whether the column is never read."""
+        return not self.terms
+
     def names(self) -> list[str]:
         """Name the outputs."""
         return [f"{self.name}_{number}" for number in range(self.width)]
@@ -151,6 +157,10 @@ def is_free_text(labels: list[str], positions: np.ndarray) -> bool:
         return False
     if np.mean([_count_words(label) for label in _sample(labels)]) < _FEWEST_WORDS:
         return False
+    if len(labels) > _MANY_LABELS:  # most rows may say "No comment"
+        counts = np.bincount(positions)
+        first = int(labels[0] == MISSING)
+        positions = positions[positions != first + counts[first:].argmax()]
     return coded_share(labels, positions) < _MOST_COVER
 
 

@@ -4,6 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self, cast
 
 import numpy as np
@@ -65,6 +66,8 @@ _RULES = {
     "max_time": POSITIVE.or_one_of(None),
 }
 _TRAINING_SHARE = 0.9  # of `max_time`; the rest is for the held-out rows
+_MOST_RESERVE = 0.3  # of `max_time`, that these may get on top
+_FIRST_RUN_SHARE = 0.3  # of the time for training, if a run on all rows follows
 
 
 class BaseTabular(BaseEnsemble):
@@ -200,9 +203,11 @@ class BaseTabular(BaseEnsemble):
         nets, splits = self._new_members(encoding, data, raw_X=given["X"])
 
         n_rows = len(data["X"][0])
-        # Predicting the held-out rows takes about as long as it took to get here.
+        trains_again = _leaves_rows_out(splits, weight[:n_rows])
         deadline = start + _TRAINING_SHARE * (self.max_time or math.inf)
-        deadline -= time.monotonic() - start
+        # Predicting the held-out rows takes about as long as it took to get here, but for text.
+        now = time.monotonic()
+        deadline -= min(now - start, _MOST_RESERVE * (self.max_time or math.inf))
         loss = self._loss(task)
         training = Training(
             self._for_members(data, targets[:n_rows], weight[:n_rows]),
@@ -211,14 +216,14 @@ class BaseTabular(BaseEnsemble):
             targets.shape[1] if is_regressor(self) else 1,
             self.batch_size,
             self.max_epochs,
-            deadline,
+            now + (deadline - now) * (_FIRST_RUN_SHARE if trains_again else 1),
             self.verbose,
         )
         trained = self._finished(training.run(nets, splits), data, targets, weight)
         held = self._held_out(trained, encoding, data, targets, weight)
         findings, predictions = Findings.of(held, loss)
-        if _leaves_rows_out(splits, weight[:n_rows]) and trained.end is None:
-            again = training.run_again(nets, trained)
+        if trains_again and (trained.end is None or isinstance(trained.end, TimeIsUp)):
+            again = replace(training, deadline=deadline).run_again(nets, trained)
             trained = again if again.end else self._finished(again, data, targets, weight)
 
         row_shape = self._of_member(trained.members[0], _first_rows(held.inputs, 1)).shape[1:]
@@ -480,8 +485,20 @@ class BaseTabular(BaseEnsemble):
         )
         predictions = out_of_fold(by_member, trained.splits, len(targets))
         splits = trained.splits[:1] if "X_val" in data else trained.splits  # which are all alike
+        sample_weights = []
+        for suffix in ("", "_val") if "X_val" in data else ("",):
+            given = as_weights(data.get(f"sample_weight{suffix}"))
+            sample_weights.append(np.ones(len(data[f"X{suffix}"][0])) if given is None else given)
         return HeldOut(
-            inputs, encoding.cardinalities, targets, weight, predictions, splits, is_trained_on
+            inputs,
+            encoding.cardinalities,
+            encoding.is_clipped,
+            targets,
+            weight,
+            np.concatenate(sample_weights),
+            predictions,
+            splits,
+            is_trained_on,
         )
 
     # What the classifier and the regressor do differently
@@ -604,6 +621,11 @@ class BaseTabular(BaseEnsemble):
         tags = super().__sklearn_tags__()
         tags.input_tags = InputTags(allow_nan=True, categorical=True, string=True)
         return tags
+
+    def __dir__(self) -> list[str]:
+        # scikit-learn's `__dir__` and its display read every attribute, and this one takes seconds.
+        names = (name for name in object.__dir__(self) if name != "feature_importances_")
+        return [name for name in names if hasattr(self, name)]
 
     def _repr_mimebundle_(self, **options: object) -> dict[str, str]:
         bundle: dict[str, str] = super()._repr_mimebundle_(**options)

@@ -233,7 +233,11 @@ class TabularRegressor(RegressorMixin, BaseTabular):
         mean, std = self._predict(rows, with_std=True)
         flat = (len(mean), -1)
         levels = np.atleast_1d(quantiles).tolist()
-        found = intervals.quantiles(rows, mean.reshape(flat), std.reshape(flat), levels)
+        # Where the members disagree, or must do without the linear model, the row is a strange one.
+        least_errors = std.reshape(flat)
+        if self._findings.linear_path is not None:
+            least_errors = np.maximum(least_errors, self._findings.linear_path.least_errors(rows))
+        found = intervals.quantiles(rows, mean.reshape(flat), least_errors, levels)
         return np.asarray(found.reshape(*mean.shape, -1))
 
     score = BaseTabular.score  # which reads `y` as `fit` does, unlike the mixin's

@@ -57,10 +57,10 @@ class Findings:
 def _score(held: HeldOut, loss: str) -> float:
     from sklearn.metrics import r2_score  # slow to import
 
-    rows = held.is_predicted
+    rows = ~np.isnan(held.predictions[:, 0])
     targets = held.targets[rows]
     predictions = held.predictions[rows]
-    weight = held.weight[rows]
+    weight = held.sample_weight[rows]
     if loss == CLASSES:
         return float(np.average(predictions.argmax(1) == targets.argmax(1), weights=weight))
     if loss == LABELS:

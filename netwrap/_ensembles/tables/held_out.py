@@ -21,8 +21,10 @@ class HeldOut:
 
     inputs: Encoded
     cardinalities: list[int]
+    is_clipped: np.ndarray  # for each of the numbers, whether the encoding has drawn outliers in
     targets: np.ndarray
-    weight: np.ndarray
+    weight: np.ndarray  # in the loss
+    sample_weight: np.ndarray  # without the classes' weights
     predictions: np.ndarray  # as `targets`; NaN for a row that no member has held out
     splits: list[Split]
     is_trained_on: np.ndarray
@@ -53,6 +55,7 @@ class HeldOut:
             inputs=Encoded(*(part[rows] for part in self.inputs)),
             targets=self.targets[rows],
             weight=self.weight[rows],
+            sample_weight=self.sample_weight[rows],
             predictions=self.predictions[rows],
             splits=splits,
             is_trained_on=self.is_trained_on[rows],

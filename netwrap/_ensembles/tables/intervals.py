@@ -36,9 +36,9 @@ class Intervals:
     floor: np.ndarray  # 0 for a target that was never negative
 
     def quantiles(
-        self, inputs: Encoded, predictions: np.ndarray, std: np.ndarray, levels: Sequence[float]
+        self, inputs: Encoded, predictions: np.ndarray, least: np.ndarray, levels: Sequence[float]
     ) -> np.ndarray:
-        """Return `(rows, targets, levels)`. `std` is that between the members."""
+        """Return `(rows, targets, levels)`. No error is expected to be below `least`."""
         ratios = self.ratios[[self._rank(level) for level in levels]].T
         sizes = np.empty(predictions.shape)
         for start in range(0, len(predictions), _BLOCK_ROWS):
@@ -48,8 +48,7 @@ class Intervals:
             standardized = (predictions[rows] - self.center) / self.spread
             sizes[rows] = _features(linear, numbers.shape[1], standardized) @ self.weight
         sizes = (sizes + self.bias).clip(_LEAST_SIZE) * self.mean_error
-        # Where the members disagree by more than that, the row is unlike those that they know.
-        sizes = np.maximum(sizes, std)
+        sizes = np.maximum(sizes, least)
         quantiles = predictions[..., None] + sizes[..., None] * ratios
         return np.asarray(np.maximum(quantiles, self.floor[:, None]))
 
@@ -88,7 +87,9 @@ def fit_intervals(held: HeldOut) -> Intervals:
     else:
         splits = splits_of_folds(np.arange(len(rows)) * _FOLDS // len(rows), _FOLDS)
         observed = abs(relative).clip(max=_LARGEST_SIZE)
-        lines, (slopes, bias) = fit_ridge(features, observed, weight, splits, np.arange(len(rows)))
+        lines, final = fit_ridge(features, observed, weight, splits, np.arange(len(rows)))
+        slopes = final.weight
+        bias = final.bias
         by_split = (line(features[x.held_out]) for line, x in zip(lines, splits, strict=True))
         sizes = out_of_fold(by_split, splits, len(rows)).clip(_LEAST_SIZE)
 

@@ -12,6 +12,7 @@ from netwrap._ensembles.tables.splits import Split
 
 _ALPHAS = np.logspace(-7, 4, 23)
 _MOST_CODES = 32  # of a column that is one-hot encoded; one with more is left out
+_N_PROBES = 16  # random directions, which estimate a leverage to within about a third
 _MOST_DIRECTIONS = 512  # a wider matrix is reduced to so many, which bounds the time
 
 
@@ -31,6 +32,10 @@ class Line(NamedTuple):
 
     weight: np.ndarray  # (inputs, outputs)
     bias: np.ndarray
+    # A row's leverage, which grows with its distance from the training rows, is the squared length
+    # of `(row - center) @ probes`.
+    center: np.ndarray
+    probes: np.ndarray
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
         return np.asarray(inputs @ self.weight + self.bias)
@@ -63,7 +68,9 @@ def fit_ridge(
 
     chosen = [lines[errors.argmin()] for lines in lines_by_split]
     if basis is not None:
-        chosen = [Line(basis @ line.weight, line.bias) for line in chosen]
+        chosen = [
+            Line(basis @ x.weight, x.bias, basis @ x.center, basis @ x.probes) for x in chosen
+        ]
     return chosen[:-1], chosen[-1]
 
 
@@ -75,10 +82,13 @@ def _lines(inputs: np.ndarray, targets: np.ndarray, weight: np.ndarray) -> list[
     centered = (inputs - input_mean) * root
     variances, directions = np.linalg.eigh(centered.T @ centered)
     covariances = directions.T @ (centered.T @ ((targets - target_mean) * root))
+    random = np.random.default_rng(0).normal(0, _N_PROBES**-0.5, (len(variances), _N_PROBES))
     lines = []
     for alpha in _ALPHAS:
-        slopes = directions @ (covariances / (variances.clip(0) + alpha)[:, None])
-        lines.append(Line(slopes, target_mean - input_mean @ slopes))
+        penalized = (variances.clip(0) + alpha)[:, None]
+        slopes = directions @ (covariances / penalized)
+        probes = directions @ (random / np.sqrt(penalized))
+        lines.append(Line(slopes, target_mean - input_mean @ slopes, input_mean, probes))
     return lines
 
 

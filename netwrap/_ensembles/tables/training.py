@@ -86,14 +86,19 @@ class Training:
                 fits.append(Fit(member, self.data))
             end = _fit_all(fits)
 
+        if first is not None and end is not None:
+            warn(
+                "The training on all rows was cut short, so the members are those of the splits: "
+                "they have not learned from the rows that cv only holds out. Give fit more time.",
+                ConvergenceWarning,
+            )
+            return first._replace(end=end)
         selection.drop_stragglers()
         kept = [number for number, fit in enumerate(fits) if _is_among(fit.net, selection)]
         if not kept:
             assert end is not None
             raise end
         members = [fits[number].net for number in kept]
-        if first is not None and end is not None:
-            return first._replace(end=end)
         if first is None:
             # Only of the built-in module is it known which layer gives the logits.
             calibrates = type(members[0].module_) is TabularMLP

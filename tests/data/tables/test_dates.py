@@ -82,7 +82,14 @@ def test_the_format_is_settled_in_fit():
         (MONTHS.dt.strftime("%d/%m/%Y"), "may be '%d/%m/%Y' or '%m/%d/%Y'"),
         (DAYS.dt.strftime("%b %d"), "without a clear year"),
         (DAYS.dt.strftime("%m/%d"), "without a clear year"),
-        (["1/31/55", "1/31/85"], "century"),
+        (DAYS[5:].dt.strftime("%m-%d"), "without a clear year"),
+        (DAYS.dt.strftime("%d.%m."), "without a clear year"),
+        (DAYS[25:].dt.strftime("%y/%m/%d"), "may be '%d/%m/%y' .*or '%y/%m/%d'"),
+        (DAYS[25:].dt.strftime("%y-%b-%d"), "may be '%d %b %y' or '%y %b %d'"),
+        (DAYS.dt.strftime("%G W%V"), "does not read"),
+        (MOMENTS.dt.strftime("%a %b %d %H:%M:%S +0000 %Y"), "does not read"),
+        (MOMENTS.dt.strftime("%a %b %e %H:%M:%S %Y"), "does not read"),
+        (["1/31/58", "1/31/85"], "century"),
         (["25/01/2024", "01/25/2024"], "no format in common"),
         ([*DAYS.astype(str), "2001-02-30"], "'2001-02-30'"),
         ([*DAYS.astype(str), "soon"], "'soon'"),
@@ -98,3 +105,11 @@ def test_signs_for_a_missing_date_are_missing():
     text = DAYS.astype(str).where(DAYS.index > 1, pd.Series(["?", "unknown"]))
     dates = DAYS.where(DAYS.index > 1)
     assert_array_equal(encode(learn(text), text), encode(learn(dates), dates))
+
+
+def test_weeks_are_dates_and_markets_are_not():
+    mondays = pd.Series(pd.date_range("2023-01-02", periods=60, freq="7D"))
+    weeks = mondays.dt.strftime("%G-W%V")
+    assert_array_equal(encode(learn(weeks), weeks), encode(learn(mondays), mondays))
+    markets = [f"Market {number:02}" for number in range(1, 31)] * 5
+    assert learn(markets).describe()[0]["kind"] == "category"

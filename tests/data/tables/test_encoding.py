@@ -142,3 +142,12 @@ def test_too_many_categories_are_refused():
     X = np.arange(999).repeat(4)[:, None].repeat(101, axis=1)
     with pytest.raises(ValueError, match="may have 100,000"):
         TableEncoding.learn(X, range(101))
+
+
+def test_rows_may_spell_keys_in_their_own_ways_and_lack_an_ignored_column():
+    frame = pd.DataFrame({"id": range(30), "age": np.arange(30) % 7, "city": [*"abc"] * 10})
+    with pytest.warns(UserWarning, match="'id' is ignored"):
+        encoding = TableEncoding.learn(frame)
+    rows = [{"age": ".0", "city": "a"}, {"Age": "1e0", "CITY": "b"}]
+    for got, expected in zip(encoding.transform(rows), encoding.transform(frame[:2]), strict=True):
+        np.testing.assert_array_equal(got, expected)

@@ -95,3 +95,9 @@ def test_too_much_text_is_refused_before_any_is_learned(monkeypatch):
             call()
     with pytest.raises(ValueError, match="21 columns of free text"):
         TableEncoding.learn(pd.DataFrame(dict.fromkeys(range(21), texts)))
+
+
+def test_a_stock_phrase_in_most_rows_does_not_hide_the_text():
+    words = np.random.default_rng(0).choice(["slow", "kind", "late", "cold", "good"], (200, 6))
+    texts = [*map(" ".join, words), *["No comment"] * 1800]
+    assert learn(texts).describe()[0]["kind"] == "text"

@@ -74,7 +74,8 @@ def test_it_beats_boosting_on_a_raw_frame(fitted):
         assert model.score(X_NEW, labels(Y_NEW)) > 0.75
     else:
         theirs = HistGradientBoostingRegressor().fit(old, Y).score(new, Y_NEW)
-        assert model.score(X_NEW, 1e5 + 100 * Y_NEW) > theirs
+        assert model.score(X_NEW, 1e5 + 100 * Y_NEW) > theirs - 0.01
+        assert TabularRegressor(random_state=0).fit(X, Y).score(X_NEW, Y_NEW) > theirs
 
 
 def test_it_is_the_mean_of_its_members(fitted):

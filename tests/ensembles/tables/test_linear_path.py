@@ -42,3 +42,24 @@ def test_so_are_classes(spectra, multilabel):
     assert losses[0] < max(losses[1] + 0.05, 0.1) and model.linear_share_ > 0.8
     positions = model.to_module()(*model.encode(X_new))
     np.testing.assert_array_equal(positions, model.predict(X_new))
+
+
+def test_a_missing_value_leaves_its_row_to_the_nets(spectra):
+    X, X_new, y, y_new = spectra
+    model = TabularRegressor(**QUICK).fit(X, y)
+    gappy = X_new.assign(x_050=np.nan)
+    of_nets = np.mean([net.predict(model.encode(gappy)) for net in model.estimators_], 0)
+    assert model.linear_share_ > 0.8
+    assert r2_score(y_new, model.predict(gappy)) > r2_score(y_new, of_nets) - 0.05
+    low, high = model.predict_interval(gappy).T
+    assert np.mean((low <= y_new) & (y_new <= high)) > 0.8
+
+
+def test_skewed_columns_stay_straight():
+    rng = np.random.default_rng(0)
+    amount = rng.lognormal(0, 1, 1000)
+    y = rng.normal(0, 0.05, 1000)
+    X = np.c_[amount, 1.5 * amount + y]
+    model = TabularRegressor(**QUICK).fit(X[:750], y[:750])
+    inside = 750 + np.flatnonzero(amount[750:] < amount[:750].max())
+    assert model.score(X[inside], y[inside]) > 0.95

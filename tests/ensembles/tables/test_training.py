@@ -82,7 +82,7 @@ def test_the_absolute_error_gives_the_median():
     y = np.random.default_rng(0).lognormal(0, 1, 900)
     constant = np.zeros((900, 1))
     for loss, wanted in ("absolute_error", np.median(y)), ("squared_error", y.mean()):
-        model = TabularRegressor(loss=loss, **QUICK).fit(constant, y)
+        model = TabularRegressor(loss=loss, random_state=0).fit(constant, y)
         assert model.predict(constant[:1])[0] == pytest.approx(wanted, rel=0.1)
 
 
@@ -158,6 +158,21 @@ def test_max_time_ends_the_fit_with_the_best_weights_so_far(ticking):
     assert model.score(X_NEW, Y_NEW) > 0.7 and np.isfinite(model.oof_prediction_).all()
     n_bytes = sum(p.nbytes for net in model.estimators_ for p in net.module_.parameters())
     assert len(pickle.dumps(model)) < 3 * n_bytes  # as a view, each tensor would hold all
+
+
+def test_max_time_leaves_time_to_learn_from_the_latest_rows(ticking):
+    y = Y + 3 * (X.index >= 480)
+    rows = X.assign(is_late=X.index >= 480)
+    model = TabularRegressor(cv=TimeSeriesSplit(4), max_time=1500, max_epochs=500, random_state=0)
+    model.fit(rows, y)
+    assert ticking.monotonic() < 1500 and model.score(rows[480:], y[480:]) > 0.5
+
+
+def test_the_held_out_score_knows_no_class_weights():
+    y = Y > 1
+    model = TabularClassifier(class_weight="balanced", **QUICK).fit(X, y)
+    assert model.held_out_score_ == pytest.approx(np.mean(model.oof_prediction_.argmax(1) == y))
+    assert model._repr_mimebundle_() and model._findings.importances is None
 
 
 def test_max_time_may_end_the_first_epoch(ticking):
