@@ -9,10 +9,15 @@ nav:
       - guides/images.md
       - guides/time-series.md
       - guides/targets.md
+      - guides/ranking.md
+      - guides/generation.md
       - guides/tuning.md
+      - guides/optimizers.md
       - guides/imbalance.md
       - guides/recipes.md
+      - guides/debugging.md
       - guides/uncertainty.md
+      - guides/distributions.md
       - guides/explaining.md
       - guides/embeddings.md
       - guides/tracking.md

@@ -21,6 +21,7 @@ FAMILIES = (
     "scaling",
     "callbacks",
     "gan",
+    "research",
     "search",
     "compiled",
     "distributed",

@@ -2,10 +2,15 @@
 
 from dataclasses import replace
 from functools import partial
+from string import ascii_lowercase
+
+import numpy as np
+import pandas as pd
 
 from benchmarks.estimators import fitting, netwrap_net
 from benchmarks.harness import Target, Workload
 from benchmarks.tasks import table_task
+from netwrap import TabularClassifier
 
 SIZES = {"20,000 rows": 20_000, "200,000 rows": 200_000}
 TARGETS = [Target("200,000 rows", "20,000 rows", 1 / 11)]
@@ -19,6 +24,31 @@ def predict_rows(net, n_rows, task, seed, watch):
     with watch:
         probabilities = net.predict_proba(task.X_test[:n_rows])
     return (probabilities.argmax(1) == task.y_test[:n_rows]).mean()
+
+
+def reviews(n_rows):
+    """A table with free text, a date as text, a category and a number."""
+    rng = np.random.default_rng(0)
+    words = np.array([a + b + c for a in ascii_lowercase for b in "aeiou" for c in ascii_lowercase])
+    ranks = rng.zipf(1.3, (n_rows, 20)) % len(words)
+    days = np.datetime64("2020-01-01") + rng.integers(1500, size=n_rows)
+    frame = pd.DataFrame(
+        {
+            "text": list(map(" ".join, words[ranks])),
+            "day": days.astype(str),
+            "shop": rng.choice(words[:20], n_rows),
+            "price": rng.lognormal(size=n_rows),
+        }
+    )
+    return frame, (ranks == 7).any(1)
+
+
+def fit_table(n_rows, task, seed, watch):
+    X, y = (part[:n_rows] for part in task)
+    model = TabularClassifier(max_epochs=2, device="cpu", random_state=seed)
+    with watch:
+        model.fit(X, y)
+    return model.held_out_score_
 
 
 def workloads():
@@ -38,4 +68,13 @@ def workloads():
         task,
         {name: partial(predict_rows, net, n_rows) for name, n_rows in SIZES.items()},
         TARGETS,
+    )
+    yield Workload(
+        "Scaling: `TabularClassifier` with free text and dates, 2 epochs",
+        reviews(200_000),
+        {name: partial(fit_table, n_rows) for name, n_rows in SIZES.items()},
+        TARGETS,
+        warm_up_task=reviews(1000),
+        repeats=1,
+        check=None,
     )

@@ -226,8 +226,9 @@ class BaseTabular(BaseEnsemble):
             again = replace(training, deadline=deadline).run_again(nets, trained)
             trained = again if again.end else self._finished(again, data, targets, weight)
 
-        row_shape = self._of_member(trained.members[0], _first_rows(held.inputs, 1)).shape[1:]
-        oof_prediction = predictions.reshape(-1, *row_shape) if X_val is None else None
+        like = self._of_member(trained.members[0], _first_rows(held.inputs, 1))
+        predictions = predictions.reshape(-1, *like.shape[1:]).astype(like.dtype)
+        oof_prediction = predictions if X_val is None else None
         self._set_members(trained.members, oof_prediction)
         self._encoding = encoding
         self._findings = findings
