@@ -46,6 +46,7 @@ def infer(run: DryRun) -> None:
     has_other_call = model.task.is_in_module or model.config.overrides("compute_loss", "train_step")
     if not (model.task.kind == "general" and has_other_call):
         run.look()
+        _refuse_outputs_by_graph(run)
         _infer_output(run)
         model.schema.ragged_outputs = _layout_of_ragged_output(run)
         _infer_chunks(run)
@@ -176,6 +177,16 @@ def _least_wrong_casts(failures: list[_Failure], *, must_run: bool) -> Casts | N
 
 
 # What the output means
+
+
+def _refuse_outputs_by_graph(run: DryRun) -> None:
+    is_checked = run.model.schema.rows_are_nodes and run.has_stock_loss
+    if is_checked and isinstance(run.output, torch.Tensor) and len(run.output) != run.batch.n_rows:
+        raise ValueError(
+            f"The graphs have a target for each node, but the module returns {len(run.output)} "
+            f"rows for {run.batch.n_rows} nodes. Leave out its pooling, or give each graph one "
+            "target of the shape (1, ...)."
+        )
 
 
 def _infer_output(run: DryRun) -> None:

@@ -114,7 +114,7 @@ def _sizes_for(spec: object, recipe: Recipe, schema: Schema, task: Task) -> _Siz
         "in_features": schema.in_features(flattened=_unbound(spec) is MLP),
         "out_features": task.n_outputs,
         "cardinalities": encoding.cardinalities if encoding else None,
-        "plain_features": encoding.plain_features if encoding else None,
+        "plain_features": encoding.text_outputs if encoding else None,
     }
     sizes = dict(of_data)
     for key, size in recipe.sizes.items():

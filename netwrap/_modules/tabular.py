@@ -42,8 +42,8 @@ class TabularMLP(nn.Module):
     n_mixtures : int, default=4
         The number of inputs that are made of them.
     plain_features : list of int, optional
-        The positions of the numbers that get no waves. An estimator lists flags, the components of
-        text, and the time of a series.
+        The positions of the numbers that get no waves. A net lists the components of text. A table
+        estimator adds flags, and the time of a series.
 
     Examples
     --------

@@ -26,6 +26,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from netwrap._data.batch import Batch
 from netwrap._storage import plain
 from netwrap._storage.fingerprint import Code, Hasher, SharedData, closure_name_parts
 from netwrap._utils.origins import is_from_netwrap
@@ -159,6 +160,8 @@ def install(namespaces: Iterable[Mapping[str, object]], net_type: type) -> None:
             # No plain function, whose closure would count in the names of old folders.
             setstate = functools.partialmethod(_set_upgraded_state, kind, inner)
             setattr(kind, "__setstate__", setstate)  # noqa: B010
+
+    setattr(Batch, "__setstate__", _set_batch_state)  # noqa: B010
 
     # The names of these layers in the skops files of format 2.
     plain.register_old_names(
@@ -295,6 +298,11 @@ def _set_upgraded_state(
         parent.__setstate__(state)
     else:
         plain.set_attributes(instance, state)
+
+
+def _set_batch_state(batch: Batch, values: list[Any]) -> None:
+    """Give the fields that `Batch` has gained their defaults."""
+    Batch.__init__(batch, *values)
 
 
 # --- Files and pickles --------------------------------------------------------------------------
@@ -620,7 +628,15 @@ class _HasherOf2(Hasher):
             name = _old_name(value)[1]
         return [name, *made_with]
 
-    def attribute_parts(self, value: object, attributes: State) -> object:
+    def object_parts(self, value: object) -> list[object]:
+        if type(value) is Batch:  # it had only these fields
+            return [Batch, (Batch,), [value.X, value.y, value.weight, value.n_rows], None, None]
+        return super().object_parts(value)
+
+    def attribute_parts(self, value: Any, attributes: State) -> object:
+        if type(value) is _public("stored.TableNumbers"):
+            n_numbers, n_mixtures, _ = value.weight.shape
+            attributes = {**attributes, "width": n_numbers * (1 + n_mixtures)}
         undone = [(new, old) for old, new in reversed(_renames(type(value)))]
         return _renamed(without_added_defaults(type(value), attributes), undone)
 

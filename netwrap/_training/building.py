@@ -246,9 +246,9 @@ def _hint_at_items(error: Exception, inputs: Inputs, first: Batch) -> str | None
         if is_wrong_call and isinstance(first.X, tuple):
             return "A tuple's entries go to forward as an argument each."
         return None
-    if first.weight is not None or isinstance(error, TypeError):
+    if first.weight is not None or first.index is not None or isinstance(error, TypeError):
         return (
-            "The dataset's items are read as (x, y) or (x, y, weight). If they hold "
+            "The dataset's items are read as (x, y), (x, y, weight) or (x, y, index). If they hold "
             "several inputs, nest those: ((a, b), y)."
         )
     return None

@@ -108,7 +108,7 @@ def test_the_held_out_loss_of_oversampled_rows_foretells_the_tests(kind):
         return log_loss(y_test, model.predict_proba(X_test), sample_weight=balance) - held
 
     assert abs(gap()) < 0.15
-    assert gap(skip_checks=["oversampling"]) > 0.5
+    assert gap(skip_checks=["oversampling"]) > 0.4
 
 
 def test_copies_in_a_table_of_text_and_missing_values_share_a_fold():

@@ -136,8 +136,9 @@ def test_batches_move_to_the_device(pyg, graphs):
     assert graphs[0].x.is_cpu and both[1].module_.head.weight.is_cuda
 
 
-def test_labels_per_node_are_refused(graphs):
+@pytest.mark.parametrize(("extra", "words"), [(0, "a target for each node"), (1, "per edge")])
+def test_labels_that_the_output_lacks_are_refused(graphs, extra, words):
     for graph in graphs:
-        graph.y = torch.arange(len(graph.x)) % 2
-    with pytest.raises(ValueError, match="per node"):
+        graph.y = torch.arange(len(graph.x) + extra) % 2
+    with pytest.raises(ValueError, match=words):
         net().fit(graphs)

@@ -124,7 +124,7 @@ def test_a_memory_map_and_an_array_are_never_copied_whole(tmp_path):
         (lambda X, y: (pd.Series([X[0], X[1, :2]]), [0, 1]), "pad_sequences"),
         (lambda X, y: (pa.table({"a": [1, None]}), [0, 1]), "NaN"),
         (lambda X, y: (td.DataLoader(Pairs(X, y)), y), "its own targets"),
-        (lambda X, y: (Pairs(X, X, y), None), "Nest several inputs"),
+        (lambda X, y: (Pairs(X, X, y), None), "several inputs, nest those"),
     ],
 )
 def test_bad_data_is_refused_and_the_last_model_stays(spoil, message, blobs):

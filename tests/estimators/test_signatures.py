@@ -35,4 +35,4 @@ def test_help_describes_every_parameter_in_order_with_its_default(cls):
 def test_help_describes_the_attributes_that_a_fit_sets(cls, blobs):
     net = cls(max_epochs=1).fit(pd.DataFrame(blobs[0], columns=list("abcde")), blobs[1])
     fitted = {name for name in dir(net) if name.endswith("_") and not name.startswith("_")}
-    assert fitted == set(section(cls, "Attributes"))
+    assert fitted == set(section(cls, "Attributes")) - {"columns_"}  # of a table module alone

@@ -163,7 +163,7 @@ def test_the_metadata_names_classes_columns_inputs_and_outputs(pt2):
 
 
 def encoded_by_a_server(frame, encoding):
-    """The rules of the guide, for numbers and text."""
+    """The rules of docs/tables.md, for numbers and text."""
     numbers, categories = [], []
     for column in encoding["columns"]:
         values = frame[column["name"]]
@@ -171,7 +171,7 @@ def encoded_by_a_server(frame, encoding):
             codes = {label: code for code, label in enumerate(column["labels"], 1)}
             categories.append([codes.get(x, column["other"]) for x in values.fillna("")])
         else:
-            z = (values - column["center"]) / column["scale"]
+            z = (values.clip(*column["bounds"]) - column["center"]) / column["scale"]
             numbers.append((z / np.sqrt(1 + (z / 3) ** 2)).fillna(0))
             numbers += [values.isna() & column["learned_gaps"]] * column["has_gaps"]
     return torch.tensor(np.array(numbers, np.float32).T), torch.tensor(categories).T

@@ -14,11 +14,14 @@ from netwrap import NeuralNetRegressor, NonFiniteLossError
 from tests.support import classifier, stack
 
 
-def test_divergence_raises_and_so_does_predicting_with_it(blobs):
+def test_divergence_raises_before_the_weights_are_spoiled(blobs):
     X = blobs[0]
     net = NeuralNetRegressor(stack(out_features=1), optimizer=torch.optim.SGD, lr=1e4)
     with pytest.raises(NonFiniteLossError, match="Lower lr"):
         net.fit(X, X[:, 0])
+    if net.module_[0].weight.is_cpu:
+        assert all(weight.isfinite().all() for weight in net.module_.parameters())
+    net.module_[0].weight.data.fill_(torch.nan)
     with pytest.raises(ValueError, match="NaN|infinit"):
         net.predict(X)
 

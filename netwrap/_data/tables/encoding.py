@@ -98,6 +98,12 @@ class TableEncoding:
         return [e.cardinality for e in self.encoders if isinstance(e, CategoryEncoder)]
 
     @property
+    def text_outputs(self) -> list[int]:
+        """The positions of the floats that come from free text."""
+        texts = self._positions(TextEncoder)
+        return [position for position, x in enumerate(self.number_sources) if x in texts]
+
+    @property
     def plain_features(self) -> list[int]:
         """The positions of the floats of which a module should learn no fine detail.
 
@@ -106,17 +112,15 @@ class TableEncoding:
         """
         numeric = [each for each in self.encoders if isinstance(each, NumberEncoder)]
         is_series = any(each.is_sorted and each.kind in (NAIVE, AWARE) for each in numeric)
-        plain: list[int] = []
+        plain = self.text_outputs
         for position, start in self._starts.items():
             encoder = self.encoders[position]
-            if isinstance(encoder, TextEncoder):
-                plain += range(start, start + encoder.width)
-            elif isinstance(encoder, NumberEncoder) and encoder.bounds:  # format 2 has none
+            if isinstance(encoder, NumberEncoder):
                 if encoder.is_binary or (is_series and encoder.is_sorted):
                     plain.append(start)
                 if encoder.has_gaps:
                     plain.append(start + encoder.width - 1)
-        return plain
+        return sorted(plain)
 
     @property
     def is_clipped(self) -> np.ndarray:

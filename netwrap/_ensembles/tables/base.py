@@ -14,9 +14,10 @@ from sklearn.base import is_regressor
 from sklearn.utils import InputTags, Tags
 from torch import nn
 
+from netwrap._checks.catalog import check_names
 from netwrap._checks.pipelines import check_transformed, check_transformed_targets
 from netwrap._checks.totals import check_totals
-from netwrap._data.arguments import as_weights
+from netwrap._data.arguments import as_weights, check_arguments
 from netwrap._data.rows import same_count
 from netwrap._data.tables.encoding import Encoded, TableEncoding
 from netwrap._ensembles.base import BaseEnsemble
@@ -189,6 +190,7 @@ class BaseTabular(BaseEnsemble):
         """
         start = time.monotonic()
         self._check_parameters()
+        check_arguments(X, y)
         given = fit_arguments(
             X.tocsr() if issparse(X) else X,
             y,
@@ -355,6 +357,7 @@ class BaseTabular(BaseEnsemble):
             if name not in named and not name.startswith("module__"):
                 hint = did_you_mean(name, named) or f" For the module's, write 'module__{name}'."
                 raise ValueError(f"Unknown parameter {name!r} for {type(self).__name__}.{hint}")
+        check_names(self.skip_checks)
         for name, rule in _RULES.items():
             rule.check(name, params[name])
         if not self._module_recipe().asks_for_table:
