@@ -193,21 +193,23 @@ def _ends_in_linear_layer(run: DryRun, task: Regression) -> bool:
     if run.is_plain_mlp:
         return True
     expected = 2 * task.centre(run.output) + 1
-    layers = [layer for layer in run.module.modules() if _has_trained_bias(layer)]
+    layers = [layer for layer in run.module.modules() if _only_bias(layer) is not None]
     for layer in reversed(layers[-_LAST_LAYERS:]):
         with run.attempt():
-            weight = layer.get_parameter("weight")
-            bias = layer.get_parameter("bias")
-            with holding([weight, bias], [2 * weight, 2 * bias + 1]):
+            bias = _only_bias(layer)
+            tensors = list(layer.parameters())
+            with holding(tensors, [2 * x + 1 if x is bias else 2 * x for x in tensors]):
                 found = task.centre(run.forward(run.batch))
             if torch.allclose(found, expected, atol=_ROUNDING):
                 return True
     return False
 
 
-def _has_trained_bias(layer: nn.Module) -> bool:
-    trained = {name for name, p in layer.named_parameters(recurse=False) if p.requires_grad}
-    return "weight" in trained and "bias" in trained
+def _only_bias(layer: nn.Module) -> nn.Parameter | None:
+    """Return the one bias of a trained layer. A graph layer has its weights in sublayers."""
+    named = {name: p for name, p in layer.named_parameters() if p.requires_grad}
+    biases = [p for name, p in named.items() if name.rpartition(".")[2] == "bias"]
+    return biases[0] if len(biases) == 1 < len(named) else None
 
 
 def _function_of(run: DryRun) -> object:

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -37,7 +37,7 @@ _FORMS_OF_ITEMS = (
     "dict."
 )
 _NEST = "Nest several inputs: ((a, b), y)."
-_ROWS_FOR_INDEX = 32  # that tell an index from labels and whole-number weights
+_ROWS_FOR_INDEX = 128  # that tell an index from labels and whole-number weights
 
 
 @dataclass(frozen=True)
@@ -396,8 +396,11 @@ def _frame_columns(data: UserData, path: str) -> Iterator[tuple[str, list[str]]]
             yield from _frame_columns(value, f"{path}[{key!r}]")
 
 
-def check_index(inputs: Inputs, first: Batch) -> None:
-    """Refuse a third entry of whole numbers that repeats itself, as no index does."""
+def check_index(inputs: Inputs, first: Batch, *, is_read: bool) -> None:
+    """Refuse a third entry of whole numbers that may be weights or targets, and no index.
+
+    Unless it `is_read` by the user's loss, which may take any ids, it must be a position.
+    """
     index = first.index
     if index is None:
         return
@@ -405,12 +408,16 @@ def check_index(inputs: Inputs, first: Batch) -> None:
     if isinstance(inputs, Items):
         rows = np.unique(np.linspace(0, len(inputs) - 1, _ROWS_FOR_INDEX, dtype=int))
         index = inputs.take(rows).index
-        fewest = 0.9 * len(rows)  # so may an oversampler
+        fewest = len(rows) / 2 if is_read else len(rows)
     assert index is not None
-    if len(index.unique()) < fewest:
+    dataset = inputs.original
+    while hasattr(dataset, "dataset"):  # of a loader or a subset
+        dataset = dataset.dataset
+    is_beyond = isinstance(dataset, Sized) and index.max() >= len(dataset)
+    if len(index.unique()) < fewest or (is_beyond and not is_read):
         raise ValueError(
             f"{_FORMS_OF_ITEMS} This one has 3 entries, of which the last are whole numbers that "
-            f"repeat, as no index does. Make weights floats. {_NEST}"
+            f"repeat or exceed the dataset's length, as no index does. Make weights floats. {_NEST}"
         )
 
 

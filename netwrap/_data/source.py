@@ -274,6 +274,8 @@ def check_aligned(inputs: Inputs, y: Nested, weight: np.ndarray | None) -> None:
     counts = [column.shape[0] for column in leaves((y, weight))]
     if not isinstance(inputs, Stream):
         same_count([len(inputs), *counts], "X, y and sample_weight")
+    elif counts and inputs.reader.rows_are_nodes:
+        raise ValueError("Nodes take no sample_weight. Use class_weight, or a loss of your own.")
     elif counts:
         raise ValueError(
             f"A {type(inputs.original).__name__} must yield its own targets and weights, as "

@@ -78,6 +78,11 @@ def hold_out(
 
     `strata` are each row's class, or a matrix that marks its labels.
     """
+    if source.inputs.reader.rows_are_nodes:
+        raise ValueError(
+            "The nodes of graphs cannot be split for validation. Pass X_val: other graphs, or the "
+            "same graph with a y_val in which other nodes have labels."
+        )
     if isinstance(source.inputs, Stream):
         raise ValueError("A stream or DataLoader cannot be split for validation. Pass X_val.")
     n_rows = len(source.inputs)

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -39,6 +40,7 @@ from netwrap._model.seeds import draw_seed
 from netwrap._model.validation import Scorers, build_scorers, validation_for
 from netwrap._storage.absent import refuse_absent
 from netwrap._tasks.general import Task
+from netwrap._tasks.loss import main_distribution
 from netwrap._training.callback import given_callbacks
 from netwrap._training.loop import Trainer
 from netwrap._training.setup import build_without_rows, set_up_fit, trainer_outside_a_fit
@@ -305,12 +307,20 @@ class BaseNet(Portable, BaseEstimator):
             On the CPU, with one entry per row. Rows of unequal length come as a list. A
             distribution is that of all rows, which run as one batch.
         """
-        if method != "forward" or kwargs:
-            return join_any_lengths(self._ready().method_outputs(X, method, kwargs, dropout))
-        if not self._fitted().task.gives_distribution:
-            return self._outputs(X, dropout).join()
+        is_forward = method == "forward" and not kwargs
+        if is_forward:
+            outputs = self._outputs(X, dropout)
+        else:
+            outputs = Outputs(self._ready().method_outputs(X, method, kwargs, dropout), None)
+        rest = iter(outputs.chunks)
+        first = list(itertools.islice(rest, 1))
+        if not first or main_distribution(first[0][0]) is None:
+            chunks = itertools.chain(first, rest)
+            return (
+                outputs._replace(chunks=chunks).join() if is_forward else join_any_lengths(chunks)
+            )
         whole = self._on(self._ready().view()).set_params(predict_batch_size=None)
-        distribution, *others = whole.forward_iter(X, dropout=dropout)
+        distribution, *others = whole.forward_iter(X, dropout=dropout, method=method, **kwargs)
         if others:
             raise ValueError("The distributions of several batches have no join. Use forward_iter.")
         return distribution

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.distributions import Distribution
 from torch.export import Dim, ExportedProgram
 
 from netwrap._export.predictor import plain
@@ -87,7 +88,8 @@ def capture(module: nn.Module, X: Nested, free_sizes: bool) -> ExportedProgram:
             axes |= dict.fromkeys(range(1, tensor.ndim), Dim.AUTO)
         shapes[tensor] = axes
     try:
-        program = torch.export.export(root, args, kwargs, dynamic_shapes=shapes)
+        with _without_validation():
+            program = torch.export.export(root, args, kwargs, dynamic_shapes=shapes)
     except _TracingError as carrier:
         raise carrier.error from carrier.error.__cause__
 
@@ -97,6 +99,17 @@ def capture(module: nn.Module, X: Nested, free_sizes: bool) -> ExportedProgram:
             raise ValueError(FIXED_ROWS)
     _keep_row_axes(program)
     return program
+
+
+@contextlib.contextmanager
+def _without_validation() -> Iterator[None]:
+    """Keep `torch.distributions` from branching on the values of its arguments."""
+    validates = getattr(Distribution, "_validate_args", True)
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(validates)
 
 
 def free_axes(program: ExportedProgram) -> list[FreeAxes]:

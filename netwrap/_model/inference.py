@@ -219,7 +219,10 @@ def join_any_lengths(chunks: Iterable[Chunk]) -> Nested:
     outputs, counts = zip(*chunks, strict=True)
     pairs = list(zip(outputs, counts, strict=True))
     if all(isinstance(output, list) and len(output) == n_rows for output, n_rows in pairs):
-        return [row for output in outputs for row in output]
+        # Two outputs for two rows look the same, but then each has an entry per row.
+        are_outputs = [getattr(x, "shape", ())[:1] == (n,) for output, n in pairs for x in output]
+        if not all(are_outputs) or max(counts) == 1:
+            return [row for output in outputs for row in output]
     checked = [map_leaves(functools.partial(_one_per_row, n_rows=n), x) for x, n in pairs]
     joined = concatenate(checked, uneven=True)
     return list(joined) if isinstance(joined, PerRow) else joined

@@ -148,13 +148,12 @@ def _check_options(name: str, spec: Spec, optimizer: Optimizer, groups: list[Gro
     """Refuse an option that the optimizer would carry along, and never read."""
     # Not every wrapper of an optimizer has `defaults`, so they are read only where needed.
     for key in {key for group in groups for key in group.options}:
-        known = list(optimizer.defaults)
-        named = keywords(spec)[0]
+        inner = [x for x in vars(optimizer).values() if isinstance(x, Optimizer)]  # as SAM has
+        known = [option for each in (optimizer, *inner) for option in each.defaults]
+        # Another package's Muon keeps no defaults.
         is_flagged = all(_MUON_FLAG in group for group in optimizer.param_groups)
-        if is_flagged and not type(optimizer).__module__.startswith(
-            "torch."
-        ):  # such a one keeps no defaults
-            known += [_MUON_FLAG, *(each.removeprefix("adamw_") for each in named)]
+        if is_flagged and not type(optimizer).__module__.startswith("torch."):
+            known += [_MUON_FLAG, *(each.removeprefix("adamw_") for each in keywords(spec)[0])]
         if key not in known:
             raise ValueError(f"param_groups sets {key!r}; {name} has only {known}.")
 

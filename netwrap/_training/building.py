@@ -45,10 +45,7 @@ def new_model(
             "criterion='module', for a module that computes its loss, as a detector does."
         )
     task.listed = task.is_in_module and are_records(data.y)
-    graph = first_graph(data.X)
-    rows_are_nodes = data.y is None and has_node_targets(graph)
-    if rows_are_nodes and data.trains and config.has_stock_loss:
-        check_node_masks(config.params, task, graph)
+    rows_are_nodes = data.y is None and has_node_targets(first_graph(data.X))
     table = _first_encoding(config, data.X, data.y)
     reader = reader_for(config, runtime, task, table, rows_are_nodes)
     inputs = reader.read(data.X)
@@ -120,6 +117,8 @@ def learn_targets(
     config: Config, task: Task, inputs: Inputs, data: FitCall, *, is_new: bool
 ) -> tuple[Source, Batch | None]:
     """Join `inputs` with their targets. Return them, and for a new model the first rows."""
+    if inputs.reader.rows_are_nodes and data.trains and config.has_stock_loss:
+        check_node_masks(config.params, task, first_graph(data.X))
     sample_weight = as_weights(data.sample_weight)
     balanced = isinstance(config.class_weight, str) and not data.partial
 
@@ -137,7 +136,7 @@ def learn_targets(
     first = None
     if is_new:
         first = first_rows(inputs, config.batch_size, scanned=y is not None)
-        check_index(inputs, first)
+        check_index(inputs, first, is_read=not config.has_stock_loss)
         _teach_task(config, task, data, first, y, weight)
     if isinstance(task, PositionLabels) or type(y) is Labels:
         given = None if data.y is None else y

@@ -61,7 +61,7 @@ class Trainer:
 
     def run(self) -> None:
         """Train until `last_epoch`, or until a callback stops."""
-        with self.running():
+        with self.running(), non_finite.explaining_refused_values(self.fit):
             while self.has_epochs_left():
                 rng = self.begin_epoch()
                 means = self.steps.train_epoch(self.batches(rng))

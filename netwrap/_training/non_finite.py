@@ -8,6 +8,7 @@ earlier. If all are finite, the batch is run again to see where its values go wr
 import contextlib
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -65,6 +66,22 @@ class LossWatch:
         if self._first is None:
             self._first = value
 
+    def check_gradients(
+        self, parameters: list[Tensor], loss_fn: LossFunction, batch: Batch
+    ) -> None:
+        """Raise for a NaN, before an optimizer that mixes the layers spreads it over all."""
+        grads = (parameter.grad for parameter in parameters if parameter.grad is not None)
+        if not self._is_on or not any(grad.detach().sum().isnan() for grad in grads):
+            return
+        model = self._fit.model
+        trace = _Trace(model)
+        trace.run(self._fit, loss_fn, batch)
+        layer = _last_spoiled_layer(model, trace.order, in_gradients=True)
+        if layer is not None:
+            start = f"A gradient is NaN in epoch {len(model.history)}."
+            step = model.progress.step + 1
+            raise _gradient_error(self._fit, start, step, layer, _has_huge_weights(model))
+
     def _error(
         self, value: float, loss_fn: LossFunction, batch: Batch, is_updated: bool
     ) -> NonFiniteLossError:
@@ -104,6 +121,21 @@ def error_of_epoch(fit: FitState, kind: str, loss: float) -> NonFiniteLossError:
     return NonFiniteLossError(f"{start} {_remedy(fit, remedy)}")
 
 
+@contextlib.contextmanager
+def explaining_refused_values(fit: FitState) -> Iterator[None]:
+    """Find the cause where a distribution refuses the NaN from spoiled weights."""
+    try:
+        yield
+    except ValueError as error:
+        model = fit.model
+        if type(error) is not ValueError or _last_spoiled_layer(model, []) is None:
+            raise
+        start = f"The weights are not finite in epoch {len(model.history)}."
+        if not model.progress.step or (explained := _error_of_last_step(fit, start)) is None:
+            raise
+        raise explained from error
+
+
 def check_weights(fit: FitState) -> None:
     """Refuse weights that the last step broke."""
     parameters = (p for module in fit.model.modules.values() for p in module.parameters())
@@ -128,8 +160,8 @@ def _gradient_error(
     fit: FitState, start: str, step: int, layer: nn.Module, has_diverged: bool
 ) -> NonFiniteLossError:
     cause = (
-        f"The update of step {step} has spoiled the weights: going backwards, the first gradient "
-        f"that was not finite is that of {_describe(fit.model, layer)}."
+        f"Going backwards in step {step}, the first gradient that was not finite is that of "
+        f"{_describe(fit.model, layer)}."
     )
     remedy = _remedy(fit, _DIVERGED if has_diverged else _NO_DERIVATIVE)
     return NonFiniteLossError(
@@ -197,13 +229,16 @@ def _describe(model: Model, layer: nn.Module) -> str:
     return f"the layer {_names(model)[layer]!r} ({type(layer).__name__})"
 
 
-def _last_spoiled_layer(model: Model, order: list[nn.Module]) -> nn.Module | None:
+def _last_spoiled_layer(
+    model: Model, order: list[nn.Module], *, in_gradients: bool = False
+) -> nn.Module | None:
     """A gradient that is not finite spreads towards the input, so the last such layer is first."""
     # A parent may use a layer's weights without calling it.
     layers = [*(layer for layer in _names(model) if layer not in order), *order]
     for layer in reversed(layers):
         weights = [x for x in layer.parameters(recurse=False) if x.is_floating_point()]
-        if not all(weight.isfinite().all() for weight in weights):
+        values = [x.grad for x in weights if x.grad is not None] if in_gradients else weights
+        if not all(each.to_dense().isfinite().all() for each in values):
             return layer
     return None
 

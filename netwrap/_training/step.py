@@ -126,6 +126,8 @@ class Stepper(Unwatched):
             forward_backward = self._way_to_gradients(updater, batch)
             output = forward_backward(updater, loss_fn, batch)
             self._watch.check(output["loss"], loss_fn, batch, is_updated=self._is_updated)
+            if updater.needs is Needs.GRAPH:
+                self._watch.check_gradients(updater.parameters(), loss_fn, batch)
             if self.fit.accumulating:
                 return output
             if not self._is_updated:
@@ -306,6 +308,7 @@ class Stepper(Unwatched):
             loss = outputs[-1]["loss"]
             if len(outputs) == 1:  # a line search may try points at which it is not finite
                 self._watch.check(loss, loss_fn, batch)
+                self._watch.check_gradients(updater.parameters(), loss_fn, batch)
             share = updater.gathered
             self._finish_gradients(updater)
             if not self.combines:

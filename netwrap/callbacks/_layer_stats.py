@@ -30,6 +30,7 @@ _MEASURES = {
     "grad_norm": ("norm of the gradient", "log"),
     "update_ratio": ("update over weights", "log"),
 }
+_OF_CHANNELS = (nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.InstanceNorm1d, nn.GroupNorm)
 _AUTO_SAMPLES = 50  # in a fit, for every="auto"
 _AUTO_EVERY = 100  # in a fit of unknown length
 _MOST_IN_LEGEND = 24  # layers
@@ -91,10 +92,11 @@ class LayerStats(Callback):
         layers = _layers(ctx)
         blank = {"step": ctx.step + 1, **dict.fromkeys(_MEASURES, math.nan)}
         self._open = {name: {"layer": name, **blank} for name in layers}
+        weighted: list[nn.Module] = []  # the layers with weights, as they run
         with contextlib.ExitStack() as hooks:
             for name, layer in layers.items():
                 if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
-                    hook = functools.partial(_measure_output, self._open[name])
+                    hook = functools.partial(_measure_output, self._open[name], weighted)
                     hooks.enter_context(layer.register_forward_hook(hook))
             ctx.rehearse(batch)
 
@@ -179,7 +181,11 @@ def _layers(ctx: Context, optimizer_name: str | None = None) -> dict[str, nn.Mod
     return layers
 
 
-def _measure_output(record: Record, layer: nn.Module, inputs: Nested, output: Nested) -> None:
+def _measure_output(
+    record: Record, weighted: list[nn.Module], layer: nn.Module, inputs: Nested, output: Nested
+) -> None:
+    if any(True for _ in layer.parameters(recurse=False)):
+        weighted.append(layer)
     values = getattr(next(iter(leaves(output)), None), "data", None)  # also of a packed sequence
     if not isinstance(values, Tensor) or not values.is_floating_point() or values.is_nested:
         return
@@ -189,8 +195,9 @@ def _measure_output(record: Record, layer: nn.Module, inputs: Nested, output: Ne
     record["activation_mean"] = values.mean().item()
     record["activation_std"] = values.std(correction=0).item()
     if values.ndim > 1 and len(values) > 1:
-        # Images have their channels first, and sequences their features last.
-        units = values.movedim(1 if values.ndim > 3 else -1, 0).flatten(1)
+        # Images have their channels first, and so have sequences after a convolution.
+        has_channels = values.ndim > 3 or any(isinstance(x, _OF_CHANNELS) for x in weighted[-1:])
+        units = values.movedim(1 if has_channels else -1, 0).flatten(1)
         record["dead_share"] = (units.amin(1) == units.amax(1)).float().mean().item()
 
 

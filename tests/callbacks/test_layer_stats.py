@@ -67,3 +67,10 @@ def test_the_plot_has_a_line_for_each_layer(blobs):
     figure.savefig(io.BytesIO())
     norms = [x["grad_norm"] for x in records_of(net) if x["layer"] != "idle"]
     assert len(norms) == 50 and list(figure.axes[3].get_lines()[0].get_ydata()) == norms
+
+
+def test_the_units_after_a_convolution_are_its_channels(blobs):
+    module = nn.Sequential(nn.Conv1d(1, 4, 1), nn.ReLU(), nn.Flatten(), nn.Linear(20, 3))
+    module[0].bias.data = torch.tensor([-99.0, -99, -99, 99])
+    net = classifier(module, callbacks=[LayerStats()], max_epochs=1)
+    assert records_of(net.fit(blobs[0][:, None], blobs[1]))[1]["dead_share"] == 0.75

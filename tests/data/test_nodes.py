@@ -113,3 +113,23 @@ def test_rows_with_the_label_to_ignore_are_left_out(blobs, path):
     np.testing.assert_allclose(net.predict_proba(X), expected.predict_proba(X), atol=1e-5)
     net.save(path)
     assert NeuralNetClassifier(ignore_label=9).load(path).classes_.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [GRAPH.train_mask.nonzero()[:, 0], torch.stack([~GRAPH.train_mask, GRAPH.train_mask], 1)],
+)
+def test_other_forms_of_masks_and_continued_fits_are_checked(mask):
+    graph = Data(GRAPH.x, GRAPH.edge_index, y=GRAPH.y, train_mask=mask)
+    net = NeuralNetClassifier(GCN, **SETTINGS)
+    with pytest.raises(ValueError, match="node_mask"):
+        net.fit(graph)
+    net.fit(graph, masked(GRAPH).y)
+    with pytest.raises(ValueError, match="node_mask"):
+        net.partial_fit(graph)
+
+
+def test_large_targets_are_scaled_for_a_graph_layer():
+    graph = Data(GRAPH.x, GRAPH.edge_index)
+    y = 100 + 5 * GRAPH.y.numpy()
+    assert NeuralNetRegressor(GCN, lr=0.03).fit(graph, y).score(graph, y) > 0.5

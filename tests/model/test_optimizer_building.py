@@ -209,3 +209,9 @@ def test_a_file_rebuilds_muon_and_its_partner(blobs, path):
 def test_what_cannot_work_is_refused(blobs, settings, words):
     with pytest.raises(ValueError, match=words):
         classifier(**settings).fit(*blobs)
+
+
+def test_a_group_may_set_an_option_of_sams_inner_optimizer(blobs):
+    groups = [("*.bias", {"weight_decay": 0})]
+    net = classifier(optimizer=po.SAM, optimizer__base_optimizer=AdamW, param_groups=groups)
+    assert [x["weight_decay"] for x in net.fit(*blobs).optimizer_.param_groups] == [0.01, 0]

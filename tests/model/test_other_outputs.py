@@ -30,6 +30,9 @@ class Autoencoder(nn.Module):
     def positives(self, x, limit):
         return [row[row > limit] for row in x]
 
+    def pair(self, x):
+        return [x, -x]
+
     def padded(self, x):
         return x[:, : len(x)]
 
@@ -52,6 +55,8 @@ def test_unequal_lengths_come_back_by_row():
     rows = net.forward(X, method="positives", limit=torch.tensor(0.5))
     assert [row.tolist() for row in rows] == [row[row > 0.5].tolist() for row in X]
     assert [len(row) for row in net.forward(X[:6], method="padded")] == [4] * 4 + [2] * 2
+    pair = net.set_params(predict_batch_size=2).forward(X[:6], method="pair")
+    np.testing.assert_array_equal(pair, [X[:6], -X[:6]])
 
 
 def test_a_transformer_generates_as_by_itself():

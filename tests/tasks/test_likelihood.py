@@ -159,3 +159,20 @@ def test_an_exact_gaussian_process_trains_as_in_gpytorch():
     np.testing.assert_allclose(
         [mean, std], torch.stack([expected.mean, expected.stddev]).detach(), atol=1e-3
     )
+
+
+def test_the_exported_file_computes_the_mean(tmp_path):
+    net = NeuralNetRegressor(Mixture, max_epochs=2).fit(X, Y)
+    net.export(tmp_path / "net.pt2", X[:3])
+    served = torch.export.load(tmp_path / "net.pt2").module()(torch.tensor(X))
+    np.testing.assert_allclose(served.detach(), net.predict(X), atol=1e-5)
+    with pytest.raises(ValueError, match="Expected parameter scale"):
+        D.Normal(0, -1)
+
+
+def test_a_classifier_and_another_method_give_their_distribution():
+    net = NeuralNetClassifier(Of(lambda out: D.Categorical(logits=out)), predict_batch_size=7)
+    expected = net.set_params(max_epochs=1).fit(X, Y > 0).predict_proba(X)
+    np.testing.assert_allclose(net.forward(X).probs.cpu(), expected, atol=1e-6)
+    made = net.forward(np.log(expected), method="make")
+    np.testing.assert_allclose(made.probs.cpu(), expected, atol=1e-6)

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from pytorch_optimizer import SAM, AdaHessian
 from torch import nn
 
 from netwrap import NeuralNetRegressor, NonFiniteLossError
@@ -58,7 +59,7 @@ def test_a_gradient_of_the_last_step_before_a_pause(params):
     rows = X.copy()
     rows[199, 1] = rows[199, 0]
     net = NeuralNetRegressor(Distance, **SETTINGS | {"max_epochs": 1})
-    with pytest.raises(NonFiniteLossError, match="step 20 has spoiled.*'embed'"):
+    with pytest.raises(NonFiniteLossError, match="in step 20, the first.*'embed'"):
         net.fit(rows, rows[:, 2], **{k: x for k, x in params.items() if k != "max_epochs"})
 
 
@@ -94,3 +95,30 @@ def test_anomaly_detection_names_the_operation():
         pytest.raises(RuntimeError, match="returned nan"),
     ):
         NeuralNetRegressor(Distance, **SETTINGS).fit(rows, rows[:, 2])
+
+
+class Rooted(nn.Module):
+    def __init__(self, finish=torch.clone):
+        super().__init__()
+        self.a, self.b, self.c = nn.Linear(3, 4), nn.Linear(4, 4), nn.Linear(4, 1)
+        self.finish = finish
+
+    def forward(self, x):
+        hidden = self.b(self.a(x))
+        return self.finish(self.c((hidden * 0).sqrt() + hidden))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"optimizer": SAM, "optimizer__base_optimizer": torch.optim.SGD, "lr": 0.01},
+        {"optimizer": torch.optim.LBFGS},
+        {"optimizer": AdaHessian},
+        {"module__finish": lambda mean: torch.distributions.Normal(mean, 1.0)},
+    ],
+)
+def test_the_layer_is_found_under_any_optimizer_and_behind_a_distribution(settings):
+    with pytest.raises(NonFiniteLossError) as caught:
+        NeuralNetRegressor(Rooted, **settings).fit(X[:, :3], X[:, 0])
+    assert (caught.value.step, caught.value.layer) == (1, "b")

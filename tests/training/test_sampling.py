@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sklearn.model_selection import GroupKFold, cross_val_score
 from skorch.helper import SliceDict
 from torch import nn
-from torch.utils.data import BatchSampler, DataLoader, TensorDataset, WeightedRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, Subset, TensorDataset, WeightedRandomSampler
 
 import netwrap
 from netwrap import NeuralNet, NeuralNetRegressor
@@ -173,6 +173,9 @@ def test_items_may_end_in_their_index(blobs, wrap):
     np.testing.assert_array_equal(net.predict(wrap(dataset)), net.predict(X))
     with pytest.raises(ValueError, match="whole numbers that repeat"):
         classifier().fit(wrap(TensorDataset(X, y, 1 + y)))
+    with pytest.raises(ValueError, match="Make weights floats"):
+        classifier().fit(wrap(TensorDataset(X, y, 100 + 7 * torch.arange(len(y)))))
+    assert classifier().fit(wrap(Subset(dataset, range(200, 300)))).n_iter_
 
 
 @pytest.mark.cpu
