@@ -36,6 +36,7 @@ class CheaperKernels(TorchFunctionMode):
     def __init__(self, replacements: Replacements) -> None:
         super().__init__()
         self._replacements = replacements
+        self.is_used = False  # whether a function that has a replacement was called
 
     def __torch_function__(
         self,
@@ -50,6 +51,7 @@ class CheaperKernels(TorchFunctionMode):
         replacement = self._replacements.get(func)
         result = None
         if replacement is not None:
+            self.is_used = True
             # torch knows rarer spellings of the arguments, and has its own errors for wrong ones.
             with contextlib.suppress(TypeError, RuntimeError):
                 result = replacement(*args, **kwargs)

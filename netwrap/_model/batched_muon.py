@@ -10,6 +10,8 @@ from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
+from netwrap._model.optimizer_rules import for_each
+
 _MOMENTUM = 0.95
 _RATE_FACTOR = 1.5  # of a matrix's step, over the group's `lr`
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # Muon's coefficients
@@ -76,9 +78,9 @@ def _muon_step(groups: Groups, states: States) -> None:
         momentum = torch.stack(momenta).lerp_(grads, 1 - _MOMENTUM)
         torch.unbind_copy(momentum, out=momenta)
         updates = _orthogonalized(grads.lerp_(momentum, _MOMENTUM))  # Nesterov's
-        for weight, update, group in zip(weights, updates, groups, strict=True):
-            weight.mul_(1 - group["lr"] * group["weight_decay"])
-            weight.sub_(update, alpha=_RATE_FACTOR * group["lr"])
+        rates = updates.new_tensor([_RATE_FACTOR * group["lr"] for group in groups])
+        for_each("mul_", weights, [1 - group["lr"] * group["weight_decay"] for group in groups])
+        for_each("sub_", weights, list(updates.mul_(rates[:, None, None]).unbind()))
 
 
 def _orthogonalized(matrices: Tensor) -> Tensor:

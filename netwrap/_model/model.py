@@ -88,6 +88,7 @@ class Progress:
     plan: Plan | None = None  # of the last fit
     # By optimizer: the steps that would repay compiling, and the shapes of their batches.
     break_even: dict[str, tuple[float, str]] = field(default_factory=dict)
+    uses_kernels: bool | None = None  # whether its first step had any use for cheaper ones
 
 
 @dataclass(eq=False)

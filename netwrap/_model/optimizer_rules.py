@@ -202,14 +202,18 @@ _ADAM = _AdamRule()
 RULES: dict[type, OptimizerRule] = {SGD: _SGDRule(), Adam: _ADAM, AdamW: _ADAM}
 
 
-def for_each(method: str, tensors: list[Tensor], other: Tensor, **options: float) -> None:
-    """Call a method on each tensor: in one call, where torch has its private function for that."""
+def for_each(method: str, tensors: list[Tensor], *others: object, **options: float) -> None:
+    """Call a method on each tensor: in one call, where torch has its private function for that.
+
+    A list among the `others` has an argument for each tensor.
+    """
     together = getattr(torch, f"_foreach_{method}", None)
     if together is not None:
-        together(tensors, other, **options)
+        together(tensors, *others, **options)
         return
-    for tensor in tensors:
-        getattr(tensor, method)(other, **options)
+    for position, tensor in enumerate(tensors):
+        arguments = [other[position] if isinstance(other, list) else other for other in others]
+        getattr(tensor, method)(*arguments, **options)
 
 
 def _adam_kernel(decoupled_weight_decay: bool) -> Any:

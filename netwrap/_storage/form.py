@@ -90,6 +90,7 @@ def _describe_progress(progress: Progress) -> State:
         "splits_at_random": progress.splits_at_random,
         "plan": progress.plan,
         "break_even": progress.break_even,
+        "uses_kernels": progress.uses_kernels,
     }
 
 
@@ -107,6 +108,7 @@ def read_progress(state: State) -> Progress:
         splits_at_random=entry(stored, "splits_at_random", bool),
         plan=entry(stored, "plan", dict | None),
         break_even=entry(stored, "break_even", dict),
+        uses_kernels=entry(stored, "uses_kernels", bool | None),
     )
     check_counts(progress.seed)
     return progress

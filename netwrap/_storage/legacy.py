@@ -414,6 +414,7 @@ def _from_2_to_3(state: State) -> State:
         "splits_at_random": True,  # format 2 knew no other split, and a resumed fit keeps its rows
         "plan": None,
         "break_even": {},
+        "uses_kernels": None,
         **state["progress"],
     }
     return {

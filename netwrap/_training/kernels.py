@@ -11,7 +11,7 @@ from netwrap._kernels.channels_last import ChannelsLast
 from netwrap._kernels.mode import FOR_COMPILER, FOR_KERNELS, CheaperKernels
 from netwrap._model.inference import call, first_batch
 from netwrap._model.means import as_output
-from netwrap._model.model import Model
+from netwrap._model.model import Model, Progress
 from netwrap._model.modes import layers_of
 from netwrap._model.snapshot import ignoring_errors, preserved_state
 from netwrap._training.state import FitState
@@ -31,6 +31,7 @@ class Kernels:
         self._cheaper = cheaper
         self._layout = layout
         self._encoders = encoders
+        self._is_used = False
 
     def allows_modes(self) -> bool:
         """Tell whether a `TorchFunctionMode` leaves the step's result as it is.
@@ -52,6 +53,16 @@ class Kernels:
         # The inner mode sees a call first.
         with cheaper or contextlib.nullcontext(), self._layout or contextlib.nullcontext():
             yield
+        self._is_used = self._is_used or bool(cheaper and cheaper.is_used)
+
+    def follow(self, progress: Progress) -> None:
+        """Drop a mode for which the model's first step had no use: it slows every call of torch.
+
+        Call this after each step. The progress keeps the finding, so a resumed fit does the same.
+        """
+        if self._cheaper and progress.uses_kernels is None and self.allows_modes():
+            progress.uses_kernels = self._is_used
+            self._cheaper = self._is_used
 
     def finish_step(self) -> None:
         """Run after the backward pass."""
@@ -67,12 +78,13 @@ def uses_cheaper_kernels(model: Model) -> bool:
 def kernels_for(fit: FitState) -> Kernels:
     """Choose the kernels of a fit, by facts that a resumed or continued fit shares."""
     cheaper = uses_cheaper_kernels(fit.model)
+    has_mode = cheaper and fit.model.progress.uses_kernels is not False
     encoders = encoders_with_fast_path(fit.model)
     if _may_convolve(fit.model, cheaper):
         layout = ChannelsLast(cheaper_kernels=cheaper)
-        if _trains_with(Kernels(cheaper=cheaper, layout=layout), fit) and layout.is_used:
-            return Kernels(cheaper=cheaper, layout=layout, encoders=encoders)
-    return Kernels(cheaper=cheaper, encoders=encoders)
+        if _trains_with(Kernels(cheaper=has_mode, layout=layout), fit) and layout.is_used:
+            return Kernels(cheaper=has_mode, layout=layout, encoders=encoders)
+    return Kernels(cheaper=has_mode, encoders=encoders)
 
 
 def encoders_with_fast_path(model: Model) -> list[nn.TransformerEncoder]:

@@ -140,6 +140,7 @@ class Stepper(Unwatched):
         """Record that the optimizer `name` has stepped."""
         if name == "optimizer":
             self.model.progress.step += 1
+            self._kernels.follow(self.model.progress)
         for hook in self.hooks.step_end:
             hook(name)
 

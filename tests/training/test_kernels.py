@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from netwrap import NeuralNetClassifier
+from netwrap import NeuralNetClassifier, NeuralNetRegressor
 from tests.support import weights
 
 pytestmark = [
@@ -162,3 +162,30 @@ class CallingEval(OnFrozenEncoder):
 def test_a_frozen_encoder_zeroes_its_padding_as_in_predict(make, compile):
     net = assert_as_in_a_loop(make(), (6, 8), compile=compile)
     assert net.plan_["how"] == "plain" and "TransformerEncoder" in net.plan_["why"]
+
+
+class LateDropout(nn.Linear):
+    """From its third step on, it drops inputs."""
+
+    def __init__(self):
+        super().__init__(64, 1)
+        self.register_buffer("n_steps", torch.tensor(0))
+
+    def forward(self, x):
+        self.n_steps += self.training
+        if self.n_steps > 2:
+            x = F.dropout(x, 0.5, self.training)
+        return super().forward(x)
+
+
+def test_a_model_whose_first_step_has_no_use_for_them_keeps_torchs_kernels(path):
+    X = np.random.default_rng(0).normal(size=(256, 64)).astype(np.float32)
+
+    def new(**params):
+        return NeuralNetRegressor(LateDropout, **{"max_epochs": 4, "random_state": 0} | params)
+
+    expected = weights(new(compile=False).fit(X, X[:, 0]).module_)
+    np.testing.assert_array_equal(weights(new().fit(X, X[:, 0]).module_), expected)
+    new(max_epochs=2).fit(X, X[:, 0]).save(path)
+    continued = new(max_epochs=2, warm_start=True).load(path).fit(X, X[:, 0])
+    np.testing.assert_array_equal(weights(continued.module_), expected)

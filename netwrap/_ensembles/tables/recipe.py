@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from netwrap._data.batch import Batch
 from netwrap._estimators.base import BaseNet
 from netwrap._model.batched_muon import BatchedMuon
 from netwrap._model.means import Output
+from netwrap._model.optimizer_rules import for_each
 from netwrap._modules.tabular import TabularMLP
 from netwrap._training.callback import Callback
 from netwrap._training.context import Context
@@ -230,8 +230,8 @@ class ScheduleWithEMA(Callback):
 
     def on_step_end(self, ctx: Context, optimizer_name: str) -> None:
         step = ctx.step
-        update_averages = get_ema_multi_avg_fn(max(0, 1 - _EMA_RECENCY / step))
-        update_averages(self._averages, self._weights, step)
+        with torch.no_grad():
+            for_each("lerp_", self._averages, self._weights, min(1.0, _EMA_RECENCY / step))
         self._set_lr(step)
         if time.monotonic() > self.selection.deadline:
             raise TimeIsUp

@@ -55,18 +55,14 @@ def fit_ridge(
     basis = _main_directions(inputs)
     reduced = inputs if basis is None else inputs @ basis
     weight = weight / weight.mean()
-    lines_by_split = []
+    solutions = []
     errors = np.zeros(len(_ALPHAS))
     for train, held_out in splits:
-        lines = _lines(reduced[train], targets[train], weight[train])
-        held_inputs = reduced[held_out]
-        for position, line in enumerate(lines):
-            squares = np.square(line(held_inputs) - targets[held_out]).sum(1)
-            errors[position] += weight[held_out] @ squares
-        lines_by_split.append(lines)
-    lines_by_split.append(_lines(reduced[final_rows], targets[final_rows], weight[final_rows]))
+        solutions.append(_Solution(reduced[train], targets[train], weight[train]))
+        errors += solutions[-1].errors(reduced[held_out], targets[held_out], weight[held_out])
+    solutions.append(_Solution(reduced[final_rows], targets[final_rows], weight[final_rows]))
 
-    chosen = [lines[errors.argmin()] for lines in lines_by_split]
+    chosen = [solution.line(_ALPHAS[errors.argmin()]) for solution in solutions]
     if basis is not None:
         chosen = [
             Line(basis @ x.weight, x.bias, basis @ x.center, basis @ x.probes) for x in chosen
@@ -74,22 +70,32 @@ def fit_ridge(
     return chosen[:-1], chosen[-1]
 
 
-def _lines(inputs: np.ndarray, targets: np.ndarray, weight: np.ndarray) -> list[Line]:
-    """Solve the ridge regression for each of `_ALPHAS`."""
-    input_mean = np.average(inputs, 0, weight)
-    target_mean = np.average(targets, 0, weight)
-    root = np.sqrt(weight)[:, None]
-    centered = (inputs - input_mean) * root
-    variances, directions = np.linalg.eigh(centered.T @ centered)
-    covariances = directions.T @ (centered.T @ ((targets - target_mean) * root))
-    random = np.random.default_rng(0).normal(0, _N_PROBES**-0.5, (len(variances), _N_PROBES))
-    lines = []
-    for alpha in _ALPHAS:
-        penalized = (variances.clip(0) + alpha)[:, None]
-        slopes = directions @ (covariances / penalized)
-        probes = directions @ (random / np.sqrt(penalized))
-        lines.append(Line(slopes, target_mean - input_mean @ slopes, input_mean, probes))
-    return lines
+class _Solution:
+    """Ridge regression along the inputs' principal directions, where any penalty is a division."""
+
+    def __init__(self, inputs: np.ndarray, targets: np.ndarray, weight: np.ndarray) -> None:
+        self._center = np.average(inputs, 0, weight)
+        self._target_mean = np.average(targets, 0, weight)
+        root = np.sqrt(weight)[:, None]
+        centered = (inputs - self._center) * root
+        variances, self._directions = np.linalg.eigh(centered.T @ centered)
+        self._variances = variances.clip(0)[:, None]
+        products = centered.T @ ((targets - self._target_mean) * root)
+        self._covariances = self._directions.T @ products
+
+    def errors(self, inputs: np.ndarray, targets: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        """Return the squared error on other rows, for each of `_ALPHAS`."""
+        rotated = (inputs - self._center) @ self._directions
+        wanted = targets - self._target_mean
+        slopes = (self._covariances / (self._variances + alpha) for alpha in _ALPHAS)
+        return np.array([weight @ np.square(rotated @ each - wanted).sum(1) for each in slopes])
+
+    def line(self, alpha: float) -> Line:
+        penalized = self._variances + alpha
+        slopes = self._directions @ (self._covariances / penalized)
+        random = np.random.default_rng(0).normal(0, _N_PROBES**-0.5, (len(penalized), _N_PROBES))
+        probes = self._directions @ (random / np.sqrt(penalized))
+        return Line(slopes, self._target_mean - self._center @ slopes, self._center, probes)
 
 
 def _main_directions(inputs: np.ndarray) -> np.ndarray | None:
