@@ -132,7 +132,7 @@ class CapturedStep:
         self._captures: dict[Hashable, Capture] = {}
         self._n_recordings = 0
         self._n_runs = 0
-        self._last_run: tuple[Recording, Call] | None = None
+        self._last_run: tuple[Recording, Guard, Call] | None = None
 
     @property
     def ran(self) -> bool:
@@ -186,13 +186,12 @@ class CapturedStep:
         """Return what repeats the last step on the next batches, if that ran from its tape."""
         if self._last_run is None:
             return None
-        recording, call = self._last_run
+        recording, guard, call = self._last_run
         self._last_run = None
-        if not are_same(
-            call.tensors, leaves((batch.X, batch.y, batch.weight, batch.groups, batch.index))
-        ):
+        fields = (batch.X, batch.y, batch.weight, batch.groups, batch.index)
+        if not are_same(call.tensors, leaves(fields)):
             return None  # a run knows only the tensors of the batch, in their order
-        return Run(recording, call, make_update, check_loss, self._count_repeats)
+        return Run(recording, guard, call, make_update, check_loss, self._count_repeats)
 
     def _count_repeats(self, batch: Batch, n_steps: int) -> None:
         self._n_runs += n_steps
@@ -319,8 +318,9 @@ class CapturedStep:
         self, capture: Capture, call: Call, python_step: PythonStep, parameters: list[Tensor]
     ) -> Output:
         recording = capture.recording
-        assert recording is not None
-        _zero_gradients(parameters)
+        assert recording is not None and capture.guard is not None
+        if len(recording.trained) < len(parameters):  # else the run replaces all gradients
+            _zero_gradients(parameters)
         try:
             output = recording.run(call)
         except Exception as error:
@@ -332,7 +332,7 @@ class CapturedStep:
             recording.steps_left -= 1
             self._n_recordings = 0
             self._n_runs += 1
-            self._last_run = (recording, call)
+            self._last_run = (recording, capture.guard, call)
             self.has_updated = recording.update is not None
             return output
         return python_step()

@@ -186,6 +186,9 @@ class Guard:
     def _visit_code(self, code: CodeType, namespace: dict[str, Any]) -> None:
         names = {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
         module = namespace.get("__name__")
+        if str(module).startswith("netwrap.") and "module" not in code.co_names:
+            # It is a key of the components. As an attribute, it leads to the untrained original.
+            names.discard("module")
         if not str(module).startswith(_MACHINERY):
             self._names |= names
         if not is_library(module):

@@ -155,12 +155,14 @@ class Run:
     def __init__(
         self,
         recording: Recording,
+        guard: Guard,
         call: Call,
         make_update: Callable[[list[Tensor]], GradientStep],
         check_loss: Callable[..., None],
         on_close: Callable[[Batch, int], None],
     ) -> None:
         """`check_loss` may raise. `on_close` gets the first batch, and the number of steps."""
+        self.guard = guard  # for whoever lets other code run in between
         self._recording = recording
         self._call = call
         self._check_loss = check_loss

@@ -163,7 +163,11 @@ def allows_runs(fit: FitState, hooks: Hooks) -> bool:
     model = fit.model
     has_hooks = hooks.batch_begin or hooks.batch_end or hooks.grad_computed or hooks.step_end
     is_short = fit.steps_per_epoch is not None and fit.steps_per_epoch < _FEWEST_STEPS_FOR_RUNS
-    if has_hooks or is_short or model.config.validate_every_steps:
+    if (
+        has_hooks
+        or (is_short and not is_undisturbed(fit, hooks))
+        or model.config.validate_every_steps
+    ):
         return False
     optimizer = model.optimizers["optimizer"]
     return (
@@ -175,6 +179,12 @@ def allows_runs(fit: FitState, hooks: Hooks) -> bool:
         and all(type(part).__module__.startswith("torch.optim.") for part in parts_of(optimizer))
         and not has_step_hooks(optimizer)
     )
+
+
+def is_undisturbed(fit: FitState, hooks: Hooks) -> bool:
+    """Tell whether only the loop itself runs between epochs, so that a run may go on."""
+    has_loader_options = bool(fit.source.inputs.reader.loader)  # such as the user's sampler
+    return not hooks.callbacks and fit.validation is None and not has_loader_options
 
 
 def _as_text(shapes: Shapes) -> str:

@@ -106,6 +106,7 @@ class Stepper(Unwatched):
 
     def end(self) -> None:
         """Run after training."""
+        self._close_run()
         self.model.progress.plan = self.updaters["optimizer"].captures.plan()
 
     def optimize(self, loss_fn: LossFunction, batch: Batch, name: str) -> Output:
@@ -332,13 +333,19 @@ class Stepper(Unwatched):
     @contextlib.contextmanager
     def repeating(self) -> Iterator[None]:
         """Let `repeat` take steps during one epoch, where that is safe."""
-        updater = self.updaters["optimizer"]
-        self._may_repeat = not updater.needs_closure and capturing.allows_runs(self.fit, self.hooks)
+        # The loss may read the history, which has grown.
+        if self._run is not None and self._run.guard.change() is not None:
+            self._close_run()
+        needs_closure = self.updaters["optimizer"].needs_closure
+        self._may_repeat = self._run is not None or (
+            not needs_closure and capturing.allows_runs(self.fit, self.hooks)
+        )
         try:
             yield
         finally:
             self._may_repeat = False
-            self._close_run()
+            if not capturing.is_undisturbed(self.fit, self.hooks):
+                self._close_run()
 
     def repeat(self, batch: Batch) -> Output | None:
         """Take the last step again on `batch`, unchecked. Return `None` if that is not possible."""

@@ -32,6 +32,7 @@ from tests.capture.test_compile import (
     regularized,
 )
 from tests.random_modules import BLOCKS, Assembled
+from tests.support import weights
 
 pytestmark = pytest.mark.filterwarnings(
     "error:compile=True", "ignore::sklearn.exceptions.ConvergenceWarning"
@@ -498,3 +499,23 @@ def test_a_debugger_that_uses_monitoring_sees_every_step(blobs, monkeypatch):
         monitoring.register_callback(tool, monitoring.events.PY_START, None)
         monitoring.free_tool_id(tool)
     assert sum(steps) >= 3 * 5
+
+
+@pytest.mark.parametrize("batch_size", [None, 100])
+def test_a_run_over_several_epochs_notices_the_epoch(blobs, batch_size):
+    class Warmed(NeuralNetClassifier):
+        def get_loss(self, y_pred, batch):
+            return super().get_loss(y_pred, batch) * (1 if len(self.history_) < 100 else 0)
+
+    def fitted(kind, **params):
+        settings = {"optimizer": torch.optim.SGD, "batch_size": batch_size, "random_state": 0}
+        return kind(lr=0.01, **settings, **params).fit(*blobs)
+
+    expected = fitted(NeuralNetClassifier, max_epochs=99, callbacks=[Callback()])
+    np.testing.assert_array_equal(
+        weights(fitted(Warmed, max_epochs=150).module_), weights(expected.module_)
+    )
+    whole = fitted(NeuralNetClassifier, max_epochs=150)
+    by_epoch = fitted(NeuralNetClassifier, max_epochs=150, callbacks=[Callback()])
+    assert whole.plan_["how"] == "replayed"
+    assert whole.history_[:, "train_loss"] == by_epoch.history_[:, "train_loss"]
