@@ -31,6 +31,7 @@ ON_DEVICE := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -p tests.simulated_dev
 ON_CUDA := $(addprefix tests/,callbacks checks ensembles estimators model storage loading wrappers) \
 	$(addprefix tests/,packs/test_scheduling.py tasks/test_heads.py tasks/test_positions.py) \
 	$(addprefix tests/training/test_,calibration.py context.py loop.py step.py weights.py) \
+	$(addprefix tests/,data/test_nodes.py tasks/test_likelihood.py training/test_sampling.py) \
 	--ignore-glob '*/test_gan.py' --ignore-glob '*/test_sklearn_checks.py' \
 	--ignore-glob '*/test_checkpoint_kill.py' --ignore-glob '*/test_loggers.py'
 

@@ -102,6 +102,7 @@ def install(kind):
     module.is_available, module.device_count = (lambda: True), (lambda: 1)
     module._lazy_init = module.synchronize = lambda *a, **k: None
     default = torch.Generator(kind)
+    torch.__config__.show = str  # PyTorch Geometric asks, and there is no CUDA version to tell
     lib.sim_use_generator(ctypes.c_void_p(default._cdata))
     module.get_rng_state = lambda device=None: default.get_state()
     module.set_rng_state = lambda new, device=None: default.set_state(new)

@@ -305,7 +305,7 @@ class BaseNet(Portable, BaseEstimator):
         -------
         tensor, or the module's tuple, dict or namedtuple of tensors
             On the CPU, with one entry per row. Rows of unequal length come as a list. A
-            distribution is that of all rows, which run as one batch.
+            distribution is that of all rows, which run as one batch, and stays on the net's device.
         """
         is_forward = method == "forward" and not kwargs
         if is_forward:

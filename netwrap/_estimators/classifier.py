@@ -9,6 +9,7 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 from torch.optim import Adam
 
+from netwrap._data.columns import to_numpy
 from netwrap._data.sequences import IGNORED
 from netwrap._estimators.base import BaseNet
 from netwrap._estimators.signatures import (
@@ -190,7 +191,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
             the classes as a last axis.
         """
         convert = self._task.probabilities
-        shares = self._outputs(X).join(lambda output: convert(output).numpy())
+        shares = self._outputs(X).join(lambda output: to_numpy(convert(output)))
         return shares if isinstance(shares, list) else np.ascontiguousarray(shares)
 
     def predict_log_proba(self, X: UserData) -> Predictions:
@@ -207,7 +208,7 @@ class NeuralNetClassifier(ClassifierMixin, BaseNet):
             the classes as a last axis.
         """
         convert = self._task.log_probabilities
-        return self._outputs(X).join(lambda output: convert(output).numpy())
+        return self._outputs(X).join(lambda output: to_numpy(convert(output)))
 
     def score(self, X: UserData, y: UserData = None, sample_weight: UserData = None) -> float:
         """Return the accuracy: of whole rows if they are multilabel, and of tokens or pixels.

@@ -1,5 +1,4 @@
 import copy
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,8 +20,7 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def pyg():
-    with mock.patch("torch.__config__.show", str):  # which a simulated GPU cannot answer
-        import torch_geometric
+    import torch_geometric
 
     return torch_geometric
 

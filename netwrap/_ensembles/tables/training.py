@@ -93,7 +93,8 @@ class Training:
                 ConvergenceWarning,
             )
             return first._replace(end=end)
-        selection.drop_stragglers()
+        if end is not None:
+            selection.drop_stragglers()
         kept = [number for number, fit in enumerate(fits) if _is_among(fit.net, selection)]
         if not kept:
             assert end is not None

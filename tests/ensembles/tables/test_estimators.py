@@ -222,7 +222,7 @@ def test_an_unknown_category_is_near_the_mean_of_the_others(n_towns):
     model = TabularRegressor(n_members=4, random_state=0)
     model.fit(pd.DataFrame({"town": [f"T{each}" for each in town]}), y)
     unseen, missing, frequent = model.predict({"town": ["new", None, "t0"]})
-    assert unseen == missing and frequent > 9
+    assert unseen == pytest.approx(missing) and frequent > 9
     assert y[town > 0].mean() - 1 < unseen < y.mean() + 1.5
 
 

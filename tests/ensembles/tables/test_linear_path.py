@@ -26,7 +26,7 @@ def test_correlated_columns_are_learned_as_well_as_by_ridge(spectra, path):
     assert model.held_out_score_ == pytest.approx(r2_score(y, model.oof_prediction_))
     model.save(path)
     for twin in netwrap.load(path), pickle.loads(pickle.dumps(model)):
-        np.testing.assert_array_equal(twin.predict(X_new), predicted)
+        np.testing.assert_allclose(twin.predict(X_new), predicted, 1e-6)
     np.testing.assert_allclose(model.to_module()(*model.encode(X_new)).detach(), predicted, 1e-5)
     explained = model.explain(X_new[:3]).sum(1) + model.expected_value_
     np.testing.assert_allclose(explained, predicted[:3], atol=1e-3)

@@ -208,3 +208,12 @@ def test_ctrl_c_before_the_first_step_leaves_no_model(monkeypatch):
         model.fit(X, Y)
     with pytest.raises(NotFittedError):
         model.predict(X)
+
+
+def test_a_member_that_stops_sooner_than_the_one_before_is_kept():
+    rows = np.arange(600)
+    y = np.where(rows < 300, Y, 30 * np.random.default_rng(0).normal(size=600))
+    clean, noisy = rows[:300], rows[300:]
+    cv = [(clean[:250], clean[250:]), (np.r_[clean[250:], noisy[:100]], noisy[100:])]
+    model = TabularRegressor(cv=cv, random_state=0).fit(X, y)
+    assert np.isfinite(model.oof_prediction_[np.r_[clean[250:], noisy[100:]]]).all()
