@@ -161,7 +161,9 @@ def test_an_exact_gaussian_process_trains_as_in_gpytorch():
     )
 
 
-def test_the_exported_file_computes_the_mean(tmp_path):
+def test_the_exported_file_computes_the_mean(tmp_path, monkeypatch):
+    # torch.compile turns validation off for the whole process, and another test may have used it.
+    monkeypatch.setattr(D.Distribution, "_validate_args", True)
     net = NeuralNetRegressor(Mixture, max_epochs=2).fit(X, Y)
     net.export(tmp_path / "net.pt2", X[:3])
     served = torch.export.load(tmp_path / "net.pt2").module()(torch.tensor(X))
