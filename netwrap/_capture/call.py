@@ -77,7 +77,7 @@ class Call:
             X = self._describe(value.X, depth)
             y = self._describe(value.y, depth)
             weight = self._describe(value.weight, depth)
-            if value.groups is value.index is None:
+            if value.groups is None and value.index is None:
                 return kind, value.n_rows, X, y, weight
             codes = self._describe((value.groups, value.index), depth)
             return kind, value.n_rows, X, y, weight, codes

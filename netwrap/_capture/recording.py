@@ -180,7 +180,8 @@ class Run:
         if self._results is None:
             self._prepare()
         fields = (batch.X, batch.y, batch.weight, batch.groups, batch.index)
-        is_flat = type(batch.X) is type(batch.y) is Tensor and batch.groups is batch.index is None
+        has_codes = batch.groups is not None or batch.index is not None
+        is_flat = type(batch.X) is type(batch.y) is Tensor and not has_codes
         # The walk over nested data would take a twentieth of a small step.
         tensors: Sequence[Nested] = fields if is_flat else leaves(fields)
         inputs = self._inputs.copy()

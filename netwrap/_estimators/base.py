@@ -32,7 +32,7 @@ from netwrap._history.history import History
 from netwrap._model.components import Component, Recipe
 from netwrap._model.config import Config
 from netwrap._model.copying import copy_callback, copy_instance
-from netwrap._model.inference import Outputs, join_any_lengths
+from netwrap._model.inference import Outputs
 from netwrap._model.means import Output
 from netwrap._model.model import Model, Plan, Progress
 from netwrap._model.runtime import resolve_device
@@ -307,18 +307,12 @@ class BaseNet(Portable, BaseEstimator):
             On the CPU, with one entry per row. Rows of unequal length come as a list. A
             distribution is that of all rows, which run as one batch, and stays on the net's device.
         """
-        is_forward = method == "forward" and not kwargs
-        if is_forward:
-            outputs = self._outputs(X, dropout)
-        else:
-            outputs = Outputs(self._ready().method_outputs(X, method, kwargs, dropout), None)
+        outputs = self._outputs_of(X, method, kwargs, dropout)
         rest = iter(outputs.chunks)
         first = list(itertools.islice(rest, 1))
-        if not first or main_distribution(first[0][0]) is None:
-            chunks = itertools.chain(first, rest)
-            return (
-                outputs._replace(chunks=chunks).join() if is_forward else join_any_lengths(chunks)
-            )
+        if not any(main_distribution(output) is not None for output, _ in first):
+            return outputs._replace(chunks=itertools.chain(first, rest)).join()
+        # Distributions cannot be joined, so all rows run again as one batch.
         whole = self._on(self._ready().view()).set_params(predict_batch_size=None)
         distribution, *others = whole.forward_iter(X, dropout=dropout, method=method, **kwargs)
         if others:
@@ -341,11 +335,7 @@ class BaseNet(Portable, BaseEstimator):
         iterator
             What the module returns for each batch, on the CPU.
         """
-        if method != "forward" or kwargs:
-            chunks = self._ready().method_outputs(X, method, kwargs, dropout)
-        else:
-            chunks = self._outputs(X, dropout).chunks
-        return (output for output, _ in chunks)
+        return (output for output, _ in self._outputs_of(X, method, kwargs, dropout).chunks)
 
     def evaluate(
         self,
@@ -703,6 +693,11 @@ class BaseNet(Portable, BaseEstimator):
 
     def _predictions(self, X: UserData) -> Nested:
         return self._outputs(X).join(self._fitted().task.predictions)
+
+    def _outputs_of(self, X: UserData, method: str, arguments: Params, dropout: bool) -> Outputs:
+        if method == "forward" and not arguments:
+            return self._outputs(X, dropout)
+        return self._ready().method_outputs(X, method, arguments, dropout)
 
     def _evaluate(
         self,

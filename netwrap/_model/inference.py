@@ -105,9 +105,12 @@ class Outputs(NamedTuple):
     listed: bool = False  # whether a list is the module's entry for each row
     layout: str = PADDED  # of an output whose rows have `lengths`
     padding: Padding | None = None  # where the chunks' inputs may differ in shape
+    of_method: bool = False  # whether they are a `Method`'s, of which the fit has learned nothing
 
     def join(self, convert: Callable[[Nested], Nested] | None = None) -> Nested:
         """Convert each chunk's output, and join them row-wise; uneven rows in a list."""
+        if self.of_method:
+            return _join_any_lengths(self.chunks)
         keeps_padding = convert is None and self.layout == PADDED
         lengths = self.lengths() if self.lengths and not keeps_padding else None
         if lengths is not None:
@@ -214,7 +217,7 @@ class Method(nn.Module):
         return method(*args, **kwargs, **self._arguments)
 
 
-def join_any_lengths(chunks: Iterable[Chunk]) -> Nested:
+def _join_any_lengths(chunks: Iterable[Chunk]) -> Nested:
     """Join the outputs of a `Method`: a list with an entry per row, or tensors of any lengths."""
     outputs, counts = zip(*chunks, strict=True)
     pairs = list(zip(outputs, counts, strict=True))

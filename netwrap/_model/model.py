@@ -469,7 +469,7 @@ class Model:
 
     def method_outputs(
         self, X: UserData, method: str, arguments: Params, dropout: bool
-    ) -> Iterable[inference.Chunk]:
+    ) -> inference.Outputs:
         """Call any method of the module on `X`, which may be unlike the inputs of `forward`."""
         inputs = self.read(X) if column_names(X) else self.reader.read(X)
         runtime = self.runtime
@@ -481,9 +481,8 @@ class Model:
             module = WithDropout(module)
         # The dry run has measured only the memory that `forward` needs.
         size = self.schema.chunk_rows(None, self.config.predict_batch_size, self.config.batch_size)
-        return inference.outputs(
-            module, inputs, size, runtime, self.lock, self.config.params
-        ).chunks
+        outputs = inference.outputs(module, inputs, size, runtime, self.lock, self.config.params)
+        return outputs._replace(of_method=True)
 
     def predict(self, X: UserData) -> Nested:
         """Return what the task makes of the module's outputs."""

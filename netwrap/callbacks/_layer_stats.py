@@ -174,17 +174,20 @@ def _layers(ctx: Context, optimizer_name: str | None = None) -> dict[str, nn.Mod
         for component, module in ctx.trained_by(optimizer).items():
             prefix = "" if component == "module" else component
             for name, layer in module.named_modules(prefix=prefix):
-                has_weights = any(True for _ in layer.parameters(recurse=False))
-                is_leaf = not any(True for _ in layer.children())
-                if has_weights or (is_leaf and component != "criterion"):
+                is_leaf = not list(layer.children())
+                if _has_weights(layer) or (is_leaf and component != "criterion"):
                     layers[name or component] = layer
     return layers
+
+
+def _has_weights(layer: nn.Module) -> bool:
+    return bool(list(layer.parameters(recurse=False)))
 
 
 def _measure_output(
     record: Record, weighted: list[nn.Module], layer: nn.Module, inputs: Nested, output: Nested
 ) -> None:
-    if any(True for _ in layer.parameters(recurse=False)):
+    if _has_weights(layer):
         weighted.append(layer)
     values = getattr(next(iter(leaves(output)), None), "data", None)  # also of a packed sequence
     if not isinstance(values, Tensor) or not values.is_floating_point() or values.is_nested:

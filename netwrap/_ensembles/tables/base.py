@@ -15,10 +15,7 @@ from sklearn.utils import InputTags, Tags
 from torch import nn
 
 from netwrap._checks.catalog import check_names
-from netwrap._checks.pipelines import check_transformed, check_transformed_targets
-from netwrap._checks.totals import check_totals
-from netwrap._data.arguments import as_weights, check_arguments
-from netwrap._data.rows import same_count
+from netwrap._data.arguments import check_arguments
 from netwrap._data.tables.encoding import Encoded, TableEncoding
 from netwrap._ensembles.base import BaseEnsemble
 from netwrap._ensembles.ensemble import fit_arguments, seeded_members
@@ -26,7 +23,7 @@ from netwrap._ensembles.folds import assign_folds
 from netwrap._ensembles.tables.display import summary_html
 from netwrap._ensembles.tables.explaining import Explainer, choose_background
 from netwrap._ensembles.tables.findings import Findings
-from netwrap._ensembles.tables.held_out import HeldOut
+from netwrap._ensembles.tables.fit_data import FitData, encode_tables
 from netwrap._ensembles.tables.linear_path import WithLinearPath
 from netwrap._ensembles.tables.recipe import (
     LEARNING_RATE,
@@ -34,7 +31,7 @@ from netwrap._ensembles.tables.recipe import (
     TimeIsUp,
     params_for_tabular_mlp,
 )
-from netwrap._ensembles.tables.splits import Split, out_of_fold, splits_of_cv, splits_of_folds
+from netwrap._ensembles.tables.splits import Split, splits_of_cv, splits_of_folds
 from netwrap._ensembles.tables.stacked import MOST_ROWS, StackedMembers
 from netwrap._ensembles.tables.training import Trained, Training
 from netwrap._estimators.base import ROUTED, BaseNet
@@ -200,39 +197,34 @@ class BaseTabular(BaseEnsemble):
             y_val=y_val,
             sample_weight_val=sample_weight_val,
         )
-        encoding, data = self._encode_data(given)
-        task, targets, weight = self._read_targets(data)
-        nets, splits = self._new_members(encoding, data, raw_X=given["X"])
+        data, task = self._read_data(given)
+        nets, splits = self._new_members(data.encoding, data.arguments, raw_X=given["X"])
 
-        n_rows = len(data["X"][0])
-        trains_again = _leaves_rows_out(splits, weight[:n_rows])
-        deadline = start + _TRAINING_SHARE * (self.max_time or math.inf)
-        # Predicting the held-out rows takes about as long as it took to get here, but for text.
-        now = time.monotonic()
-        deadline -= min(now - start, _MOST_RESERVE * (self.max_time or math.inf))
+        trains_again = _leaves_rows_out(splits, data.training_weight)
+        first_deadline, deadline = _deadlines(start, self.max_time or math.inf)
         loss = self._loss(task)
         training = Training(
-            self._for_members(data, targets[:n_rows], weight[:n_rows]),
-            weight[:n_rows],
+            self._for_members(data),
+            data.training_weight,
             loss,
-            targets.shape[1] if is_regressor(self) else 1,
+            data.targets.shape[1] if is_regressor(self) else 1,
             self.batch_size,
             self.max_epochs,
-            now + (deadline - now) * (_FIRST_RUN_SHARE if trains_again else 1),
+            first_deadline if trains_again else deadline,
             self.verbose,
         )
-        trained = self._finished(training.run(nets, splits), data, targets, weight)
-        held = self._held_out(trained, encoding, data, targets, weight)
+        trained = self._finished(training.run(nets, splits), data)
+        held = data.held_out(trained, self._of_member)
         findings, predictions = Findings.of(held, loss)
         if trains_again and (trained.end is None or isinstance(trained.end, TimeIsUp)):
             again = replace(training, deadline=deadline).run_again(nets, trained)
-            trained = again if again.end else self._finished(again, data, targets, weight)
+            trained = again if again.end else self._finished(again, data)
 
         like = self._of_member(trained.members[0], _first_rows(held.inputs, 1))
         predictions = predictions.reshape(-1, *like.shape[1:]).astype(like.dtype)
         oof_prediction = predictions if X_val is None else None
         self._set_members(trained.members, oof_prediction)
-        self._encoding = encoding
+        self._encoding = data.encoding
         self._findings = findings
         findings.background = choose_background(held, lambda rows: self._predict(rows)[0])
         if trained.end is not None and not isinstance(trained.end, TimeIsUp):
@@ -380,56 +372,16 @@ class BaseTabular(BaseEnsemble):
 
     # The steps of `fit`
 
-    def _encode_data(self, given: Mapping[str, UserData]) -> tuple[TableEncoding, State]:
-        """Learn the encoding. Return it, and the arguments of `fit` with their tables encoded."""
-        X = given["X"]
-        check_totals(self.get_params(), X, given["y"])
-        encoding = TableEncoding.learn(X, self.categorical_features, self.text_features)
-        encoded = encoding.transform(X)
-        # Rows of weight 0 must not shape the encoding. A wrong length is refused later.
-        weight = as_weights(given.get("sample_weight"))
-        if weight is not None and len(weight) == len(encoded.numbers) and not weight.all():
-            encoding = TableEncoding.learn(X, rows=np.flatnonzero(weight), like=encoding)
-            encoded = encoding.transform(X)
-        data = {**given, "X": tuple(encoded)}
-
-        if "X_val" not in given:
-            if "y_val" in given or "sample_weight_val" in given:
-                raise ValueError("y_val or sample_weight_val came without X_val.")
-            return encoding, data
-        if "y_val" not in given:
-            raise ValueError("X_val came without y_val.")
-        if self.cv is not None or "groups" in given:
-            raise ValueError("X_val takes the place of the folds. Leave out cv and groups, or it.")
-        data["X_val"] = tuple(encoding.transform(given["X_val"]))
-        check_transformed(self.get_params(), X, given["X_val"], "X_val")
-        check_transformed_targets(self.get_params(), given["y"], given["y_val"])
-        return encoding, data
-
-    def _read_targets(self, data: Mapping[str, UserData]) -> tuple[Task, np.ndarray, np.ndarray]:
-        """Return a task that knows `y`, and the targets and weights of `X` and then `X_val`."""
-        if data["y"] is None:
+    def _read_data(self, given: Mapping[str, UserData]) -> tuple[FitData, Task]:
+        """Return the data, and a task that knows `y`."""
+        encoding, arguments = encode_tables(given, self.get_params())
+        if arguments["y"] is None:
             name = type(self).__name__
             raise ValueError(f"{name} requires y to be passed, but the target y is None.")
         net = self._template()
         task = net._new_task(net._configure().params)
-        task.learn_names(data["y"])
-        targets = []
-        weights = []
-        for suffix in ("", "_val") if "X_val" in data else ("",):
-            y = task.read(data[f"y{suffix}"])
-            weight = as_weights(data.get(f"sample_weight{suffix}"))
-            if weight is None:
-                weight = np.ones(y.shape[0])
-            lengths = [len(data[f"X{suffix}"][0]), y.shape[0], len(weight)]
-            same_count(lengths, f"X{suffix}, y{suffix} and sample_weight{suffix}")
-            if not suffix:
-                task.learn(y, weight)
-                task.weigh_classes(getattr(self, "class_weight", None), y, weight)
-            class_weight = task.class_weights(task.encode(y))
-            targets.append(self._as_matrix(task, y))
-            weights.append(weight if class_weight is None else weight * class_weight)
-        return task, np.concatenate(targets), np.concatenate(weights).astype(np.float64)
+        class_weight = getattr(self, "class_weight", None)
+        return FitData.read(encoding, arguments, task, class_weight, self._as_matrix), task
 
     def _new_members(
         self, encoding: TableEncoding, data: State, raw_X: UserData
@@ -459,51 +411,15 @@ class BaseTabular(BaseEnsemble):
             )
         return seeded_members(self, template, len(splits), fewest=1)[0], splits
 
-    def _for_members(self, data: State, targets: np.ndarray, weight: np.ndarray) -> State:
+    def _for_members(self, data: FitData) -> State:
         """Return the arguments of a member's `fit`."""
-        return {name: value for name, value in data.items() if name != "groups"}
+        return {name: value for name, value in data.arguments.items() if name != "groups"}
 
-    def _finished(
-        self, trained: Trained, data: State, targets: np.ndarray, weight: np.ndarray
-    ) -> Trained:
+    def _finished(self, trained: Trained, data: FitData) -> Trained:
         """Do to the members what comes after the choice of their epoch."""
         for net in trained.members:
-            center_unknown_categories(net._fitted(), Encoded(*data["X"]))
+            center_unknown_categories(net._fitted(), Encoded(*data.arguments["X"]))
         return trained
-
-    def _held_out(
-        self,
-        trained: Trained,
-        encoding: TableEncoding,
-        data: State,
-        targets: np.ndarray,
-        weight: np.ndarray,
-    ) -> HeldOut:
-        inputs = Encoded(*data["X"])
-        is_trained_on = np.arange(len(targets)) < len(inputs.numbers)
-        if "X_val" in data:
-            inputs = Encoded(*map(np.concatenate, zip(inputs, data["X_val"], strict=True)))
-        by_member = (
-            self._of_member(net, Encoded(*(part[split.held_out] for part in inputs)))
-            for net, split in zip(trained.members, trained.splits, strict=True)
-        )
-        predictions = out_of_fold(by_member, trained.splits, len(targets))
-        splits = trained.splits[:1] if "X_val" in data else trained.splits  # which are all alike
-        sample_weights = []
-        for suffix in ("", "_val") if "X_val" in data else ("",):
-            given = as_weights(data.get(f"sample_weight{suffix}"))
-            sample_weights.append(np.ones(len(data[f"X{suffix}"][0])) if given is None else given)
-        return HeldOut(
-            inputs,
-            encoding.cardinalities,
-            encoding.is_clipped,
-            targets,
-            weight,
-            np.concatenate(sample_weights),
-            predictions,
-            splits,
-            is_trained_on,
-        )
 
     # What the classifier and the regressor do differently
 
@@ -661,6 +577,15 @@ class BaseTabular(BaseEnsemble):
         if "_encoding" in state:
             self._encoding = TableEncoding.from_state(state["_encoding"])
             self._findings = Findings.from_state(state.get("_findings", NO_FINDINGS))
+
+
+def _deadlines(start: float, max_time: float) -> tuple[float, float]:
+    """Return when a first run must end if a second follows, and when all training must."""
+    now = time.monotonic()
+    # Predicting the held-out rows takes about as long as it took to get here, but for text.
+    reserve = min(now - start, _MOST_RESERVE * max_time)
+    last = start + _TRAINING_SHARE * max_time - reserve
+    return now + _FIRST_RUN_SHARE * (last - now), last
 
 
 def _first_rows(rows: Encoded, count: int) -> Encoded:

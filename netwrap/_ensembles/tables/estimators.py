@@ -10,6 +10,7 @@ from torch import nn
 
 from netwrap._data.tables.encoding import Encoded
 from netwrap._ensembles.tables.base import BaseTabular, Columns
+from netwrap._ensembles.tables.fit_data import FitData
 from netwrap._ensembles.tables.linear_path import CLASSES, LABELS
 from netwrap._ensembles.tables.training import Trained
 from netwrap._estimators.base import BaseNet
@@ -264,27 +265,24 @@ class TabularRegressor(RegressorMixin, BaseTabular):
     # Counts cannot be centered. So they train in units of their mean, which the members then
     # multiply by.
 
-    def _for_members(self, data: State, targets: np.ndarray, weight: np.ndarray) -> State:
-        data = super()._for_members(data, targets, weight)
+    def _for_members(self, data: FitData) -> State:
+        arguments = super()._for_members(data)
         if self.loss == "poisson":
             task = Regression(scaled=False)
-            task.learn_names(data["y"])
-            for name in data.keys() & {"y", "y_val"}:
-                y = task.read(data[name])
-                data[name] = y / _unit(targets, weight).reshape(y.shape[1:])
-        return data
+            task.learn_names(arguments["y"])
+            for name in arguments.keys() & {"y", "y_val"}:
+                y = task.read(arguments[name])
+                arguments[name] = y / _unit(data).reshape(y.shape[1:])
+        return arguments
 
-    def _finished(
-        self, trained: Trained, data: State, targets: np.ndarray, weight: np.ndarray
-    ) -> Trained:
+    def _finished(self, trained: Trained, data: FitData) -> Trained:
         if self.loss == "poisson":
-            n_rows = len(data["X"][0])
             for net in trained.members:
                 task = cast(Regression, net._fitted().task)
-                task.learn_names(data["y"])
+                task.learn_names(data.arguments["y"])
                 task.scaled = True
-                task.scale = _unit(targets[:n_rows], weight[:n_rows]).reshape(task.row_shape)
-        return super()._finished(trained, data, targets, weight)
+                task.scale = _unit(data).reshape(task.row_shape)
+        return super()._finished(trained, data)
 
     def _of_member(self, net: BaseNet, rows: Encoded) -> np.ndarray:
         return np.asarray(net.predict(tuple(rows)))
@@ -294,6 +292,6 @@ class TabularRegressor(RegressorMixin, BaseTabular):
         return np.stack([net._fitted().task.predictions(output) for net, output in pairs])
 
 
-def _unit(targets: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    mean = np.average(targets, 0, weight)
+def _unit(data: FitData) -> np.ndarray:
+    mean = np.average(data.targets[: data.n_rows], 0, data.training_weight)
     return np.where(mean > 0, mean, 1.0)
